@@ -1,0 +1,53 @@
+//! Deltafin's environment variables. They become defaults, so a flag or a `MOONWELL_` variable beats them.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+/// Our value for theirs, or `None` for one that they would not take either.
+type Translate = fn(&str) -> Option<String>;
+
+/// The variable, our option, the values it takes, and their translation.
+/// `K3_TEMPLATES` is accepted by being ignored: it asks for buffers to be reused, which they always are.
+const VARIABLES: &[(&str, &str, &str, Translate)] = &[
+    ("K3_DEV", "device", "mps, cuda or cpu", |value| match value {
+        "mps" | "cuda" => Some("gpu".into()),
+        _ => (value == "cpu").then(|| value.into()),
+    }),
+    ("K3_PRELOAD", "read_ahead", "0 or 1", switch),
+    ("K3_PROFILE", "profile", "0 or 1", switch),
+    ("K3_RAM_GB", "memory", "a number of gigabytes", |value| {
+        value.parse().ok().filter(|size: &f64| size.is_finite() && *size > 0.0).map(|size| format!("{size}GB"))
+    }),
+    ("K3_PIN_LAYERS", "pin_layers", "a number of layers", |value| value.parse::<usize>().ok().map(|n| n.to_string())),
+];
+
+fn switch(value: &str) -> Option<String> {
+    ["0", "1"].contains(&value).then(|| value.into())
+}
+
+fn value_of(variable: &str) -> Option<String> {
+    let value = env::var_os(variable)?.to_string_lossy().trim().to_owned();
+    // Deltafin takes no gigabytes to mean that it should choose.
+    (!value.is_empty() && (variable, &value[..]) != ("K3_RAM_GB", "0")).then_some(value)
+}
+
+pub fn add_defaults(mut command: clap::Command) -> Result<clap::Command> {
+    for (variable, option, choices, translate) in VARIABLES {
+        let Some(value) = value_of(variable) else { continue };
+        let Some(default) = translate(&value) else {
+            bail!("{variable} is {value:?}; set it to {choices}, or unset it")
+        };
+        command = command.mut_subcommands(|subcommand| {
+            subcommand.mut_args(|arg| if arg.get_id() == option { arg.default_value(default.clone()) } else { arg })
+        });
+    }
+    Ok(command)
+}
+
+/// Where Deltafin keeps its trace, which it adds to with every run.
+pub fn trace_path() -> Option<PathBuf> {
+    let root = env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty())?;
+    Some(PathBuf::from(root).join("k3-meta/router_trace.jsonl"))
+}

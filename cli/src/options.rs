@@ -1,0 +1,124 @@
+//! The options that several commands share.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, ValueEnum};
+use moonwell_engine::{Device, Settings};
+use moonwell_storage::Source;
+
+use crate::deltafin;
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelOptions {
+    /// A folder that holds the checkpoint as it was published
+    #[arg(long, env = "MOONWELL_MODEL", value_name = "SOURCE")]
+    model: Option<String>,
+}
+
+impl ModelOptions {
+    pub fn source(&self) -> Result<Arc<dyn Source>> {
+        let address = self.model.as_deref().filter(|address| !address.is_empty());
+        Ok(moonwell_engine::source(address.context("no model is named; give --model FOLDER, or set MOONWELL_MODEL")?)?)
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceChoice {
+    /// A real GPU if there is one, else the CPU
+    Auto,
+    /// Any GPU, even a software one
+    Gpu,
+    Cpu,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Machine")]
+pub struct EngineOptions {
+    /// Where the arithmetic runs
+    #[arg(long, env = "MOONWELL_DEVICE", default_value = "auto", ignore_case = true)]
+    device: DeviceChoice,
+    /// Threads for arithmetic on the CPU [default: one for each core]
+    #[arg(long, env = "MOONWELL_THREADS", value_name = "N")]
+    threads: Option<usize>,
+    /// A ceiling for the whole process, such as 48GB [default: what the machine can safely spare]
+    #[arg(long, env = "MOONWELL_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// A ceiling on the GPU's memory [default: 95% of what is free]
+    #[arg(long, env = "MOONWELL_GPU_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    gpu_memory: Option<u64>,
+    /// A cap on resident and cached weights; 0 reads everything for every sweep
+    #[arg(long, env = "MOONWELL_WEIGHT_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    weight_memory: Option<u64>,
+    /// Keep only the spine of the first N layers resident
+    #[arg(long, env = "MOONWELL_PIN_LAYERS", value_name = "N")]
+    pin_layers: Option<usize>,
+    /// Read the spine ahead of its use
+    #[arg(long, env = "MOONWELL_READ_AHEAD", value_name = "on|off", default_value = "on")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    read_ahead: bool,
+    /// Tokens to keep room for, prompt and reply together [default: by the memory at hand]
+    #[arg(long, env = "MOONWELL_CONTEXT", value_name = "TOKENS")]
+    context: Option<usize>,
+    /// The most tokens of a prompt in one sweep [default: by the memory at hand]
+    #[arg(long, env = "MOONWELL_SWEEP_ROWS", value_name = "N")]
+    sweep_rows: Option<usize>,
+}
+
+impl EngineOptions {
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        settings.device = match self.device {
+            DeviceChoice::Auto => Device::Auto,
+            DeviceChoice::Gpu => Device::Gpu,
+            DeviceChoice::Cpu => Device::Cpu,
+        };
+        settings.threads = self.threads;
+        settings.memory = self.memory;
+        settings.gpu_memory = self.gpu_memory;
+        settings.weight_memory = self.weight_memory;
+        settings.pinned_layers = self.pin_layers;
+        settings.read_ahead = self.read_ahead;
+        settings.context = self.context;
+        settings.sweep_rows = self.sweep_rows;
+        settings
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Diagnostics")]
+pub struct Diagnostics {
+    /// Write each layer's chosen experts to a file, as JSON Lines
+    #[arg(long, env = "MOONWELL_TRACE", value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Say where the time went
+    #[arg(long, env = "MOONWELL_PROFILE", value_parser = BoolishValueParser::new())]
+    profile: bool,
+}
+
+impl Diagnostics {
+    pub fn apply(&self, settings: &mut Settings) -> Result<()> {
+        settings.profile = self.profile;
+        let (path, file) = match (self.trace.clone(), deltafin::trace_path()) {
+            (Some(path), _) => (path.clone(), File::create(path)),
+            (None, Some(path)) => {
+                let folder = path.parent().map_or(Ok(()), fs::create_dir_all);
+                (path.clone(), folder.and_then(|()| File::options().append(true).create(true).open(path)))
+            }
+            (None, None) => return Ok(()),
+        };
+        let remedy = || format!("cannot write the trace to {}; name another file with --trace", path.display());
+        settings.trace = Some(Arc::new(file.with_context(remedy)?));
+        Ok(())
+    }
+}
+
+/// GB is 10^9 bytes and GiB is 2^30. A bare number is bytes.
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let size = text.trim().parse::<bytesize::ByteSize>().map_err(|_| "give a size such as 48GB, 500MB or 44GiB")?;
+    Ok(size.as_u64())
+}

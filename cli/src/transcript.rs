@@ -1,0 +1,58 @@
+//! Prints a reply as it comes: the answer on standard output, and the thinking, dimmed, on standard error.
+
+use std::io::{self, IsTerminal, Write};
+
+use console::style;
+use moonwell_engine::Piece;
+
+#[derive(Default)]
+pub struct Transcript {
+    is_thinking: bool,
+    /// Whether the thinking, and the answer, have left a line unfinished.
+    is_open: [bool; 2],
+}
+
+/// The model's text must not be able to command the terminal.
+fn defuse(text: &str, is_terminal: bool) -> String {
+    let is_safe = |c: char| !is_terminal || !c.is_control() || c == '\n' || c == '\t';
+    text.chars().map(|c| if is_safe(c) { c } else { char::REPLACEMENT_CHARACTER }).collect()
+}
+
+impl Transcript {
+    pub fn print(&mut self, piece: &Piece) -> io::Result<()> {
+        match piece {
+            Piece::Reasoning(text) => {
+                let heading = if std::mem::replace(&mut self.is_thinking, true) { "" } else { "Thinking: " };
+                let text = format!("{heading}{}", defuse(text, io::stderr().is_terminal()));
+                self.is_open[0] = !text.ends_with('\n');
+                write!(io::stderr(), "{}", style(text).dim().for_stderr())
+            }
+            Piece::Text(text) => self.answer(text),
+            Piece::Call(call) => self.answer(&format!("{}({})\n", call.name, call.arguments)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether something written to standard error would land in the middle of a line.
+    pub fn is_mid_line(&self) -> bool {
+        self.is_open[0] || (self.is_open[1] && io::stdout().is_terminal())
+    }
+
+    pub fn end(&mut self) -> io::Result<()> {
+        self.end_thinking()?;
+        if self.is_open[1] { self.answer("\n") } else { Ok(()) }
+    }
+
+    fn answer(&mut self, text: &str) -> io::Result<()> {
+        self.end_thinking()?;
+        self.is_open[1] = !text.ends_with('\n');
+        let mut out = io::stdout();
+        out.write_all(defuse(text, out.is_terminal()).as_bytes())?;
+        out.flush()
+    }
+
+    fn end_thinking(&mut self) -> io::Result<()> {
+        let gap = if std::mem::take(&mut self.is_open[0]) { "\n\n" } else { "\n" };
+        if std::mem::take(&mut self.is_thinking) { io::stderr().write_all(gap.as_bytes()) } else { Ok(()) }
+    }
+}

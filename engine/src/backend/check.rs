@@ -1,0 +1,200 @@
+//! Holds every operation of a back end to a twin, and to itself when the rows are cut into pieces.
+//! A GPU must pass this at start-up; the property tests run it with random shapes.
+
+use std::ops::Range;
+
+use super::synthetic::{Synthetic, place};
+use super::*;
+
+#[derive(Clone, Debug)]
+pub struct Shapes {
+    /// The rows are cut into pieces of these sizes.
+    pub pieces: Vec<usize>,
+    pub width: usize,
+    pub outputs: usize,
+    /// The depths of MXFP4 products.
+    pub expert_widths: [usize; 2],
+    pub heads: usize,
+    pub head_dim: usize,
+    pub experts: usize,
+    pub chosen: usize,
+}
+
+/// The first operation that fails, and how.
+pub fn check(backend: &dyn Backend, twin: &dyn Backend, shapes: &Shapes, seed: u64) -> Result<Option<String>> {
+    let count = shapes.pieces.iter().sum();
+    for &(name, operation) in OPERATIONS {
+        let run = |backend, pieces| {
+            let y = operation(&mut Trial { backend, shapes, count, pieces, data: Synthetic::new(seed) })?;
+            backend.read(&y)
+        };
+        let whole = [count];
+        let (expected, together, apart) = (run(twin, &whole)?, run(backend, &whole)?, run(backend, &shapes.pieces)?);
+        let is_close = |(ours, twins): (&f32, &f32)| (ours - twins).abs() <= 1e-4 * (twins.abs() + 0.1);
+        if !together.iter().zip(&expected).all(is_close) {
+            return Ok(Some(format!("{name} differs from its CPU twin")));
+        }
+        if together.iter().zip(&apart).any(|(a, b)| a.to_bits() != b.to_bits()) {
+            return Ok(Some(format!("{name} gives a row other bits in other company")));
+        }
+    }
+    Ok(None)
+}
+
+type Operation = fn(&mut Trial) -> Result<Rows>;
+
+const OPERATIONS: &[(&str, Operation)] = &[
+    ("the BF16 product", |trial| trial.matmul(Format::Bf16, trial.shapes.width)),
+    ("the MXFP4 product into an expert", |trial| trial.matmul(Format::Mxfp4, trial.shapes.expert_widths[0])),
+    ("the MXFP4 product out of an expert", |trial| trial.matmul(Format::Mxfp4, trial.shapes.expert_widths[1])),
+    ("the product by head", |trial| trial.product_by_head(false)),
+    ("the transposed product by head", |trial| trial.product_by_head(true)),
+    ("attention", |trial| trial.attention()),
+    ("the norm", |trial| trial.norm()),
+    ("an elementwise function", |trial| trial.pairwise()),
+    ("the sum of experts", |trial| trial.gather()),
+    ("the mixture of residuals", |trial| trial.mix_residuals()),
+    ("the convolution", |trial| trial.convolve()),
+    ("the delta rule", |trial| trial.delta_rule(Some(-5.0))),
+    ("the unbounded delta rule", |trial| trial.delta_rule(None)),
+    ("routing", |trial| trial.route()),
+];
+
+struct Trial<'a> {
+    backend: &'a dyn Backend,
+    shapes: &'a Shapes,
+    count: usize,
+    pieces: &'a [usize],
+    data: Synthetic,
+}
+
+impl Trial<'_> {
+    fn random(&mut self, count: usize, width: usize, largest: f32) -> Rows {
+        self.data.rows(self.backend, count, width, largest)
+    }
+
+    /// Rows that start inside a wider buffer, as most operands do.
+    fn input(&mut self, width: usize, largest: f32) -> Rows {
+        self.random(self.count, width + 8, largest).columns(4..width + 4)
+    }
+
+    /// Rows of this width, filled a piece at a time.
+    fn output(&self, width: usize, mut fill: impl FnMut(Range<usize>, &Rows)) -> Result<Rows> {
+        let (y, mut first) = (self.backend.rows(self.count, width), 0);
+        for piece in self.pieces {
+            fill(first..first + piece, &y.rows(first..first + piece));
+            first += piece;
+        }
+        Ok(y)
+    }
+
+    fn matmul(&mut self, format: Format, depth: usize) -> Result<Rows> {
+        let (x, outputs) = (self.input(depth, 1.0), self.shapes.outputs);
+        let weights = place(self.backend, &self.data.matrix(format, outputs, depth))?;
+        self.output(outputs, |rows, y| {
+            let job = Job { weights: weights.offset, x_row: rows.start, y_row: 0, rows: rows.len() };
+            self.backend.matmul(&x, &weights.slab, format, &[job], y);
+        })
+    }
+
+    fn product_by_head(&mut self, transposed: bool) -> Result<Rows> {
+        let Shapes { heads, head_dim, width, .. } = *self.shapes;
+        let (depth, outputs) = if transposed { (head_dim, width) } else { (width, head_dim) };
+        let x = self.input(heads * depth, 1.0);
+        let weights = place(self.backend, &self.data.matrix(Format::Bf16, heads * head_dim, width))?;
+        self.output(heads * outputs, |rows, y| {
+            self.backend.product(Product {
+                x: &x.rows(rows).columns(0..depth),
+                w: Factor::Bf16 { place: &weights, width },
+                y: &y.columns(0..outputs),
+                transposed,
+                accumulate: false,
+                groups: Groups { count: heads, x_step: depth, w_step: head_dim * width, y_step: outputs },
+            });
+        })
+    }
+
+    /// Two pages: an earlier one that every row sees, and the rows' own.
+    fn attention(&mut self) -> Result<Rows> {
+        let (backend, Shapes { heads, head_dim: dim, outputs: earlier, .. }) = (self.backend, self.shapes.clone());
+        let queries = self.random(self.count, heads * dim, 2.0);
+        let (earlier, own) = (self.random(earlier, dim, 2.0), self.input(dim, 2.0));
+        self.output(heads * dim, |rows, y| {
+            let pages = [earlier.clone(), own.rows(0..rows.end)];
+            let queries = queries.rows(rows).reshape(dim);
+            attend(backend, &queries, &pages, heads, (dim as f32).sqrt().recip(), &y.reshape(dim));
+        })
+    }
+
+    fn norm(&mut self) -> Result<Rows> {
+        let width = self.shapes.width;
+        let (x, weight) = (self.input(width, 0.01), self.random(1, width, 2.0));
+        self.output(width, |rows, y| self.backend.norm(&x.rows(rows), &weight, 1e-5, y))
+    }
+
+    /// Half of the arguments are large enough to break a careless tanh or exp.
+    fn pairwise(&mut self) -> Result<Rows> {
+        use Pairwise::*;
+        let functions = [First, Add, Gate, Silu, Situ { gate_limit: 4.0, up_limit: 25.0 }];
+        let width = self.shapes.outputs;
+        let arguments = [3.0, 3000.0].map(|largest| [self.input(width, largest), self.input(width, largest)]);
+        self.output(2 * functions.len() * width, |rows, y| {
+            let cases = functions.iter().flat_map(|function| arguments.iter().map(move |pair| (*function, pair)));
+            for (index, (function, [a, b])) in cases.enumerate() {
+                let y = y.columns(index * width..(index + 1) * width);
+                self.backend.pairwise(function, &a.rows(rows.clone()), &b.rows(rows.clone()), &y);
+            }
+        })
+    }
+
+    fn gather(&mut self) -> Result<Rows> {
+        let (x, chosen) = (self.input(self.shapes.outputs, 1.0), self.shapes.chosen);
+        let weights = self.data.floats(self.count * chosen, 1.0).into_iter();
+        let picks: Vec<_> = weights.map(|weight| Pick { row: self.data.below(x.count) as u32, weight }).collect();
+        self.output(x.width, |rows, y| self.backend.gather(&x, &picks[rows.start * chosen..rows.end * chosen], y))
+    }
+
+    fn mix_residuals(&mut self) -> Result<Rows> {
+        let width = self.shapes.width;
+        let (blocks, running) = (self.input(self.shapes.heads * width, 1.0), self.input(width, 0.01));
+        let scorer = self.random(2, width, 2.0 / (width as f32).sqrt().sqrt());
+        self.output(width, |rows, y| {
+            self.backend.mix_residuals(&blocks.rows(rows.clone()), &running.rows(rows), &scorer, 1e-5, y);
+        })
+    }
+
+    fn convolve(&mut self) -> Result<Rows> {
+        let width = self.shapes.outputs;
+        let (x, taps, mut history) = (self.input(width, 2.0), self.random(width, 4, 1.0), self.random(3, width, 2.0));
+        self.output(width, |rows, y| {
+            let next_history = &self.backend.rows(3, width);
+            self.backend.convolve(Convolution { x: &x.rows(rows), history: &history, taps: &taps, y, next_history });
+            history = next_history.clone();
+        })
+    }
+
+    fn delta_rule(&mut self, lower_bound: Option<f32>) -> Result<Rows> {
+        let (heads, dim) = (self.shapes.heads, self.shapes.head_dim);
+        let inner = heads * dim;
+        let (qkv, forget, beta) = (self.input(3 * inner, 2.0), self.input(inner, 8.0), self.input(heads, 3.0));
+        let (bias, log_rate) = (self.random(1, inner, 4.0), self.random(1, heads, 1.0));
+        let mut state = self.random(inner, dim, 1.0);
+        self.output(inner, |rows, y| {
+            let [qkv, forget, beta] = &[&qkv, &forget, &beta].map(|input| input.rows(rows.clone()));
+            let (bias, log_rate, epsilon, next_state) = (&bias, &log_rate, 1e-6, &self.backend.rows(inner, dim));
+            let rule =
+                DeltaRule { qkv, forget, beta, bias, log_rate, lower_bound, epsilon, state: &state, y, next_state };
+            self.backend.delta_rule(rule);
+            state = next_state.clone();
+        })
+    }
+
+    /// The logits take few values, so that there are exact ties and no near ones.
+    fn route(&mut self) -> Result<Rows> {
+        let experts = self.shapes.experts;
+        let logits: Vec<_> = self.data.floats(self.count * experts, 3.0).into_iter().map(f32::round).collect();
+        let bias: Vec<_> = (0..experts).map(|_| 0.1 * self.data.below(3) as f32).collect();
+        let (logits, bias) = (self.backend.upload(&logits, experts), self.backend.upload(&bias, experts));
+        self.output(2 * self.shapes.chosen, |rows, y| self.backend.route(&logits.rows(rows), &bias, 2.5, y))
+    }
+}

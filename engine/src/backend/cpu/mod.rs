@@ -1,0 +1,370 @@
+//! The CPU back end. Operations run at once, on a pool of threads, and no sum is ever split between threads.
+
+pub mod math;
+mod matmul;
+mod matrix;
+mod rowwise;
+mod simd;
+
+use std::cell::{Ref, RefCell, RefMut};
+use std::hint::black_box;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Zeroable;
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use self::matmul::{Matmul, Work};
+use self::matrix::{Bf16, Matrix, Mxfp4, Plain};
+use self::simd::{BLOCK, Simd};
+use super::*;
+
+/// The back end for the best instruction set that this processor has.
+pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
+    Ok(open_each(threads)?.swap_remove(0))
+}
+
+/// A back end for each instruction set that this processor has, from the best to the scalar twin.
+pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
+    let pool = Arc::new(crate::parallel::pool(threads, "kernel")?);
+    let backends = [
+        #[cfg(target_arch = "x86_64")]
+        simd::x86::Avx512::detect().map(|simd| Cpu::<_, 6>::boxed(simd, &pool)),
+        #[cfg(target_arch = "x86_64")]
+        simd::x86::Avx2::detect().map(|simd| Cpu::<_, 3>::boxed(simd, &pool)),
+        #[cfg(target_arch = "aarch64")]
+        simd::neon::Neon::detect().map(|simd| Cpu::<_, 6>::boxed(simd, &pool)),
+        Some(Cpu::<_, 2>::boxed(simd::scalar::Scalar, &pool)),
+    ];
+    Ok(backends.into_iter().flatten().collect())
+}
+
+/// `R` rows by four outputs of sums fill the registers of `S`.
+struct Cpu<S, const R: usize> {
+    simd: S,
+    pool: Arc<ThreadPool>,
+    info: Info,
+}
+
+fn values(rows: &Rows) -> Ref<'_, Vec<f32>> {
+    rows.buffer::<RefCell<Vec<f32>>>().borrow()
+}
+
+fn values_mut(rows: &Rows) -> RefMut<'_, Vec<f32>> {
+    rows.buffer::<RefCell<Vec<f32>>>().borrow_mut()
+}
+
+/// Binds each name to a function from an index to that row, which other threads can call.
+macro_rules! borrow_rows {
+    ($($name:ident),+) => {$(
+        let borrowed = values($name);
+        let (data, stride, width) = (&borrowed[$name.offset..], $name.stride, $name.width);
+        let $name = move |row: usize| &data[row * stride..][..width];
+    )+};
+}
+
+fn rows_mut<'a>(rows: &Rows, values: &'a mut [f32]) -> impl IndexedParallelIterator<Item = &'a mut [f32]> + use<'a> {
+    let width = rows.width;
+    // Fewer elements than this are not worth another thread.
+    let least_rows = 4096usize.div_ceil(width);
+    let rows = values[rows.offset..].par_chunks_mut(rows.stride).take(rows.count);
+    rows.map(move |row| &mut row[..width]).with_min_len(least_rows)
+}
+
+fn host(slab: &Slab) -> &HostMemory {
+    slab.host.as_ref().expect("the CPU's slabs are host memory")
+}
+
+fn bf16_at(bytes: &[u8], index: usize) -> f32 {
+    half::bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32()
+}
+
+impl<S: Simd, const R: usize> Cpu<S, R> {
+    fn boxed(simd: S, pool: &Arc<ThreadPool>) -> Box<dyn Backend> {
+        let threads = pool.current_num_threads();
+        let name = format!("CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" });
+        let info = Info { name, largest_buffer: 1 << 32, alignment: 1, memory: Memory::Host };
+        Box::new(Self { simd, pool: pool.clone(), info })
+    }
+
+    /// Runs `work`, which should be inlined so that it is compiled for `S`, on each item.
+    fn each<T: Send>(&self, items: impl IndexedParallelIterator<Item = T>, work: impl Fn(usize, T) + Sync) {
+        let simd = self.simd;
+        self.pool.install(|| {
+            items.enumerate().for_each(|(index, item)| {
+                simd.enter(
+                    #[inline(always)]
+                    || work(index, item),
+                );
+            });
+        });
+    }
+
+    fn each_row(&self, y: &Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
+        self.each(rows_mut(y, &mut values_mut(y)), work);
+    }
+
+    fn multiply<W: Matrix>(&self, x: &Rows, y: &Rows, accumulate: bool, works: impl Iterator<Item = Work<W>>) {
+        let (x_values, mut y_values) = (values(x), values_mut(y));
+        let matmul = Matmul {
+            x: &x_values[x.offset..],
+            x_stride: x.stride,
+            depth: x.width,
+            y: Mutex::new(&mut y_values[y.offset..]),
+            y_stride: y.stride,
+            outputs: y.width,
+            accumulate,
+        };
+        let (simd, works) = (self.simd, works.collect::<Vec<_>>());
+        self.pool.install(|| matmul.run::<S, R, W>(simd, &works));
+    }
+
+    /// A product with a matrix whose rows are `stride` elements apart.
+    fn plain_product(&self, product: &Product, stride: usize, element: impl Fn(usize) -> f32 + Sync + Copy) {
+        let (output_step, depth_step) = if product.transposed { (1, stride) } else { (stride, 1) };
+        self.grouped_product(product, |first| Plain {
+            element: move |output, k| element(first + output * output_step + k * depth_step),
+            width: product.x.width,
+        });
+    }
+
+    fn grouped_product<W: Matrix>(&self, product: &Product, matrix_from: impl Fn(usize) -> W) {
+        let Product { x, y, groups, accumulate, .. } = *product;
+        let works = (0..groups.count).map(|group| Work {
+            x_offset: group * groups.x_step,
+            y_offset: group * groups.y_step,
+            rows: x.count,
+            matrix: matrix_from(group * groups.w_step),
+        });
+        self.multiply(x, y, accumulate, works);
+    }
+}
+
+impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn rows(&self, count: usize, width: usize) -> Rows {
+        // Tests would notice a read of what nothing wrote.
+        let filler = if cfg!(test) { f32::NAN } else { 0.0 };
+        Rows::new(RefCell::new(vec![filler; count * width]), count, width)
+    }
+
+    fn zeros(&self, count: usize, width: usize) -> Rows {
+        Rows::new(RefCell::new(vec![0f32; count * width]), count, width)
+    }
+
+    fn upload(&self, values: &[f32], width: usize) -> Rows {
+        Rows::new(RefCell::new(values.to_vec()), values.len() / width, width)
+    }
+
+    fn read(&self, rows: &Rows) -> Result<Vec<f32>> {
+        let values = values(rows);
+        Ok((0..rows.count).map(|row| &values[rows.span(row)]).collect::<Vec<_>>().concat())
+    }
+
+    fn slab(&self, bytes: usize, _: Tier) -> Result<Slab> {
+        Ok(Slab { host: Some(Arc::new(HostMemory::allocate(bytes)?)), handle: Box::new(()) })
+    }
+
+    fn transfer(&self, from: &Place, to: &Place, bytes: usize) {
+        host(&from.slab).read(&[from.range(bytes)], |source| {
+            host(&to.slab).write(to.range(bytes), |target| target.copy_from_slice(source[0]));
+        });
+    }
+
+    fn fence(&self) -> Fence {
+        None
+    }
+
+    fn matmul(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows) {
+        fn works<'a, W>(
+            (x, jobs, y): (&Rows, &[Job], &Rows),
+            bytes: &[&'a [u8]],
+            matrix: impl Fn(&'a [u8]) -> W,
+        ) -> impl Iterator<Item = Work<W>> {
+            jobs.iter().zip(bytes).map(move |(job, bytes)| Work {
+                x_offset: job.x_row * x.stride,
+                y_offset: job.y_row * y.stride,
+                rows: job.rows,
+                matrix: matrix(bytes),
+            })
+        }
+        let (all, width, outputs) = ((x, jobs, y), x.width, y.width);
+        let ranges: Vec<Range<_>> =
+            jobs.iter().map(|job| job.weights..job.weights + format.bytes(outputs * width)).collect();
+        host(slab).read(&ranges, |bytes| match format {
+            Format::Mxfp4 => self.multiply(x, y, false, works(all, bytes, |bytes| Mxfp4::new(bytes, outputs, width))),
+            Format::Bf16 if width.is_multiple_of(BLOCK) => {
+                self.multiply(x, y, false, works(all, bytes, |bytes| Bf16 { bytes, width }));
+            }
+            Format::Bf16 => {
+                let ragged = |bytes| Plain { element: move |row, column| bf16_at(bytes, row * width + column), width };
+                self.multiply(x, y, false, works(all, bytes, ragged));
+            }
+        });
+    }
+
+    fn product(&self, product: Product) {
+        let Product { x, y, groups, transposed, .. } = product;
+        match product.w {
+            Factor::F32(w) => {
+                let values = values(w);
+                let values = &values[w.offset..];
+                self.plain_product(&product, w.stride, |index| values[index]);
+            }
+            Factor::Bf16 { place, width } => {
+                let len = (groups.count - 1) * groups.w_step + width * if transposed { x.width } else { y.width };
+                host(&place.slab).read(&[place.range(2 * len)], |bytes| match bytes[0] {
+                    bytes if transposed || !x.width.is_multiple_of(BLOCK) => {
+                        self.plain_product(&product, width, |index| bf16_at(bytes, index));
+                    }
+                    bytes => self.grouped_product(&product, |first| Bf16 { bytes: &bytes[2 * first..], width }),
+                });
+            }
+        }
+    }
+
+    fn norm(&self, x: &Rows, weight: &Rows, epsilon: f32, y: &Rows) {
+        borrow_rows!(x, weight);
+        self.each_row(y, |row, y| rowwise::norm(x(row), weight(0), epsilon, y));
+    }
+
+    fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows, y: &Rows) {
+        borrow_rows!(a, b);
+        self.each_row(
+            y,
+            #[inline(always)]
+            |row, y| rowwise::pairwise(function, a(row), b(row), y),
+        );
+    }
+
+    fn gather(&self, x: &Rows, picks: &[Pick], y: &Rows) {
+        let count = picks.len() / y.count;
+        borrow_rows!(x);
+        self.each_row(y, |row, y| {
+            y.fill(0.0);
+            for pick in &picks[row * count..][..count] {
+                math::add_scaled(y, pick.weight, x(pick.row as usize));
+            }
+        });
+    }
+
+    fn mix_residuals(&self, blocks: &Rows, running: &Rows, scorer: &Rows, epsilon: f32, y: &Rows) {
+        borrow_rows!(blocks, running, scorer);
+        let scorer: Vec<_> = scorer(0).iter().zip(scorer(1)).map(|(norm, projection)| norm * projection).collect();
+        self.each_row(y, |row, y| rowwise::mix_residuals(blocks(row), running(row), &scorer, epsilon, y));
+    }
+
+    fn convolve(&self, Convolution { x, history, taps, y, next_history }: Convolution) {
+        let (count, kept, taps) = (x.count, history.count, &taps.reshape(taps.count * taps.width));
+        borrow_rows!(x, history, taps);
+        let joined = |row: usize| if row < kept { history(row) } else { x(row - kept) };
+        self.each_row(
+            y,
+            #[inline(always)]
+            |row, y| rowwise::convolve(&(row..=row + kept).map(joined).collect::<Vec<_>>(), taps(0), y),
+        );
+        self.each_row(next_history, |row, next| next.copy_from_slice(joined(count + row)));
+    }
+
+    fn delta_rule(&self, rule: DeltaRule) {
+        let DeltaRule { qkv, forget, beta, bias, log_rate, lower_bound, epsilon, state, y, next_state } = rule;
+        let (count, inner, dim) = (y.count, y.width, state.width);
+        let (state, next_state) = (&state.reshape(dim * dim), &next_state.reshape(dim * dim));
+        borrow_rows!(qkv, forget, beta, bias, log_rate, state);
+        let mut by_head = vec![0.0; count * inner];
+        self.each(
+            rows_mut(next_state, &mut values_mut(next_state)).zip(by_head.par_chunks_mut(count * dim)),
+            #[inline(always)]
+            |head, (next_state, outputs)| {
+                next_state.copy_from_slice(state(head));
+                let own = head * dim..(head + 1) * dim;
+                for (row, y) in outputs.chunks_mut(dim).enumerate() {
+                    let step = rowwise::DeltaStep {
+                        qkv: [0, 1, 2].map(|part| &qkv(row)[part * inner..][own.clone()]),
+                        forget: &forget(row)[own.clone()],
+                        bias: &bias(0)[own.clone()],
+                        beta: beta(row)[head],
+                        log_rate: log_rate(0)[head],
+                        lower_bound,
+                        epsilon,
+                    };
+                    rowwise::delta_step(step, next_state, y);
+                }
+            },
+        );
+        self.each_row(y, |row, y| {
+            for (y, outputs) in y.chunks_mut(dim).zip(by_head.chunks(count * dim)) {
+                y.copy_from_slice(&outputs[row * dim..][..dim]);
+            }
+        });
+    }
+
+    fn softmax_page(&self, page: SoftmaxPage) {
+        let SoftmaxPage { scores, running, context, heads, visible, is_first, scale } = page;
+        let [mut a, mut b, mut c] = [scores, running, context].map(values_mut);
+        let running = b[running.offset..].par_chunks_mut(running.stride);
+        self.each(
+            rows_mut(scores, &mut a).zip(running).zip(rows_mut(context, &mut c)),
+            #[inline(always)]
+            |row, ((scores, running), context)| {
+                if is_first {
+                    running[..2].copy_from_slice(&[-1e30, 0.0]);
+                }
+                let visible = scores.len().min(visible + row / heads);
+                let kept = rowwise::softmax_page(scores, visible, scale, &mut running[..2]);
+                context.iter_mut().for_each(|value| *value *= kept);
+            },
+        );
+    }
+
+    fn route(&self, logits: &Rows, bias: &Rows, scale: f32, y: &Rows) {
+        borrow_rows!(logits, bias);
+        self.each_row(y, |row, y| rowwise::route(logits(row), bias(0), scale, y));
+    }
+
+    fn plain_read(&self, place: &Place, bytes: usize) {
+        let simd = self.simd;
+        host(&place.slab).read(&[place.range(bytes)], |bytes| {
+            self.each(
+                bytes[0].par_chunks(1 << 20),
+                #[inline(always)]
+                |_, piece| {
+                    // Several streams at once, with prefetching, is the fastest way that we know.
+                    let (lines, mut seen) = (piece.as_chunks::<64>().0, [0u8; 64]);
+                    let quarter = lines.len() / 4;
+                    for i in 0..quarter {
+                        for line in [i, i + quarter, i + 2 * quarter, i + 3 * quarter].map(|i| &lines[i]) {
+                            simd.prefetch(line.as_ptr().wrapping_add(2048));
+                            seen.iter_mut().zip(line).for_each(|(seen, byte)| *seen |= byte);
+                        }
+                    }
+                    black_box(seen);
+                },
+            );
+        });
+    }
+
+    fn peak(&self) -> u64 {
+        const ROUNDS: usize = 1 << 20;
+        let (simd, tasks) = (self.simd, 16 * self.pool.current_num_threads());
+        self.each(
+            (0..tasks).into_par_iter(),
+            #[inline(always)]
+            |_, _| {
+                let (a, b, mut sums) =
+                    black_box((S::Vector::zeroed(), S::Vector::zeroed(), [[S::Vector::zeroed(); 4]; R]));
+                for _ in 0..ROUNDS {
+                    for sum in sums.as_flattened_mut() {
+                        *sum = simd.fma(a, b, *sum);
+                    }
+                }
+                black_box(sums);
+            },
+        );
+        (2 * tasks * ROUNDS * 4 * R * size_of::<S::Vector>() / size_of::<f32>()) as u64
+    }
+}

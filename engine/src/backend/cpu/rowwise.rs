@@ -1,0 +1,135 @@
+//! The operations other than matrix products, each for one row or one head. They are the GPU kernels' plain twins.
+
+use super::math::{add_scaled, dot, exp, sigmoid, sum_of, tanh};
+use crate::backend::Pairwise;
+
+#[inline(always)]
+fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
+    1.0 / (dot(x, x) / x.len() as f32 + epsilon).sqrt()
+}
+
+#[inline(always)]
+fn combine(a: &[f32], b: &[f32], y: &mut [f32], function: impl Fn(f32, f32) -> f32) {
+    for ((y, a), b) in y.iter_mut().zip(a).zip(b) {
+        *y = function(*a, *b);
+    }
+}
+
+#[inline(always)]
+pub fn norm(x: &[f32], weight: &[f32], epsilon: f32, y: &mut [f32]) {
+    let scale = inverse_rms(x, epsilon);
+    combine(x, weight, y, |x, weight| x * scale * weight);
+}
+
+#[inline(always)]
+pub fn pairwise(function: Pairwise, a: &[f32], b: &[f32], y: &mut [f32]) {
+    match function {
+        Pairwise::First => y.copy_from_slice(a),
+        Pairwise::Add => combine(a, b, y, |a, b| a + b),
+        Pairwise::Gate => combine(a, b, y, |a, b| a * sigmoid(b)),
+        Pairwise::Silu => combine(a, b, y, |a, b| a * sigmoid(a) * b),
+        Pairwise::Situ { gate_limit, up_limit } => {
+            for ((y, a), b) in y.iter_mut().zip(a).zip(b) {
+                *y = gate_limit * tanh(a / gate_limit) * sigmoid(*a) * (up_limit * tanh(b / up_limit));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn mix_residuals(blocks: &[f32], running: &[f32], scorer: &[f32], epsilon: f32, y: &mut [f32]) {
+    let candidates = blocks.chunks(running.len()).chain([running]);
+    let scores: Vec<_> = candidates.clone().map(|x| dot(x, scorer) * inverse_rms(x, epsilon)).collect();
+    let highest = scores.iter().copied().fold(f32::MIN, f32::max);
+    let total: f32 = scores.iter().map(|score| exp(score - highest)).sum();
+    y.fill(0.0);
+    for (x, score) in candidates.zip(scores) {
+        add_scaled(y, exp(score - highest) / total, x);
+    }
+}
+
+/// `window` is the rows that the taps meet, oldest first.
+#[inline(always)]
+pub fn convolve(window: &[&[f32]], taps: &[f32], y: &mut [f32]) {
+    y.fill(0.0);
+    for (tap, x) in window.iter().enumerate() {
+        for ((y, x), taps) in y.iter_mut().zip(*x).zip(taps.chunks_exact(window.len())) {
+            *y += x * taps[tap];
+        }
+    }
+    for y in y {
+        *y *= sigmoid(*y);
+    }
+}
+
+/// What one head of KDA is given for one row.
+pub struct DeltaStep<'a> {
+    pub qkv: [&'a [f32]; 3],
+    pub forget: &'a [f32],
+    pub bias: &'a [f32],
+    pub beta: f32,
+    pub log_rate: f32,
+    pub lower_bound: Option<f32>,
+    pub epsilon: f32,
+}
+
+/// `S = diag(decay) S;  S += k (β (v − k S))ᵀ;  y = q S / √dim`, with q and k scaled to unit length.
+#[inline(always)]
+pub fn delta_step(step: DeltaStep, state: &mut [f32], y: &mut [f32]) {
+    let ([q, k, v], dim, rate) = (step.qkv, y.len(), exp(step.log_rate));
+    let [q_scale, k_scale] = [q, k].map(|x| 1.0 / (dot(x, x) + step.epsilon).sqrt());
+    let mut decay = vec![0.0; dim];
+    let softplus = |z: f32| z.max(0.0) + exp(-z.abs()).ln_1p();
+    match step.lower_bound {
+        Some(bound) => combine(step.forget, step.bias, &mut decay, |f, b| exp(bound * sigmoid(rate * (f + b)))),
+        None => combine(step.forget, step.bias, &mut decay, |f, b| exp(-rate * softplus(f + b))),
+    }
+
+    let mut surprise = v.to_vec();
+    for ((row, k), decay) in state.chunks_exact_mut(dim).zip(k).zip(decay) {
+        for (cell, surprise) in row.iter_mut().zip(&mut surprise) {
+            *cell *= decay;
+            *surprise -= k * k_scale * *cell;
+        }
+    }
+    let (write, read) = (k_scale * sigmoid(step.beta), q_scale / (dim as f32).sqrt());
+    y.fill(0.0);
+    for ((row, k), q) in state.chunks_exact_mut(dim).zip(k).zip(q) {
+        for ((cell, surprise), y) in row.iter_mut().zip(&surprise).zip(&mut *y) {
+            *cell += k * write * surprise;
+            *y += q * read * *cell;
+        }
+    }
+}
+
+/// Turns the visible scores into their share of all the attention so far, and returns the share that the earlier
+/// pages keep. `running` is the highest score and the sum of weights.
+#[inline(always)]
+pub fn softmax_page(scores: &mut [f32], visible: usize, scale: f32, running: &mut [f32]) -> f32 {
+    let (scores, hidden) = scores.split_at_mut(visible);
+    hidden.fill(0.0);
+    let highest = scores.iter().copied().fold(running[0], f32::max);
+    for score in &mut *scores {
+        *score = exp((*score - highest) * scale);
+    }
+    let kept = running[1] * exp((running[0] - highest) * scale);
+    let total = kept + sum_of(scores, scores, |weight, _| weight);
+    for score in scores {
+        *score /= total;
+    }
+    running.copy_from_slice(&[highest, total]);
+    kept / total
+}
+
+pub fn route(logits: &[f32], bias: &[f32], scale: f32, y: &mut [f32]) {
+    let (ids, weights) = y.split_at_mut(y.len() / 2);
+    let scores: Vec<_> = logits.iter().map(|&logit| sigmoid(logit)).collect();
+    let mut chosen: Vec<_> = (0..logits.len()).collect();
+    chosen.sort_by(|&a, &b| (scores[b] + bias[b]).total_cmp(&(scores[a] + bias[a])));
+    chosen.truncate(ids.len());
+    chosen.sort();
+    let total: f32 = chosen.iter().map(|&expert| scores[expert]).sum();
+    for ((id, weight), expert) in ids.iter_mut().zip(weights).zip(chosen) {
+        (*id, *weight) = (expert as f32, scores[expert] * scale / total);
+    }
+}

@@ -1,0 +1,104 @@
+//! Finding a GPU, and turning its failures into errors.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+
+use wgpu::{DeviceType, Features};
+
+use super::native;
+use crate::backend::{Info, Memory};
+use crate::error::{Error, Result};
+
+#[derive(Clone)]
+pub struct Device {
+    pub raw: wgpu::Device,
+    pub queue: wgpu::Queue,
+    /// The first thing that went wrong. Nothing computed after it can be trusted.
+    failure: Arc<OnceLock<String>>,
+}
+
+/// The most promising adapter. A software one is slower than our own CPU kernels, so it is taken only when asked for.
+pub fn find_adapter(allow_software: bool) -> Option<wgpu::Adapter> {
+    let descriptor = wgpu::InstanceDescriptor {
+        backends: native::BACKENDS,
+        flags: wgpu::InstanceFlags::empty().with_env(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    };
+    let adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(native::BACKENDS));
+    let rank = |adapter: &wgpu::Adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => Some(0),
+        DeviceType::IntegratedGpu => Some(1),
+        DeviceType::VirtualGpu | DeviceType::Other => Some(2),
+        DeviceType::Cpu => allow_software.then_some(3),
+    };
+    adapters.into_iter().filter(|adapter| rank(adapter).is_some()).min_by_key(rank)
+}
+
+pub fn describe(adapter: &wgpu::Adapter) -> Info {
+    let (about, limits) = (adapter.get_info(), adapter.limits());
+    let memory = match (about.device_type, native::memory_budget(adapter)) {
+        (DeviceType::DiscreteGpu, Some(free)) => Memory::Discrete(free),
+        (DeviceType::Cpu, _) => Memory::Unified(None),
+        (_, limit) => Memory::Unified(limit),
+    };
+    // Under 2 GiB, every index in a kernel fits an i32, which some drivers assume.
+    let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min((1 << 31) - 1);
+    Info {
+        name: format!("{} ({:?})", about.name, about.backend),
+        // A slab needs room to start at a page boundary.
+        largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
+        alignment: 16,
+        memory,
+    }
+}
+
+impl Device {
+    pub fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: Features::IMMEDIATES | Features::MAPPABLE_PRIMARY_BUFFERS,
+            required_limits: adapter.limits(),
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let (raw, queue) = pollster::block_on(adapter.request_device(&descriptor))
+            .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", adapter.get_info().name)))?;
+
+        let failure = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        raw.on_uncaptured_error(Arc::new(move |error| {
+            on_error.get_or_init(|| match error {
+                wgpu::Error::OutOfMemory { .. } => "it is out of memory, so lower --gpu-memory".into(),
+                error => error.to_string(),
+            });
+        }));
+        raw.set_device_lost_callback(move |_, message| {
+            on_loss.get_or_init(|| format!("it was lost ({message})"));
+        });
+        Ok(Self { raw, queue, failure })
+    }
+
+    pub fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
+        let size = bytes.max(1).next_multiple_of(16) as u64;
+        self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+    }
+
+    pub fn fail(&self, cause: impl ToString) {
+        self.failure.get_or_init(|| cause.to_string());
+    }
+
+    pub fn check(&self) -> Result<()> {
+        match self.failure.get() {
+            None => Ok(()),
+            Some(cause) => Err(Error::Device(format!("the GPU failed: {cause}; --device cpu runs without it"))),
+        }
+    }
+
+    pub fn poll(&self, kind: wgpu::PollType) {
+        // wgpu panics here when the device is lost.
+        match catch_unwind(AssertUnwindSafe(|| self.raw.poll(kind))) {
+            Ok(Ok(_)) => {}
+            Ok(Err(cause)) => self.fail(cause),
+            Err(_) => self.fail("it was lost"),
+        }
+    }
+}

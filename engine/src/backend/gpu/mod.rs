@@ -1,0 +1,274 @@
+//! The GPU back end: each operation records a WGSL kernel.
+
+mod device;
+pub mod matmul;
+mod native;
+mod pool;
+mod recorder;
+mod start;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use moonwell_shaders as shaders;
+use wgpu::BufferUsages;
+
+use self::device::Device;
+use self::matmul::TILE;
+use self::pool::{Pool, Pooled};
+use self::recorder::Binding::{self, Read, Table, Write};
+use self::recorder::{Kernel, Recorder};
+
+use super::*;
+
+/// The threads of a workgroup in the kernels that are not matrix products.
+const THREADS: usize = 256;
+
+pub struct Gpu {
+    device: Device,
+    info: Info,
+    paths: Paths,
+    pool: Pool,
+    recorder: RefCell<Recorder>,
+}
+
+/// The fast paths that the self-check can turn off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Paths {
+    f16_subnormals: bool,
+    many_rows: bool,
+}
+
+/// A field of a kernel's `Params`.
+trait Parameter {
+    fn append_to(self, words: &mut Vec<u32>);
+}
+
+impl Parameter for usize {
+    fn append_to(self, words: &mut Vec<u32>) {
+        words.push(self as u32);
+    }
+}
+
+impl Parameter for f32 {
+    fn append_to(self, words: &mut Vec<u32>) {
+        words.push(self.to_bits());
+    }
+}
+
+impl Parameter for &Rows {
+    fn append_to(self, words: &mut Vec<u32>) {
+        words.extend([self.offset as u32, self.stride as u32]);
+    }
+}
+
+macro_rules! parameters {
+    ($($field:expr),*) => {{
+        let mut words = Vec::with_capacity(32);
+        $($crate::backend::gpu::Parameter::append_to($field, &mut words);)*
+        words
+    }};
+}
+use parameters;
+
+fn buffer(rows: &Rows) -> &wgpu::Buffer {
+    &rows.buffer::<Pooled>().buffer
+}
+
+/// A slab's buffer, and where in it the slab starts.
+fn weights(slab: &Slab) -> (&wgpu::Buffer, usize) {
+    let (buffer, origin) = slab.handle.downcast_ref().expect("slabs stay on the back end that made them");
+    (buffer, *origin)
+}
+
+impl Gpu {
+    /// Runs a kernel whose workgroups form one list.
+    fn run(&self, kernel: Kernel, bindings: &[Binding], parameters: &[u32], groups: usize) {
+        let lines = groups.div_ceil(65_535).max(1);
+        self.recorder.borrow_mut().dispatch(kernel, bindings, parameters, [groups.div_ceil(lines), lines, 1]);
+    }
+
+    /// Runs a kernel that reads some rows and writes others.
+    fn run_on(&self, kernel: Kernel, inputs: &[&Rows], outputs: &[&Rows], parameters: &[u32], groups: usize) {
+        let inputs = inputs.iter().map(|rows| Read(buffer(rows)));
+        let bindings: Vec<_> = inputs.chain(outputs.iter().map(|rows| Write(buffer(rows)))).collect();
+        self.run(kernel, &bindings, parameters, groups);
+    }
+}
+
+impl Backend for Gpu {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn rows(&self, count: usize, width: usize) -> Rows {
+        Rows::new(self.pool.take(&self.device, 4 * count * width, self.info.largest_buffer), count, width)
+    }
+
+    fn zeros(&self, count: usize, width: usize) -> Rows {
+        let rows = self.rows(count, width);
+        self.recorder.borrow_mut().encoder().clear_buffer(buffer(&rows), 0, None);
+        rows
+    }
+
+    fn upload(&self, values: &[f32], width: usize) -> Rows {
+        let rows = self.rows(values.len() / width, width);
+        self.recorder.borrow_mut().write(buffer(&rows), bytemuck::cast_slice(values));
+        rows
+    }
+
+    fn read(&self, rows: &Rows) -> Result<Vec<f32>> {
+        assert!(rows.is_dense());
+        self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
+    }
+
+    fn keep_spare(&self, bytes: usize) {
+        self.pool.set_limit(bytes);
+    }
+
+    fn slab(&self, bytes: usize, tier: Tier) -> Result<Slab> {
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_DST;
+        let buffer = match tier {
+            Tier::Device => self.device.buffer(bytes, usage),
+            // MAP_READ is cached host memory everywhere. MAP_WRITE may be the card's, which refuses direct reads.
+            Tier::Host => {
+                let usage = usage | BufferUsages::COPY_SRC | BufferUsages::MAP_READ;
+                self.device.buffer(bytes + moonwell_storage::BLOCK, usage)
+            }
+        };
+        self.recorder.borrow_mut().encoder().clear_buffer(&buffer, 0, None);
+        (self as &dyn Backend).finish()?;
+        if tier == Tier::Device {
+            return Ok(Slab { host: None, handle: Box::new((buffer, 0usize)) });
+        }
+        let (host, origin) = native::map(&self.device.raw, &buffer).ok_or_else(|| {
+            crate::Error::Device("the GPU cannot share memory with the host; --device cpu runs without it".into())
+        })?;
+        Ok(Slab { host: Some(Arc::new(host)), handle: Box::new((buffer, origin)) })
+    }
+
+    fn transfer(&self, from: &Place, to: &Place, bytes: usize) {
+        let [(source, from), (target, to)] = [from, to].map(|place| {
+            let (buffer, origin) = weights(&place.slab);
+            (buffer, (origin + place.offset) as u64)
+        });
+        self.recorder.borrow_mut().encoder().copy_buffer_to_buffer(source, from, target, to, bytes as u64);
+    }
+
+    fn fence(&self) -> Fence {
+        self.recorder.borrow_mut().fence()
+    }
+
+    fn matmul(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows) {
+        self.multiply(x, slab, format, jobs, y);
+    }
+
+    fn product(&self, Product { x, w, y, transposed, accumulate, groups }: Product) {
+        let is_bf16 = matches!(w, Factor::Bf16 { .. });
+        let (w, offset, stride) = match w {
+            Factor::F32(rows) => (buffer(rows), rows.offset, rows.stride),
+            Factor::Bf16 { place, width } => {
+                let (buffer, origin) = weights(&place.slab);
+                (buffer, (origin + place.offset) / 2, width)
+            }
+        };
+        let tall = self.paths.many_rows && x.count > TILE;
+        let overrides = [("BF16", is_bf16.into()), ("TRANSPOSED", transposed.into()), ("TALL", tall.into())];
+        let Groups { count, x_step, w_step, y_step } = groups;
+        let accumulate = usize::from(accumulate);
+        let parameters =
+            parameters![x, offset, stride, y, x_step, w_step, y_step, x.count, y.width, x.width, accumulate];
+        let groups = [x.count.div_ceil(if tall { TILE } else { TILE / 2 }), y.width.div_ceil(TILE), count];
+        let mut recorder = self.recorder.borrow_mut();
+        recorder.dispatch(
+            (&shaders::PRODUCT, &overrides),
+            &[Read(buffer(x)), Read(w), Write(buffer(y))],
+            &parameters,
+            groups,
+        );
+        recorder.count_work(count * groups[0] * y.width * x.width);
+    }
+
+    fn norm(&self, x: &Rows, weight: &Rows, epsilon: f32, y: &Rows) {
+        let parameters = parameters![x, weight, y, y.count, y.width, epsilon];
+        self.run_on((&shaders::NORM, &[]), &[x, weight], &[y], &parameters, y.count);
+    }
+
+    fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows, y: &Rows) {
+        let (case, gate_limit, up_limit) = match function {
+            Pairwise::First => (0, 1.0, 1.0),
+            Pairwise::Add => (1, 1.0, 1.0),
+            Pairwise::Gate => (2, 1.0, 1.0),
+            Pairwise::Silu => (3, 1.0, 1.0),
+            Pairwise::Situ { gate_limit, up_limit } => (4, gate_limit, up_limit),
+        };
+        let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
+        self.run_on((&shaders::PAIRWISE, &[]), &[a, b], &[y], &parameters, (y.count * y.width).div_ceil(THREADS));
+    }
+
+    fn gather(&self, x: &Rows, picks: &[Pick], y: &Rows) {
+        let first = self.recorder.borrow_mut().table(picks);
+        let parameters = parameters![x, y, y.count, y.width, picks.len() / y.count, first];
+        let bindings = [Read(buffer(x)), Table, Write(buffer(y))];
+        self.run((&shaders::GATHER, &[]), &bindings, &parameters, (y.count * y.width).div_ceil(THREADS));
+    }
+
+    fn mix_residuals(&self, blocks: &Rows, running: &Rows, scorer: &Rows, epsilon: f32, y: &Rows) {
+        let parameters = parameters![blocks, running, scorer, y, y.count, y.width, blocks.width / y.width, epsilon];
+        self.run_on((&shaders::MIX_RESIDUALS, &[]), &[blocks, running, scorer], &[y], &parameters, y.count);
+    }
+
+    fn convolve(&self, Convolution { x, history, taps, y, next_history }: Convolution) {
+        let parameters = parameters![x, history, taps, y, next_history, y.count, y.width, history.count];
+        let groups = ((y.count + history.count) * y.width).div_ceil(THREADS);
+        self.run_on((&shaders::CONVOLVE, &[]), &[x, history, taps], &[y, next_history], &parameters, groups);
+    }
+
+    fn delta_rule(&self, rule: DeltaRule) {
+        let (count, dim, heads) = (rule.y.count, rule.state.width, rule.beta.width);
+        // Software Vulkan silently ends a thread's loops after 65,535 rounds in all.
+        let most_rows = 24_000 / dim;
+        let mut state = rule.state.clone();
+        for first in (0..count).step_by(most_rows) {
+            let end = count.min(first + most_rows);
+            let next = if end == count { rule.next_state.clone() } else { self.rows(state.count, dim) };
+            let [qkv, forget, beta, y] = [rule.qkv, rule.forget, rule.beta, rule.y].map(|rows| rows.rows(first..end));
+            let mut parameters = parameters![&qkv, &forget, &beta, &y, rule.bias.offset, rule.log_rate.offset];
+            let lower_bound = rule.lower_bound.unwrap_or(0.0);
+            parameters.extend(parameters![state.offset, next.offset, y.count, heads, lower_bound, rule.epsilon]);
+            let inputs = [&qkv, &forget, &beta, rule.bias, rule.log_rate, &state];
+            self.run_on((&shaders::DELTA_RULE, &[("DIM", dim)]), &inputs, &[&y, &next], &parameters, heads);
+            state = next;
+        }
+    }
+
+    fn softmax_page(&self, SoftmaxPage { scores, running, context, heads, visible, is_first, scale }: SoftmaxPage) {
+        let mut parameters = parameters![scores, running, context, scores.count, scores.width, context.width];
+        parameters.extend(parameters![heads, visible, usize::from(is_first), scale]);
+        self.run_on((&shaders::SOFTMAX_PAGE, &[]), &[], &[scores, running, context], &parameters, scores.count);
+    }
+
+    fn route(&self, logits: &Rows, bias: &Rows, scale: f32, y: &Rows) {
+        let parameters = parameters![logits, bias, y, y.count, logits.width, y.width / 2, scale];
+        self.run_on((&shaders::ROUTE, &[]), &[logits, bias], &[y], &parameters, y.count);
+    }
+
+    fn plain_read(&self, place: &Place, bytes: usize) {
+        let (slab, origin) = weights(&place.slab);
+        let (first, sink) = ((origin + place.offset) / 16, self.rows(1, 1));
+        let bindings = [Read(slab), Write(buffer(&sink))];
+        self.run(
+            (&shaders::PLAIN_READ, &[]),
+            &bindings,
+            &parameters![first, first + bytes / 16],
+            bytes.div_ceil(16 << 10),
+        );
+        self.recorder.borrow_mut().count_work(bytes / 2);
+    }
+
+    fn peak(&self) -> u64 {
+        let (groups, rounds) = (8192, 256);
+        self.run_on((&shaders::PEAK, &[]), &[], &[&self.rows(1, 1)], &parameters![rounds], groups);
+        2 * 256 * (groups * THREADS * rounds) as u64
+    }
+}

@@ -1,0 +1,80 @@
+//! What wgpu does not offer safely, taken from the driver beneath it.
+#![allow(unsafe_code)]
+
+use moonwell_storage::BLOCK;
+use wgpu::hal::Device as _;
+
+use crate::backend::HostMemory;
+
+#[cfg(target_vendor = "apple")]
+type Api = wgpu::hal::api::Metal;
+#[cfg(not(target_vendor = "apple"))]
+type Api = wgpu::hal::api::Vulkan;
+
+#[cfg(target_vendor = "apple")]
+pub const BACKENDS: wgpu::Backends = wgpu::Backends::METAL;
+#[cfg(not(target_vendor = "apple"))]
+pub const BACKENDS: wgpu::Backends = wgpu::Backends::VULKAN;
+
+/// Compiles a kernel without the counter that wgpu adds to every loop, which costs time and stops compilers
+/// unrolling. Bounds checks stay on.
+pub fn compile(device: &wgpu::Device, shader: &moonwell_shaders::Shader) -> wgpu::ShaderModule {
+    let source = wgpu::ShaderSource::Wgsl(shader.source.into());
+    let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+    // SAFETY: every loop in our kernels counts up to a bound, so each one ends.
+    unsafe {
+        device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label: Some(shader.name), source }, checks)
+    }
+}
+
+/// The lasting host address of a mappable buffer, from its first page boundary on, and that boundary's offset.
+/// wgpu refuses to run kernels on a buffer that it knows to be mapped, so it is not told.
+///
+/// The buffer must have been cleared already, or wgpu would clear it at its first use, over what we wrote.
+pub fn map(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<(HostMemory, usize)> {
+    assert!(buffer.usage().contains(wgpu::BufferUsages::MAP_READ) && buffer.size() >= BLOCK as u64);
+    // SAFETY: the buffer is mappable and belongs to the device. Both of wgpu's back ends keep such a buffer mapped
+    // for its whole life, and this call only asks for the address.
+    let mapping = unsafe { device.as_hal::<Api>()?.map_buffer(&*buffer.as_hal::<Api>()?, 0..buffer.size()).ok()? };
+    let origin = mapping.ptr.align_offset(BLOCK);
+    let len = buffer.size() as usize - origin;
+    // SAFETY: the range is inside the buffer, which the clone keeps alive, and only kernels and copies read it.
+    let memory = unsafe { HostMemory::adopt(mapping.ptr.add(origin), len, Box::new(buffer.clone())) };
+    (mapping.is_coherent && origin.is_multiple_of(16)).then_some((memory, origin))
+}
+
+/// How much memory the GPU should be given.
+#[cfg(target_vendor = "apple")]
+pub fn memory_budget(adapter: &wgpu::Adapter) -> Option<u64> {
+    use objc2_metal::MTLDevice;
+    // SAFETY: the handle is only queried.
+    Some(unsafe { adapter.as_hal::<Api>() }?.raw_device().recommendedMaxWorkingSetSize())
+}
+
+/// How much is free in the heap that weights will go to.
+#[cfg(not(target_vendor = "apple"))]
+pub fn memory_budget(adapter: &wgpu::Adapter) -> Option<u64> {
+    use ash::vk;
+    // SAFETY: the handle is only queried.
+    let raw = unsafe { adapter.as_hal::<Api>() }?;
+    let (instance, physical) = (raw.shared_instance(), raw.raw_physical_device());
+    // SAFETY: the physical device belongs to the instance.
+    let memory = unsafe { instance.raw_instance().get_physical_device_memory_properties(physical) };
+    let wanted = match adapter.get_info().device_type {
+        wgpu::DeviceType::DiscreteGpu => vk::MemoryPropertyFlags::DEVICE_LOCAL,
+        _ => vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_CACHED,
+    };
+    let heap =
+        memory.memory_types_as_slice().iter().find(|kind| kind.property_flags.contains(wanted))?.heap_index as usize;
+
+    let capabilities = raw.physical_device_capabilities();
+    let version = instance.instance_api_version().min(capabilities.properties().api_version);
+    if version < vk::API_VERSION_1_1 || !capabilities.supports_extension(ash::ext::memory_budget::NAME) {
+        return Some(memory.memory_heaps[heap].size);
+    }
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+    // SAFETY: Vulkan 1.1 has this call, and the device has the extension that the chained structure belongs to.
+    unsafe { instance.raw_instance().get_physical_device_memory_properties2(physical, &mut properties) };
+    Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]))
+}

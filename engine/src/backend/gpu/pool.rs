@@ -1,0 +1,62 @@
+//! Buffers for rows are reused, because creating one costs more than most kernels.
+//!
+//! A buffer can be handed out again while recorded work still reads it: the queue keeps the order.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use wgpu::BufferUsages;
+
+use super::device::Device;
+
+#[derive(Clone, Default)]
+pub struct Pool(Rc<RefCell<Spares>>);
+
+#[derive(Default)]
+struct Spares {
+    /// The longest unused first.
+    buffers: VecDeque<wgpu::Buffer>,
+    bytes: u64,
+    limit: u64,
+}
+
+pub struct Pooled {
+    pub buffer: wgpu::Buffer,
+    pool: Pool,
+}
+
+impl Pool {
+    pub fn set_limit(&self, bytes: usize) {
+        self.0.borrow_mut().limit = bytes as u64;
+    }
+
+    /// Sizes are rounded up by at most an eighth, and not past `largest`, so that similar requests match.
+    pub fn take(&self, device: &Device, bytes: usize, largest: usize) -> Pooled {
+        let step = (bytes.next_power_of_two() / 16).max(256);
+        let bytes = bytes.max(1).next_multiple_of(step).min(largest.max(bytes));
+        let mut spares = self.0.borrow_mut();
+        let found = spares.buffers.iter().rposition(|buffer| buffer.size() == bytes as u64);
+        let buffer = match found.and_then(|index| spares.buffers.remove(index)) {
+            Some(buffer) => {
+                spares.bytes -= buffer.size();
+                buffer
+            }
+            None => device.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
+        };
+        Pooled { buffer, pool: self.clone() }
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        let mut spares = self.pool.0.borrow_mut();
+        spares.bytes += self.buffer.size();
+        spares.buffers.push_back(self.buffer.clone());
+        while spares.bytes > spares.limit
+            && let Some(oldest) = spares.buffers.pop_front()
+        {
+            spares.bytes -= oldest.size();
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! What the operations of a [`Backend`](super::Backend) are given.
+
+use std::any::Any;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::{HostMemory, Rows};
+
+/// How a matrix of weights is stored, row by row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Bf16,
+    /// All the 4-bit codes, then a scale byte for each block of 32.
+    Mxfp4,
+}
+
+impl Format {
+    pub fn bytes(self, weights: usize) -> usize {
+        match self {
+            Self::Bf16 => 2 * weights,
+            Self::Mxfp4 => weights / 2 + weights / 32,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// Memory that reads can land in. Kernels use it in place unless the device has memory of its own.
+    Host,
+    /// A discrete GPU's memory.
+    Device,
+}
+
+/// A large block of memory for weights.
+pub struct Slab {
+    /// Present in [`Tier::Host`], and page-aligned.
+    pub host: Option<Arc<HostMemory>>,
+    pub(super) handle: Box<dyn Any>,
+}
+
+#[derive(Clone)]
+pub struct Place {
+    pub slab: Rc<Slab>,
+    pub offset: usize,
+}
+
+impl Place {
+    pub fn after(&self, bytes: usize) -> Self {
+        Self { slab: self.slab.clone(), offset: self.offset + bytes }
+    }
+
+    pub fn range(&self, bytes: usize) -> Range<usize> {
+        self.offset..self.offset + bytes
+    }
+}
+
+/// Some rows of a matrix product, against the matrix at byte `weights` of a slab.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub weights: usize,
+    pub x_row: usize,
+    pub y_row: usize,
+    pub rows: usize,
+}
+
+pub enum Factor<'a> {
+    Bf16 { place: &'a Place, width: usize },
+    F32(&'a Rows),
+}
+
+/// `y = x Wᵀ`, or `x W` when transposed. `x` and `y` give the shape.
+pub struct Product<'a> {
+    pub x: &'a Rows,
+    pub w: Factor<'a>,
+    pub y: &'a Rows,
+    pub transposed: bool,
+    /// Adds to `y` instead of replacing it.
+    pub accumulate: bool,
+    pub groups: Groups,
+}
+
+/// Repeats a [`Product`], moving each operand on by so many elements.
+#[derive(Clone, Copy)]
+pub struct Groups {
+    pub count: usize,
+    pub x_step: usize,
+    pub w_step: usize,
+    pub y_step: usize,
+}
+
+impl Groups {
+    pub const ONE: Self = Self { count: 1, x_step: 0, w_step: 0, y_step: 0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pairwise {
+    /// `a`
+    First,
+    /// `a + b`
+    Add,
+    /// `a σ(b)`
+    Gate,
+    /// `a σ(a) b`
+    Silu,
+    /// `a σ(a) b`, with the bare `a` and `b` each saturated by tanh at its limit.
+    Situ { gate_limit: f32, up_limit: f32 },
+}
+
+/// One term of a weighted sum of rows.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Pick {
+    pub row: u32,
+    pub weight: f32,
+}
+
+/// A causal convolution of each column, then SiLU.
+pub struct Convolution<'a> {
+    pub x: &'a Rows,
+    /// The rows before `x`: one fewer than there are taps.
+    pub history: &'a Rows,
+    /// `[columns, taps]`. The last tap meets the current row.
+    pub taps: &'a Rows,
+    pub y: &'a Rows,
+    pub next_history: &'a Rows,
+}
+
+/// KDA's recurrence over consecutive rows of one sequence.
+#[derive(Clone, Copy)]
+pub struct DeltaRule<'a> {
+    /// `[rows, 3 × heads × dim]`
+    pub qkv: &'a Rows,
+    /// `[rows, heads × dim]`: with `bias`, `log_rate` and `lower_bound`, it gives each key dimension's decay.
+    pub forget: &'a Rows,
+    /// `[rows, heads]`, before the sigmoid.
+    pub beta: &'a Rows,
+    pub bias: &'a Rows,
+    pub log_rate: &'a Rows,
+    pub lower_bound: Option<f32>,
+    /// For scaling q and k to unit length.
+    pub epsilon: f32,
+    /// `[heads × dim (key), dim (value)]`
+    pub state: &'a Rows,
+    pub y: &'a Rows,
+    pub next_state: &'a Rows,
+}
+
+/// Merges one page of positions into a running softmax. All three operands have a row for each query and head.
+pub struct SoftmaxPage<'a> {
+    /// Become this page's share of all the attention so far.
+    pub scores: &'a Rows,
+    /// The highest score and the sum of weights so far.
+    pub running: &'a Rows,
+    /// Shrinks to the share that the earlier pages keep.
+    pub context: &'a Rows,
+    pub heads: usize,
+    /// How many positions the first query sees: at least one. Each next query sees one more.
+    pub visible: usize,
+    /// `running` and `context` hold nothing yet.
+    pub is_first: bool,
+    pub scale: f32,
+}

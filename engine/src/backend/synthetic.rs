@@ -1,0 +1,61 @@
+//! Seeded operands, for checks and benchmarks.
+
+use std::rc::Rc;
+
+use super::{Backend, Format, Place, Rows, Tier};
+use crate::error::Result;
+use crate::random::uniform;
+
+pub struct Synthetic {
+    seed: u64,
+    drawn: u64,
+}
+
+impl Synthetic {
+    pub fn new(seed: u64) -> Self {
+        Self { seed, drawn: 0 }
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        (self.next() * bound as f64) as usize
+    }
+
+    /// Spread evenly around 0, up to `largest`.
+    pub fn floats(&mut self, len: usize, largest: f32) -> Vec<f32> {
+        (0..len).map(|_| (2.0 * self.next() - 1.0) as f32 * largest).collect()
+    }
+
+    pub fn rows(&mut self, backend: &dyn Backend, count: usize, width: usize, largest: f32) -> Rows {
+        backend.upload(&self.floats(count * width, largest), width)
+    }
+
+    /// A matrix that about keeps the size of what it multiplies. MXFP4 uses all 16 codes and several scales.
+    pub fn matrix(&mut self, format: Format, outputs: usize, depth: usize) -> Vec<u8> {
+        let len = outputs * depth;
+        match format {
+            Format::Bf16 => {
+                let weights = self.floats(len, (3.0 / depth as f32).sqrt());
+                weights.into_iter().flat_map(|weight| half::bf16::from_f32(weight).to_le_bytes()).collect()
+            }
+            Format::Mxfp4 => {
+                let least_scale = 123 - depth.ilog2() as usize / 2;
+                let byte = |i| if i < len / 2 { self.below(256) } else { least_scale + self.below(4) };
+                (0..format.bytes(len)).map(byte).map(|byte| byte as u8).collect()
+            }
+        }
+    }
+
+    fn next(&mut self) -> f64 {
+        self.drawn += 1;
+        uniform(self.seed, self.drawn)
+    }
+}
+
+/// Puts weights in host memory, at the least aligned address that the back end takes.
+pub fn place(backend: &dyn Backend, bytes: &[u8]) -> Result<Place> {
+    let offset = backend.info().alignment;
+    let place = Place { slab: Rc::new(backend.slab(offset + bytes.len(), Tier::Host)?), offset };
+    let host = place.slab.host.as_ref().expect("it is a host slab");
+    host.write(place.range(bytes.len()), |memory| memory.copy_from_slice(bytes));
+    Ok(place)
+}

@@ -1,0 +1,150 @@
+use base64::Engine as _;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use sha2::Digest;
+
+use super::gpu::Gpu;
+use super::synthetic::{Synthetic, place};
+use super::*;
+use crate::support::{self, skip};
+
+pub fn gpu() -> Option<Gpu> {
+    Gpu::find(true).unwrap().or_else(|| skip("there is no GPU, and no software Vulkan"))
+}
+
+fn scalar() -> Box<dyn Backend> {
+    cpu::open_each(2).unwrap().pop().unwrap()
+}
+
+fn shapes() -> impl Strategy<Value = Shapes> {
+    let pieces = prop::collection::vec(prop_oneof![1..3usize, 1..8usize, 20..110usize], 2..5);
+    let width = prop_oneof![1..20usize, 120..300usize].prop_map(|units| 8 * units);
+    let expert_widths = prop::sample::select(vec![[32, 96], [64, 1056], [3584, 4128]]);
+    let head_dim = prop::sample::select(vec![8, 40, 128]);
+    let routing = (1..300usize).prop_flat_map(|experts| (Just(experts), 1..=experts.min(20)));
+    (pieces, width, 1..150usize, expert_widths, 1..4usize, head_dim, routing).prop_map(
+        |(pieces, width, outputs, expert_widths, heads, head_dim, (experts, chosen))| Shapes {
+            pieces,
+            width,
+            outputs,
+            expert_widths,
+            heads,
+            head_dim,
+            experts,
+            chosen,
+        },
+    )
+}
+
+fn hold_to_scalar(backend: &dyn Backend, cases: u32) {
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        max_shrink_iters: 30,
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let twin = scalar();
+    let outcome = TestRunner::new(config).run(&(shapes(), any::<u64>()), |(shapes, seed)| {
+        prop_assert_eq!(check(backend, &*twin, &shapes, seed).unwrap(), None, "{}", backend.info().name);
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn cpu_kernels_match_their_twins_in_any_company() {
+    for backend in cpu::open_each(3).unwrap() {
+        hold_to_scalar(&*backend, 12);
+    }
+}
+
+#[test]
+fn gpu_kernels_match_their_twins_in_any_company() {
+    let Some(mut gpu) = gpu() else { return };
+    gpu.with_each_path(|gpu| hold_to_scalar(gpu, 2));
+    hold_to_scalar(&gpu, 12);
+}
+
+#[test]
+fn the_cpu_uses_its_vector_instructions() {
+    #[cfg(target_arch = "x86_64")]
+    let expected = [("AVX-512", is_x86_feature_detected!("avx512f")), ("AVX2", is_x86_feature_detected!("avx2"))];
+    #[cfg(not(target_arch = "x86_64"))]
+    let expected = [("NEON", cfg!(target_arch = "aarch64"))];
+    let expected = expected.iter().filter(|(_, is_present)| *is_present).map(|(name, _)| *name).chain(["scalar"]);
+    let names: Vec<_> = cpu::open_each(1).unwrap().iter().map(|backend| backend.info().name.clone()).collect();
+    assert_eq!(names, expected.map(|name| format!("CPU ({name}, 1 thread)")).collect::<Vec<_>>());
+}
+
+fn multiply(
+    backend: &dyn Backend,
+    x: &[f32],
+    weights: &[u8],
+    format: Format,
+    outputs: usize,
+    height: usize,
+) -> Vec<f32> {
+    let depth = (32..).step_by(8).find(|depth| format.bytes(outputs * depth) == weights.len()).unwrap();
+    let (x, weights) = (backend.upload(x, depth), place(backend, weights).unwrap());
+    let y = backend.rows(x.count, outputs);
+    let job = |first| Job { weights: weights.offset, x_row: first, y_row: first, rows: height.min(x.count - first) };
+    backend.matmul(&x, &weights.slab, format, &(0..x.count).step_by(height).map(job).collect::<Vec<_>>(), &y);
+    backend.read(&y).unwrap()
+}
+
+/// The twin shares its loops with the vector kernels, so it is held to a sum that shares nothing.
+#[test]
+fn the_scalar_twin_matches_a_plain_sum() {
+    let mut data = Synthetic::new(3);
+    for (rows, outputs, depth) in [(1, 5, 40), (2, 49, 1064), (200, 7, 2112)] {
+        let (x, w) = (data.floats(rows * depth, 1.0), data.matrix(Format::Bf16, outputs, depth));
+        let y = multiply(&*scalar(), &x, &w, Format::Bf16, outputs, rows);
+        for (index, y) in y.into_iter().enumerate() {
+            let (x, w) = (&x[index / outputs * depth..][..depth], &w.as_chunks().0[index % outputs * depth..]);
+            let sum: f64 = x.iter().zip(w).map(|(x, w)| f64::from(*x) * half::bf16::from_le_bytes(*w).to_f64()).sum();
+            assert!((f64::from(y) - sum).abs() < 1e-5, "{y} is not {sum}");
+        }
+    }
+}
+
+/// Multiplying by the identity gives back every weight, through the kernel that each height of job selects.
+fn decodes_the_published_sample(backend: &dyn Backend, sample: &serde_json::Value) {
+    let bytes = |field: &str| base64::prelude::BASE64_STANDARD.decode(sample[field].as_str().unwrap()).unwrap();
+    let (codes, scales) = (bytes("packed_base64"), bytes("scales_base64"));
+    let (outputs, depth) = (64, 3584);
+    let identity: Vec<_> = (0..depth * depth).map(|i| f32::from(i / depth == i % depth)).collect();
+    for height in [1, 64, 128] {
+        let y = multiply(backend, &identity, &[&codes[..], &scales].concat(), Format::Mxfp4, outputs, height);
+        let mut digest = sha2::Sha256::new();
+        for index in 0..outputs * depth {
+            let weight = y[index % depth * outputs + index / depth];
+            // A sum cannot show the sign of a zero, which the published digest covers.
+            let is_negative_zero = weight == 0.0 && codes[index / 2] >> (index % 2 * 4) & 15 == 8;
+            digest.update(if is_negative_zero { -0.0 } else { weight }.to_le_bytes());
+        }
+        let digest: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        assert_eq!(digest, sample["decoded_sha256"], "{}, {height} rows", backend.info().name);
+    }
+}
+
+#[test]
+fn cpu_kernels_decode_real_expert_weights() {
+    let Some(data) = support::k3_data() else { return };
+    for backend in cpu::open_each(2).unwrap() {
+        decodes_the_published_sample(&*backend, &support::json(data.join("mxfp4-sample.json")));
+    }
+}
+
+#[test]
+fn gpu_kernels_decode_real_expert_weights() {
+    let (Some(data), Some(mut gpu)) = (support::k3_data(), gpu()) else { return };
+    gpu.with_each_path(|gpu| decodes_the_published_sample(gpu, &support::json(data.join("mxfp4-sample.json"))));
+}
+
+#[test]
+fn a_failure_of_the_gpu_is_an_error() {
+    let Some(gpu) = gpu() else { return };
+    let error = gpu.slab(1 << 50, Tier::Device).err().unwrap().to_string();
+    assert!(error.starts_with("the GPU failed") && error.ends_with("--device cpu runs without it"), "{error}");
+}

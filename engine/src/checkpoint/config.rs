@@ -1,0 +1,187 @@
+//! The model's shape, from `config.json`.
+
+use moonwell_storage::Source;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{files, foreign};
+use crate::backend::{self, Format, Pairwise};
+use crate::error::{Error, Result};
+
+const FILE: &str = "config.json";
+/// Far above any real size, and low enough that products of sizes do not overflow.
+const LARGEST_SIZE: usize = 1 << 20;
+const MOST_LAYERS: usize = 1024;
+
+/// The fields keep the checkpoint's names. Kimi-Linear is K3 with the optional ones absent.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Config {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub num_hidden_layers: usize,
+    pub rms_norm_eps: f32,
+    pub attn_res_block_size: Option<usize>,
+    #[serde(rename = "linear_attn_config")]
+    pub kda: KdaConfig,
+
+    pub num_attention_heads: usize,
+    pub q_lora_rank: Option<usize>,
+    pub kv_lora_rank: usize,
+    pub qk_nope_head_dim: usize,
+    /// These dimensions are shared by all heads, and never rotated.
+    pub qk_rope_head_dim: usize,
+    pub v_head_dim: usize,
+    #[serde(default)]
+    pub mla_use_output_gate: bool,
+
+    pub first_k_dense_replace: usize,
+    pub intermediate_size: usize,
+    pub moe_intermediate_size: usize,
+    pub num_experts: usize,
+    pub num_experts_per_token: usize,
+    pub num_shared_experts: usize,
+    pub routed_expert_hidden_size: Option<usize>,
+    pub routed_scaling_factor: f32,
+
+    hidden_act: String,
+    activation_situ_beta: Option<f32>,
+    activation_situ_linear_beta: Option<f32>,
+    quantization_config: Option<Value>,
+    max_position_embeddings: Option<usize>,
+    model_max_length: Option<usize>,
+
+    /// What comes before `model.` and `lm_head` in tensor names.
+    #[serde(skip)]
+    pub prefix: &'static str,
+    #[serde(skip)]
+    pub stop_tokens: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct KdaConfig {
+    pub num_heads: usize,
+    pub head_dim: usize,
+    pub short_conv_kernel_size: usize,
+    pub gate_lower_bound: Option<f32>,
+    #[serde(default)]
+    pub use_full_rank_gate: bool,
+    /// Counted from 1, unlike everything else.
+    kda_layers: Vec<usize>,
+}
+
+impl Config {
+    pub fn read(source: &dyn Source) -> Result<Self> {
+        let Some(root) = files::read_json::<Value>(source, FILE)? else {
+            foreign::check_listing(source)?;
+            return Err(files::missing(source, FILE));
+        };
+        let mut config = Self::parse(&root)?;
+        let generation = files::read_json::<Value>(source, "generation_config.json")?.unwrap_or_default();
+        let stop = generation.get("eos_token_id").unwrap_or(&root["eos_token_id"]);
+        let stops = stop.as_array().map_or(std::slice::from_ref(stop), Vec::as_slice);
+        config.stop_tokens = stops.iter().filter_map(|id| u32::deserialize(id).ok()).collect();
+        Ok(config)
+    }
+
+    pub fn parse(root: &Value) -> Result<Self> {
+        foreign::check_config(root)?;
+        let (text, prefix) = root.get("text_config").map_or((root, ""), |text| (text, "language_model."));
+        let config = Self { prefix, ..Self::deserialize(text).map_err(|cause| files::damaged(FILE, cause))? };
+        let refuse = |cause| Error::Unsupported(format!("{FILE} describes a model that moonwell cannot run: {cause}"));
+        check_assumptions(text).and_then(|()| config.check_sizes()).map_err(refuse)?;
+        Ok(config)
+    }
+
+    pub fn is_kda(&self, layer: usize) -> bool {
+        self.kda.kda_layers.contains(&(layer + 1))
+    }
+
+    pub fn longest_context(&self) -> usize {
+        self.max_position_embeddings.or(self.model_max_length).unwrap_or(LARGEST_SIZE)
+    }
+
+    pub fn residual_blocks(&self) -> usize {
+        self.attn_res_block_size.map_or(0, |size| self.num_hidden_layers.div_ceil(size))
+    }
+
+    /// The width of what goes into an expert and comes out of it.
+    pub fn expert_width(&self) -> usize {
+        self.routed_expert_hidden_size.unwrap_or(self.hidden_size)
+    }
+
+    pub fn expert_format(&self) -> Format {
+        if self.quantization_config.is_some() { Format::Mxfp4 } else { Format::Bf16 }
+    }
+
+    pub fn activation(&self) -> Pairwise {
+        match (self.hidden_act.as_str(), self.activation_situ_beta, self.activation_situ_linear_beta) {
+            ("situ", Some(gate_limit), Some(up_limit)) => Pairwise::Situ { gate_limit, up_limit },
+            _ => Pairwise::Silu,
+        }
+    }
+
+    fn check_sizes(&self) -> std::result::Result<(), String> {
+        let (width, any) = (backend::WIDTH_MULTIPLE, LARGEST_SIZE);
+        let expert_width = if self.expert_format() == Format::Mxfp4 { 32 } else { width };
+        let sizes = [
+            ("vocab_size", self.vocab_size, 1, any),
+            ("hidden_size", self.hidden_size, width, any),
+            ("num_hidden_layers", self.num_hidden_layers, 1, MOST_LAYERS),
+            ("attn_res_block_size", self.attn_res_block_size.unwrap_or(1), 1, any),
+            ("num_heads", self.kda.num_heads, 1, 1024),
+            ("head_dim", self.kda.head_dim, width, backend::LARGEST_HEAD_DIM),
+            ("short_conv_kernel_size", self.kda.short_conv_kernel_size.saturating_sub(1), 1, 63),
+            ("num_attention_heads", self.num_attention_heads, 1, 1024),
+            ("q_lora_rank", self.q_lora_rank.unwrap_or(width), width, any),
+            ("kv_lora_rank", self.kv_lora_rank, width, any),
+            ("qk_nope_head_dim", self.qk_nope_head_dim, width, any),
+            ("qk_rope_head_dim", self.qk_rope_head_dim, width, any),
+            ("v_head_dim", self.v_head_dim, width, any),
+            ("intermediate_size", self.intermediate_size, width, any),
+            ("moe_intermediate_size", self.moe_intermediate_size, expert_width, any),
+            ("the experts' hidden size", self.expert_width(), expert_width, any),
+            ("num_experts", self.num_experts, 1, backend::MOST_EXPERTS),
+            (
+                "num_experts_per_token",
+                self.num_experts_per_token,
+                1,
+                self.num_experts.min(backend::MOST_CHOSEN_EXPERTS),
+            ),
+            ("num_shared_experts", self.num_shared_experts, 1, 1024),
+        ];
+        for (name, size, multiple, most) in sizes {
+            if size == 0 || size > most {
+                return Err(format!("{name} must be positive and at most {most}"));
+            } else if !size.is_multiple_of(multiple) {
+                return Err(format!("{name} must be a multiple of {multiple}"));
+            }
+        }
+        if self.residual_blocks() > backend::MOST_RESIDUAL_BLOCKS {
+            return Err(format!("it has over {} residual blocks", backend::MOST_RESIDUAL_BLOCKS));
+        }
+        if self.kda.gate_lower_bound.is_some_and(|bound| bound >= 0.0) {
+            return Err("gate_lower_bound must be negative".into());
+        }
+        if self.activation() == Pairwise::Silu && self.hidden_act != "silu" {
+            return Err(format!("hidden_act is {:?}, not silu, or situ with both of its betas", self.hidden_act));
+        }
+        Ok(())
+    }
+}
+
+/// Settings that the forward pass takes for granted. Running with another value would give wrong text in silence.
+fn check_assumptions(text: &Value) -> std::result::Result<(), String> {
+    let assumptions = [
+        ("mla_use_nope", json!(true)),
+        ("moe_layer_freq", json!(1)),
+        ("moe_renormalize", json!(true)),
+        ("moe_router_activation_func", json!("sigmoid")),
+        ("num_expert_group", json!(1)),
+        ("tie_word_embeddings", json!(false)),
+        ("latent_moe_use_norm", json!(!text["routed_expert_hidden_size"].is_null())),
+    ];
+    match assumptions.iter().find(|(key, assumed)| !text[key].is_null() && text[key] != *assumed) {
+        Some((key, assumed)) => Err(format!("{key} is {}, and only {assumed} is supported", text[key])),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,49 @@
+//! The small files beside the shards.
+
+use moonwell_storage::Source;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+/// Over twice the largest that K3 has, its index.
+const LARGEST: u64 = 128 << 20;
+
+/// `None` if there is no such file.
+pub fn optional<T>(outcome: moonwell_storage::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(moonwell_storage::Error::NotFound { .. }) => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
+}
+
+pub fn read(source: &dyn Source, file: &str) -> Result<Option<Vec<u8>>> {
+    let Some(bytes) = optional(source.read_all(file, LARGEST))? else { return Ok(None) };
+    refuse_pointer(file, &bytes)?;
+    Ok(Some(bytes))
+}
+
+pub fn read_json<T: DeserializeOwned>(source: &dyn Source, file: &str) -> Result<Option<T>> {
+    let Some(bytes) = read(source, file)? else { return Ok(None) };
+    let text = crate::text::decode_file(&bytes).map_err(|cause| damaged(file, cause))?;
+    serde_json::from_str(&text).map(Some).map_err(|cause| damaged(file, cause))
+}
+
+/// What `git clone` leaves in place of a large file when Git LFS is not installed.
+pub fn refuse_pointer(file: &str, start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        let remedy = "run `git lfs pull` in its folder, or download the model with `hf download`";
+        return Err(Error::Checkpoint(format!("{file} is a Git LFS pointer, not the file itself; {remedy}")));
+    }
+    Ok(())
+}
+
+pub fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
+    Error::Checkpoint(format!("{file} is malformed ({cause}); download it again"))
+}
+
+pub fn missing(source: &dyn Source, files: &str) -> Error {
+    Error::Checkpoint(format!(
+        "{source} lacks {files}; check that it is the model's folder, or finish the download \
+         (for K3: hf download moonshotai/Kimi-K3 --local-dir FOLDER)"
+    ))
+}

@@ -1,0 +1,112 @@
+//! The config and the shards' headers: what the model is, and where each tensor lies.
+
+mod config;
+pub mod files;
+pub mod foreign;
+mod shards;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+pub use config::Config;
+use moonwell_storage::Source;
+pub use safetensors::Dtype;
+
+use crate::error::{Error, Result};
+use crate::parallel;
+
+/// Bytes of a shard.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub file: Arc<str>,
+    pub offset: u64,
+    pub len: usize,
+}
+
+impl Span {
+    pub fn part(&self, range: std::ops::Range<usize>) -> Self {
+        Self { file: self.file.clone(), offset: self.offset + range.start as u64, len: range.len() }
+    }
+
+    pub fn is_followed_by(&self, next: &Self) -> bool {
+        self.file == next.file && self.offset + self.len as u64 == next.offset
+    }
+}
+
+#[derive(Debug)]
+pub struct Tensor {
+    pub span: Span,
+    pub dtype: Dtype,
+    pub shape: Box<[usize]>,
+}
+
+/// Half a million of K3's tensors are experts', so their names are kept once and not once for each expert.
+#[derive(Default)]
+pub struct Tensors(HashMap<String, BTreeMap<Option<u32>, Tensor>>);
+
+/// A name without its expert's number, and that number.
+fn split(name: &str) -> (String, Option<u32>) {
+    let parts = name.split_once(".experts.").and_then(|(layer, rest)| Some((layer, rest.split_once('.')?)));
+    match parts.and_then(|(layer, (number, part))| Some((layer, number.parse().ok()?, part))) {
+        Some((layer, number, part)) => ([layer, ".experts..", part].concat(), Some(number)),
+        None => (name.into(), None),
+    }
+}
+
+impl Tensors {
+    pub fn read(source: &dyn Source, config: &Config) -> Result<Self> {
+        let (shards, all) = (shards::find(source)?, Mutex::new(Self::default()));
+        parallel::map(source.parallelism(), &shards, |shard| {
+            let (header, data_start) = shard.header(source)?;
+            let (file, mut own) = (Arc::<str>::from(&shard.name[..]), Self::default());
+            for (name, info) in header.tensors() {
+                foreign::check_tensor(&name)?;
+                let (start, end) = info.data_offsets;
+                let span = Span { file: file.clone(), offset: data_start + start as u64, len: end - start };
+                let (key, expert) = split(&name);
+                let tensor = Tensor { span, dtype: info.dtype, shape: info.shape[..].into() };
+                own.0.entry(key).or_default().insert(expert, tensor);
+            }
+            all.lock().expect("no thread panicked").absorb(own)
+        })?;
+        let all = all.into_inner().expect("no thread panicked");
+        if shards[0].name == shards::SINGLE && all.get(&format!("{}model.embed_tokens.weight", config.prefix)).is_err()
+        {
+            foreign::refuse_draft()?;
+        }
+        Ok(all)
+    }
+
+    fn absorb(&mut self, other: Self) -> Result<()> {
+        for (key, mut tensors) in other.0 {
+            let known = self.0.entry(key.clone()).or_default();
+            if let Some((a, b)) = tensors.iter().find_map(|(expert, tensor)| Some((known.get(expert)?, tensor))) {
+                let (a, b) = (&a.span.file, &b.span.file);
+                return Err(Error::Checkpoint(format!("{a} and {b} both hold {key}; download both again")));
+            }
+            known.append(&mut tensors);
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Tensor> {
+        let (key, expert) = split(name);
+        self.0.get(&key).and_then(|tensors| tensors.get(&expert)).ok_or_else(|| {
+            Error::Checkpoint(format!("no shard holds {name}; check that config.json and the shards are one model's"))
+        })
+    }
+
+    /// A tensor that must have one of these types and shapes.
+    pub fn expect(&self, name: &str, dtypes: &[Dtype], shapes: &[&[usize]]) -> Result<&Tensor> {
+        let tensor @ Tensor { span, dtype, shape } = self.get(name)?;
+        if dtypes.contains(dtype) && shapes.contains(&&shape[..]) {
+            return Ok(tensor);
+        }
+        Err(Error::Checkpoint(format!(
+            "{name} in {} is {dtype} {shape:?}, but config.json calls for {} {:?}; check that they are one model's",
+            span.file, dtypes[0], shapes[0],
+        )))
+    }
+}

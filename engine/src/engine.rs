@@ -1,0 +1,155 @@
+//! Starting an engine, and handing it requests.
+
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use crate::backend::gpu::Gpu;
+use crate::backend::{Backend, Shapes, Tier, cpu};
+use crate::checkpoint::Config;
+use crate::error::{Error, Result, size};
+use crate::open::Model;
+use crate::request::{Reply, Request};
+use crate::scheduler::{Generation, Scheduler};
+use crate::settings::{Device, Settings};
+use crate::weights::Plan;
+
+/// A model on a device, served by a thread of its own. Dropping it waits for the replies that are still wanted.
+pub struct Engine {
+    model: Arc<Model>,
+    setup: Setup,
+    queue: Option<mpsc::Sender<Generation>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// What an engine chose when it started.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    pub device: String,
+    /// One line for people: the device, the memory plan and the way of reading.
+    pub summary: String,
+    /// What the user should hear about, such as a safe path that was taken.
+    pub warnings: Vec<String>,
+    /// The most tokens in a prompt and its reply together.
+    pub context: usize,
+    /// The bytes of weights other than the embedding that were read to get ready.
+    pub bytes_read: u64,
+}
+
+impl Engine {
+    pub fn start(model: impl Into<Arc<Model>>, settings: &Settings) -> Result<Self> {
+        settings.check()?;
+        let (model, settings) = (model.into(), settings.clone());
+        let ((queue, requests), (report, started)) = (mpsc::channel(), mpsc::channel());
+        let served = model.clone();
+        // A back end's handles stay on the thread that made them.
+        let thread =
+            std::thread::Builder::new().name("engine".into()).spawn(move || match prepare(served, &settings) {
+                Ok((scheduler, setup)) => report.send(Ok(setup)).map_or((), |()| scheduler.run(&requests)),
+                Err(error) => report.send(Err(error)).unwrap_or(()),
+            });
+        let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
+        let setup = started.recv().map_err(|_| Error::Device("the engine failed while starting".into()))??;
+        Ok(Self { model, setup, queue: Some(queue), thread: Some(thread) })
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    pub fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
+    pub fn submit(&self, request: Request) -> Result<Reply> {
+        self.model.check(&request)?;
+        let (tokens, context) = (request.prompt.tokens.len(), self.setup.context);
+        if tokens >= context && request.max_tokens != Some(0) {
+            return Err(Error::Request(format!(
+                "the prompt's {tokens} tokens leave no room in a context of {context}; shorten it or raise --context"
+            )));
+        }
+        let (generation, reply) = Generation::new(request);
+        // If the thread has died, the reply says so.
+        let _ = self.queue.as_ref().map(|queue| queue.send(generation));
+        Ok(reply)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.queue = None;
+        // A driver may crash if the process exits while this thread is still closing the device.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn prepare(model: Arc<Model>, settings: &Settings) -> Result<(Scheduler, Setup)> {
+    let mut warnings = Vec::new();
+    let backend = open_backend(&shapes(&model.config), settings, &mut warnings)?;
+    let device = backend.info().name.clone();
+    let (pass, plan) = model.load(backend, settings)?;
+    warnings.extend(plan.warnings.iter().cloned());
+    let summary = summary(&model, &device, &plan);
+    let setup = Setup { device, summary, warnings, context: plan.context, bytes_read: pass.weights.traffic().bytes };
+    Ok((Scheduler::new(model, pass, plan, settings), setup))
+}
+
+pub(crate) fn open_backend(
+    shapes: &Shapes,
+    settings: &Settings,
+    warnings: &mut Vec<String>,
+) -> Result<Rc<dyn Backend>> {
+    let cpu = cpu::open(settings.thread_count())?;
+    if settings.device == Device::Cpu {
+        return Ok(cpu.into());
+    }
+    let checked = Gpu::find(settings.device == Device::Gpu).and_then(|gpu| {
+        let Some(mut gpu) = gpu else { return Ok(None) };
+        warnings.extend(gpu.self_check(&*cpu, shapes)?);
+        Ok(Some(gpu))
+    });
+    match (checked, settings.device) {
+        (Ok(Some(gpu)), _) => return Ok(Rc::new(gpu)),
+        (Ok(None), Device::Gpu) => {
+            return Err(Error::Device("no GPU was found; install its Vulkan driver, or use --device cpu".into()));
+        }
+        (Err(error), Device::Gpu) => return Err(error),
+        (Err(error), _) => warnings.push(format!("running on the CPU, because {error}")),
+        (Ok(None), _) => {}
+    }
+    Ok(cpu.into())
+}
+
+/// Small shapes that still reach every kernel, and every variant of one, that the model will use.
+pub(crate) fn shapes(config: &Config) -> Shapes {
+    Shapes {
+        pieces: vec![1, 4, 30, 1, 94],
+        width: 1320,
+        outputs: 20,
+        expert_widths: [config.expert_width(), config.moe_intermediate_size].map(|width| width.next_multiple_of(32)),
+        heads: 2,
+        head_dim: config.kda.head_dim,
+        experts: config.num_experts,
+        chosen: config.num_experts_per_token,
+    }
+}
+
+fn summary(model: &Model, device: &str, plan: &Plan) -> String {
+    let mut memory = format!("{} of memory", size(plan.host_budget));
+    if let Some(budget) = plan.device_budget {
+        memory += &format!(" and {} on the GPU", size(budget));
+    }
+    let resident = plan.spine_in(Some(Tier::Device)) + plan.spine_in(Some(Tier::Host));
+    let experts: usize = model.catalog.experts.iter().map(Vec::len).sum();
+    let parts = [
+        Some(format!("{} on {device}", model.source)),
+        Some(memory),
+        Some(format!("{} of the {} spine resident", size(resident), size(resident + plan.spine_in(None)))),
+        Some(format!("room for {} of {experts} experts", plan.experts_on_device + plan.experts_on_host)),
+        Some(format!("context {}", plan.context)),
+        model.source.method(),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}

@@ -1,0 +1,34 @@
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Every message names its cause and, where there is one, the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Storage(std::sync::Arc<moonwell_storage::Error>),
+    /// The checkpoint is incomplete or damaged.
+    #[error("{0}")]
+    Checkpoint(String),
+    /// The checkpoint may be sound, but it is not one that moonwell runs.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The request is at fault; the engine is fine.
+    #[error("{0}")]
+    Request(String),
+    #[error("{0}")]
+    Memory(String),
+    /// The GPU, or something else that the operating system provides, failed or is missing.
+    #[error("{0}")]
+    Device(String),
+}
+
+impl From<moonwell_storage::Error> for Error {
+    fn from(error: moonwell_storage::Error) -> Self {
+        Self::Storage(error.into())
+    }
+}
+
+/// A number of bytes as people read it, in powers of 1000.
+pub(crate) fn size(bytes: u64) -> impl std::fmt::Display {
+    bytesize::ByteSize(bytes).display().si()
+}

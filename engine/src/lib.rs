@@ -1,0 +1,44 @@
+//! Runs Kimi K3 exactly on one machine, streaming the weights that do not fit its memory.
+//!
+//! ```no_run
+//! use moonwell_engine::{Engine, Event, Model, Piece, Request, Settings};
+//!
+//! let model = Model::open(moonwell_engine::source("Kimi-K3")?)?;
+//! let prompt = model.tokenizer().chat(r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#)?;
+//! let engine = Engine::start(model, &Settings::default())?;
+//! let mut reply = engine.submit(Request::new(prompt))?;
+//! loop {
+//!     match reply.wait()? {
+//!         Event::Piece(Piece::Text(text)) => print!("{text}"),
+//!         Event::Finished(..) => break,
+//!         _ => {}
+//!     }
+//! }
+//! # Ok::<(), moonwell_engine::Error>(())
+//! ```
+
+mod backend;
+#[doc(hidden)]
+pub mod bench;
+mod checkpoint;
+mod engine;
+mod error;
+mod model;
+mod open;
+mod parallel;
+mod random;
+mod request;
+mod scheduler;
+mod settings;
+#[cfg(test)]
+#[path = "../../tests/support.rs"]
+mod support;
+mod text;
+mod weights;
+
+pub use engine::{Engine, Setup};
+pub use error::{Error, Result};
+pub use open::{Model, source};
+pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing};
+pub use settings::{Device, Settings};
+pub use text::{Piece, Prompt, Tokenizer, ToolCall, decode_file};

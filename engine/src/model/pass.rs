@@ -1,0 +1,78 @@
+use std::rc::Rc;
+use std::time::Instant;
+
+use crate::backend::{Backend, Format, Job, Pairwise, Rows};
+use crate::checkpoint::Config;
+use crate::error::Result;
+use crate::weights::{Matrix, Traffic, Vector, Weights};
+
+/// All that the forward pass runs on, with shorthands that allocate their results.
+pub struct Pass {
+    pub backend: Rc<dyn Backend>,
+    pub weights: Weights,
+    pub config: Config,
+    /// Positions in a page of MLA's cache.
+    pub page: usize,
+    /// When profiling: the parts of the model, each with when it ended.
+    pub laps: Option<Vec<Lap>>,
+}
+
+pub struct Lap {
+    pub part: &'static str,
+    pub ended: Instant,
+    pub traffic: Traffic,
+}
+
+impl Pass {
+    pub fn vector(&self, vector: Vector) -> &Rows {
+        self.weights.vector(vector)
+    }
+
+    pub fn linear(&mut self, x: &Rows, matrix: Matrix) -> Result<Rows> {
+        let y = self.backend.rows(x.count, matrix.outputs);
+        self.linear_into(x, matrix, &y)?;
+        Ok(y)
+    }
+
+    pub fn linear_into(&mut self, x: &Rows, matrix: Matrix, y: &Rows) -> Result<()> {
+        self.weights.spine.each_tile(matrix, |tile, outputs| {
+            let job = Job { weights: tile.offset, x_row: 0, y_row: 0, rows: x.count };
+            self.backend.matmul(x, &tile.slab, Format::Bf16, &[job], &y.columns(outputs));
+        })
+    }
+
+    /// Matrices applied one after another.
+    pub fn linears(&mut self, x: &Rows, matrices: &[Matrix]) -> Result<Rows> {
+        matrices.iter().try_fold(x.clone(), |x, matrix| self.linear(&x, *matrix))
+    }
+
+    pub fn norm(&self, x: &Rows, weight: Vector) -> Rows {
+        self.norm_with(x, weight, self.config.rms_norm_eps)
+    }
+
+    pub fn norm_with(&self, x: &Rows, weight: Vector, epsilon: f32) -> Rows {
+        let y = self.backend.rows(x.count, x.width);
+        self.backend.norm(x, self.vector(weight), epsilon, &y);
+        y
+    }
+
+    pub fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows) -> Rows {
+        let y = self.backend.rows(a.count, a.width);
+        self.backend.pairwise(function, a, b, &y);
+        y
+    }
+
+    /// Marks the end of a part of the model.
+    pub fn lap(&mut self, part: &'static str) -> Result<()> {
+        if self.laps.is_some() {
+            self.backend.finish()?;
+            let lap = self.now(part);
+            self.laps.get_or_insert_default().push(lap);
+        }
+        Ok(())
+    }
+
+    pub fn now(&self, part: &'static str) -> Lap {
+        Lap { part, ended: Instant::now(), traffic: self.weights.traffic() }
+    }
+}

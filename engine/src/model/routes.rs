@@ -1,0 +1,59 @@
+use std::ops::Range;
+
+use crate::backend::Pick;
+use crate::error::{Error, Result};
+
+/// Each row's chosen experts, in rising order, and their weights. Both are flattened.
+#[derive(Debug)]
+pub struct Routes {
+    pub ids: Vec<usize>,
+    pub weights: Vec<f32>,
+    chosen: usize,
+}
+
+/// One row for each row and chosen expert, sorted by expert, so that an expert's rows lie together.
+pub struct Seating {
+    /// The rows of each expert.
+    pub by_expert: Vec<Range<usize>>,
+    /// Fills the seats from the sweep's rows.
+    pub scatter: Vec<Pick>,
+    /// Adds each row's seats up again, in the order of the experts' ids.
+    pub gather: Vec<Pick>,
+}
+
+impl Routes {
+    /// From what [`Backend::route`](crate::backend::Backend::route) wrote.
+    pub fn parse(table: &[f32], chosen: usize, experts: usize) -> Result<Self> {
+        let mut routes = Self { ids: Vec::new(), weights: Vec::new(), chosen };
+        for (ids, weights) in table.chunks(2 * chosen).map(|row| row.split_at(chosen)) {
+            let are_ids = ids.is_sorted_by(|a, b| a < b) && ids.iter().all(|id| (0.0..experts as f32).contains(id));
+            if !are_ids || !weights.iter().all(|weight| weight.is_finite()) {
+                return Err(not_finite());
+            }
+            routes.ids.extend(ids.iter().map(|&id| id as usize));
+            routes.weights.extend(weights);
+        }
+        Ok(routes)
+    }
+
+    pub fn seat(&self, experts: usize) -> Seating {
+        let mut order: Vec<_> = (0..self.ids.len()).collect();
+        order.sort_by_key(|&choice| self.ids[choice]);
+        let mut gather: Vec<_> = self.weights.iter().map(|&weight| Pick { row: 0, weight }).collect();
+        for (seat, &choice) in order.iter().enumerate() {
+            gather[choice].row = seat as u32;
+        }
+        let first_seat = |expert| order.partition_point(|&choice| self.ids[choice] < expert);
+        Seating {
+            by_expert: (0..experts).map(|expert| first_seat(expert)..first_seat(expert + 1)).collect(),
+            scatter: order.iter().map(|choice| Pick { row: (choice / self.chosen) as u32, weight: 1.0 }).collect(),
+            gather,
+        }
+    }
+}
+
+pub fn not_finite() -> Error {
+    Error::Checkpoint(
+        "the model produced numbers that are not finite, so a shard is damaged; check their sha256".into(),
+    )
+}

@@ -1,0 +1,95 @@
+//! A sweep takes rows from any number of sequences through the model, a layer at a step.
+
+use std::ops::Range;
+
+use super::kda::KdaState;
+use super::residuals::Residuals;
+use super::routes::not_finite;
+use super::{Network, Pass, Routes};
+use crate::backend::Rows;
+use crate::error::Result;
+
+/// What the model remembers of the tokens so far. A clone is a snapshot, and costs nothing until one of them goes on.
+#[derive(Clone, Default)]
+pub struct Sequence {
+    pub len: usize,
+    pub(super) layers: Vec<LayerState>,
+}
+
+/// A layer uses the field of its kind of attention.
+#[derive(Clone, Default)]
+pub(super) struct LayerState {
+    pub kda: Option<KdaState>,
+    pub pages: Vec<Rows>,
+}
+
+/// The next tokens of a sequence. The sweep owns the sequence, and gives it back only at its end.
+pub struct Segment {
+    pub sequence: Sequence,
+    pub tokens: Vec<u32>,
+    /// How many of the last rows' logits are wanted.
+    pub logits: usize,
+}
+
+/// Each segment with the rows that it has in its sweep.
+pub(super) fn with_rows(segments: &mut [Segment]) -> impl Iterator<Item = (Range<usize>, &mut Segment)> {
+    segments.iter_mut().scan(0, |first, segment| {
+        let rows = *first..*first + segment.tokens.len();
+        *first = rows.end;
+        Some((rows, segment))
+    })
+}
+
+pub struct Sweep {
+    segments: Vec<Segment>,
+    pub(super) residuals: Residuals,
+    pub next_layer: usize,
+}
+
+impl Sweep {
+    /// There must be a segment, and each must have tokens, all in the vocabulary.
+    pub fn start(pass: &mut Pass, network: &Network, mut segments: Vec<Segment>) -> Result<Self> {
+        for segment in &mut segments {
+            segment.sequence.layers.resize_with(network.layers.len(), LayerState::default);
+        }
+        let tokens: Vec<_> = segments.iter().flat_map(|segment| segment.tokens.iter().copied()).collect();
+        let embedded = pass.weights.look_up(&network.embedding, pass.config.hidden_size, &tokens)?;
+        pass.lap("embedding")?;
+        Ok(Self { segments, residuals: Residuals::new(pass, embedded), next_layer: 0 })
+    }
+
+    /// Runs the next layer, and returns its routes if it has experts. A sweep that failed must be dropped.
+    pub fn step(&mut self, pass: &mut Pass, network: &Network) -> Result<Option<Routes>> {
+        self.next_layer += 1;
+        network.layers[self.next_layer - 1].forward(pass, &mut self.residuals, &mut self.segments)
+    }
+
+    /// Drops the segments that are not marked to be kept. At least one must be.
+    pub fn retain(&mut self, pass: &Pass, keep: &[bool]) {
+        let kept = with_rows(&mut self.segments).zip(keep).filter(|(_, keep)| **keep).flat_map(|((rows, _), _)| rows);
+        self.residuals = self.residuals.select(&*pass.backend, kept);
+        let mut keep = keep.iter();
+        self.segments.retain(|_| keep.next() == Some(&true));
+    }
+
+    /// After the last layer: each sequence, with its wanted logits flattened.
+    pub fn finish(mut self, pass: &mut Pass, network: &Network) -> Result<Vec<(Sequence, Vec<f32>)>> {
+        assert_eq!(self.next_layer, network.layers.len());
+        let wanted = with_rows(&mut self.segments).flat_map(|(rows, segment)| rows.end - segment.logits..rows.end);
+        let (wanted, mut logits) = (wanted.collect::<Vec<_>>(), Vec::new());
+        if !wanted.is_empty() {
+            let x = self.residuals.select(&*pass.backend, wanted.into_iter()).input(pass, &network.head_intake);
+            let y = pass.linear(&x, network.head)?;
+            logits = pass.backend.read(&y)?;
+            if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+                return Err(not_finite());
+            }
+            pass.lap("head")?;
+        }
+        let outcomes = self.segments.into_iter().map(|Segment { mut sequence, tokens, logits: rows }| {
+            sequence.len += tokens.len();
+            (sequence, logits.drain(..rows * network.head.outputs).collect())
+        });
+        Ok(outcomes.collect())
+    }
+}

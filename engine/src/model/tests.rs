@@ -1,0 +1,335 @@
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use moonwell_storage::{FileInfo, Folder, Source};
+
+use super::*;
+use crate::backend::synthetic::Synthetic;
+use crate::backend::tests::gpu;
+use crate::backend::{Backend, Memory, Tier, cpu};
+use crate::random::noise;
+use crate::support::{self, Case, TOLERANCE};
+use crate::{Engine, Event, Finish, Model, Prompt, Reply, Request, Settings};
+
+/// A folder whose reads are logged, and can be slowed, so that they end out of order, or made to fail.
+struct Meddler {
+    folder: Folder,
+    reads: Mutex<Vec<(String, u64, usize)>>,
+    longest_delay: AtomicU64,
+    /// The number of the read that fails.
+    failing: AtomicU64,
+}
+
+impl std::fmt::Display for Meddler {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.folder.fmt(f)
+    }
+}
+
+impl Source for Meddler {
+    fn describe(&self, file: &str) -> moonwell_storage::Result<FileInfo> {
+        self.folder.describe(file)
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> moonwell_storage::Result<()> {
+        let number = {
+            let mut reads = self.reads.lock().unwrap();
+            reads.push((file.into(), offset, into.len()));
+            reads.len() as u64
+        };
+        // Whatever used this memory too early, or still uses it, meets NaNs.
+        into.fill(0xff);
+        std::thread::sleep(Duration::from_micros(noise(9, number) % (self.longest_delay.load(Relaxed) + 1)));
+        self.folder.read_hot(if number == self.failing.load(Relaxed) { "unplugged" } else { file }, offset, into)
+    }
+}
+
+fn open(folder: &Path) -> (Arc<Model>, Arc<Meddler>) {
+    let (folder, reads) = (Folder::open(folder).unwrap(), Mutex::default());
+    let meddler = Arc::new(Meddler { folder, reads, longest_delay: 0.into(), failing: 0.into() });
+    (Arc::new(Model::open(meddler.clone()).unwrap()), meddler)
+}
+
+fn cpu(threads: usize) -> Rc<dyn Backend> {
+    cpu::open(threads).unwrap().into()
+}
+
+fn segment(sequence: Sequence, tokens: &[u32]) -> Segment {
+    Segment { sequence, tokens: tokens.into(), logits: tokens.len() }
+}
+
+fn complete(pass: &mut Pass, model: &Model, mut sweep: Sweep) -> Result<Vec<(Sequence, Vec<f32>)>> {
+    while sweep.next_layer < model.network.layers.len() {
+        sweep.step(pass, &model.network)?;
+    }
+    sweep.finish(pass, &model.network)
+}
+
+/// The logits of every row, from one sweep.
+fn alone(pass: &mut Pass, model: &Model, tokens: &[u32]) -> Result<Vec<u32>> {
+    let sweep = Sweep::start(pass, &model.network, vec![segment(Sequence::default(), tokens)])?;
+    Ok(bits(&complete(pass, model, sweep)?[0].1))
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+fn largest_gap(ours: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(ours.len(), expected.len());
+    ours.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+fn matches_the_reference(preset: &str, backend: Rc<dyn Backend>, page: usize) {
+    let Some(folder) = support::checkpoint(preset) else { return };
+    let model = Model::open(Arc::new(Folder::open(folder).unwrap())).unwrap();
+    let settings = Settings { page, context: Some(512), weight_memory: Some(1 << 30), ..Settings::default() };
+    let (pass, _) = &mut model.load(backend.clone(), &settings).unwrap();
+    for case in Case::all(preset) {
+        let (tokens, name) = (case.rows(), format!("{preset} {} on {}", case.name, backend.info().name));
+        let mut sweep = Sweep::start(pass, &model.network, vec![segment(Sequence::default(), &tokens)]).unwrap();
+        let mut experts = Vec::new();
+        for (layer, expected) in case.expected("hidden").chunks(model.config.hidden_size).enumerate() {
+            experts.extend(sweep.step(pass, &model.network).unwrap().into_iter().flat_map(|routes| routes.ids));
+            let hidden = backend.read(&sweep.residuals.running.rows(tokens.len() - 1..tokens.len())).unwrap();
+            let gap = largest_gap(&hidden, expected) / largest_gap(&vec![0.0; hidden.len()], expected);
+            assert!(gap < TOLERANCE, "{name}: layer {layer} is off by {gap} of its size");
+        }
+        assert!(experts.iter().map(|&id| id as f32).eq(case.expected("experts")), "{name}: other experts");
+
+        let (_, logits) = sweep.finish(pass, &model.network).unwrap().remove(0);
+        let (expected, argmax, highest) =
+            (case.expected("logits"), case.expected("argmax"), case.expected("max_logit"));
+        let mut worst = 0f32;
+        for (row, expected) in expected.chunks(expected.len() / tokens.len()).enumerate() {
+            let logits = &logits[row * model.config.vocab_size..][..model.config.vocab_size];
+            let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+            assert_eq!(best as f32, argmax[row], "{name}, row {row}");
+            worst =
+                worst.max(largest_gap(&logits[..expected.len()], expected)).max((logits[best] - highest[row]).abs());
+        }
+        println!("{name}: logits within {worst:.1e}");
+        assert!(worst <= TOLERANCE, "{name}: logits are off by {worst}");
+    }
+}
+
+/// Short pages take the long cases through the merging of several.
+const PAGES: [usize; 2] = [1024, 48];
+
+#[test]
+fn tiny_models_match_the_reference_on_the_cpu() {
+    for (preset, page) in ["k3-tiny", "linear-tiny"].into_iter().flat_map(|preset| PAGES.map(|page| (preset, page))) {
+        cpu::open_each(2).unwrap().into_iter().for_each(|backend| matches_the_reference(preset, backend.into(), page));
+    }
+}
+
+#[test]
+fn tiny_models_match_the_reference_on_the_gpu() {
+    let Some(gpu) = gpu().map(Rc::new) else { return };
+    for preset in ["k3-tiny", "linear-tiny"] {
+        PAGES.into_iter().for_each(|page| matches_the_reference(preset, gpu.clone(), page));
+    }
+}
+
+#[test]
+fn the_deep_model_matches_the_reference_on_the_cpu() {
+    matches_the_reference("k3-deep", cpu(2), 1024);
+}
+
+#[test]
+fn the_deep_model_matches_the_reference_on_the_gpu() {
+    gpu().into_iter().for_each(|gpu| matches_the_reference("k3-deep", Rc::new(gpu), 1024));
+}
+
+#[test]
+#[ignore = "needs the 16 GB k3-wide"]
+fn the_wide_model_matches_the_reference_on_the_cpu() {
+    matches_the_reference("k3-wide", cpu(Settings::default().thread_count()), 1024);
+}
+
+#[test]
+#[ignore = "needs the 16 GB k3-wide"]
+fn the_wide_model_matches_the_reference_on_the_gpu() {
+    gpu().into_iter().for_each(|gpu| matches_the_reference("k3-wide", Rc::new(gpu), 1024));
+}
+
+/// Feeds texts in random chunks and company, with two sweeps under way at a time, forks of the sequences going on
+/// with other tokens, and segments dropped half-way. Returns each text's logits.
+fn in_turmoil(pass: &mut Pass, model: &Model, texts: &[Vec<u32>], dice: &mut Synthetic) -> Vec<Vec<u32>> {
+    let network = &model.network;
+    let mut sequences = vec![Sequence::default(); texts.len()];
+    let mut logits = vec![Vec::new(); texts.len()];
+    while sequences.iter().zip(texts).any(|(sequence, text)| sequence.len < text.len()) {
+        let riders: Vec<_> =
+            (0..texts.len()).filter(|&i| sequences[i].len < texts[i].len() && dice.below(3) > 0).collect();
+        let Some(&first) = riders.first() else { continue };
+        let fork = |tokens: &[u32]| segment(sequences[first].clone(), tokens);
+        let (leaver, rival) = (fork(&[5, 6]), fork(&[7, 8, 9]));
+        let mut segments = vec![leaver];
+        for &i in &riders {
+            let (rest, most) = (&texts[i][sequences[i].len..], [1, 3, 12, 70][dice.below(4)]);
+            segments.push(segment(std::mem::take(&mut sequences[i]), &rest[..rest.len().min(1 + dice.below(most))]));
+        }
+
+        let mut sweep = Sweep::start(pass, network, segments).unwrap();
+        let mut other = Sweep::start(pass, network, vec![rival]).unwrap();
+        for _ in 0..dice.below(network.layers.len()) {
+            sweep.step(pass, network).unwrap();
+            if dice.below(2) == 0 {
+                other.step(pass, network).unwrap();
+            }
+        }
+        sweep.retain(pass, &(0..=riders.len()).map(|index| index > 0).collect::<Vec<_>>());
+        for (i, (sequence, rows)) in riders.into_iter().zip(complete(pass, model, sweep).unwrap()) {
+            sequences[i] = sequence;
+            logits[i].extend(bits(&rows));
+        }
+    }
+    logits
+}
+
+/// `backends` are one back end set up in different ways.
+fn bits_never_change(backends: &[Rc<dyn Backend>]) {
+    let mut dice = Synthetic::new(11);
+    for (preset, some) in [("k3-tiny", [700_000, 2_900_000]), ("linear-tiny", [400_000, 1_200_000])] {
+        let (model, meddler) = open(&support::fixture(preset));
+        let texts = [110, 37, 5].map(|len| (0..len).map(|_| dice.below(768) as u32).collect::<Vec<_>>());
+        let plain = Settings { page: 48, context: Some(512), ..Settings::default() };
+        let (pass, _) = &mut model.load(backends[0].clone(), &plain).unwrap();
+        let expected: Vec<_> = texts.iter().map(|text| alone(pass, &model, text).unwrap()).collect();
+
+        for (turn, weight_memory) in [Some(0), Some(some[0]), Some(some[1]), None].into_iter().enumerate() {
+            for (index, backend) in backends.iter().enumerate() {
+                let (tile_bytes, read_ahead) = ([9000, 64 << 20][(turn + index) % 2], dice.below(4) > 0);
+                let settings = Settings { weight_memory, tile_bytes, read_ahead, ..plain.clone() };
+                let (pass, plan) = &mut model.load(backend.clone(), &settings).unwrap();
+                let is_cached = plan.experts_on_device + plan.experts_on_host > 0;
+                assert_eq!((plan.spine_in(None) == 0, is_cached), (turn >= 2, turn >= 2), "{preset} {weight_memory:?}");
+                meddler.longest_delay.store([0, 400][dice.below(2) | usize::from(turn == 0)], Relaxed);
+                let logits = in_turmoil(pass, &model, &texts, &mut dice);
+                assert!(logits == expected, "{preset} on {} with {settings:?}", backend.info().name);
+            }
+        }
+    }
+}
+
+#[test]
+fn bits_never_change_on_the_cpu() {
+    bits_never_change(&[cpu(1), cpu(2), cpu(5)]);
+}
+
+#[test]
+fn bits_never_change_on_the_gpu() {
+    let (Some(a), Some(b)) = (gpu(), gpu()) else { return };
+    bits_never_change(&[Rc::new(a.pretend(Memory::Unified(None))), Rc::new(b.pretend(Memory::Discrete(1 << 32)))]);
+}
+
+#[test]
+fn weights_shared_between_a_card_and_the_host_give_the_same_bits() {
+    let Some(gpu) = gpu().map(|gpu| Rc::new(gpu.pretend(Memory::Discrete(1 << 32)))) else { return };
+    let (model, _) = open(&support::fixture("k3-tiny"));
+    let tokens = Case::all("k3-tiny").remove(1).rows();
+    let load = |gpu_memory| {
+        let settings = Settings { gpu_memory, context: Some(64), sweep_rows: Some(1), ..Settings::default() };
+        model.load(gpu.clone(), &settings)
+    };
+    let expected = alone(&mut load(None).unwrap().0, &model, &tokens).unwrap();
+    // Cards that hold a part of the spine, and all of it and a part of the experts.
+    let loads = (0..40).filter_map(|step| load(Some((256 << 20) + step * 500_000)).ok());
+    let mut splits = Vec::new();
+    for (mut pass, plan) in loads.take_while(|(_, plan)| plan.experts_on_host > 0) {
+        splits.push((plan.spine_in(Some(Tier::Host)) > 0, plan.experts_on_device > 0));
+        for _ in 0..2 {
+            assert!(alone(&mut pass, &model, &tokens).unwrap() == expected);
+        }
+    }
+    assert!(splits.contains(&(true, false)) && splits.contains(&(false, true)), "{splits:?}");
+}
+
+#[test]
+fn a_sweep_reads_each_weight_once_and_an_expert_in_one_read() {
+    for preset in ["k3-tiny", "linear-tiny"] {
+        let (model, meddler) = open(&support::fixture(preset));
+        let tokens = Case::all(preset).remove(2).rows();
+        for weight_memory in [Some(0), None] {
+            let (pass, plan) = &mut model.load(cpu(2), &Settings { weight_memory, ..Settings::default() }).unwrap();
+            for turn in 0..2 {
+                meddler.reads.lock().unwrap().clear();
+                alone(pass, &model, &tokens).unwrap();
+                let mut reads = meddler.reads.lock().unwrap().split_off(tokens.len());
+                let experts = reads.iter().filter(|read| {
+                    model.catalog.experts.iter().flatten().any(|spans| {
+                        (&*spans[0].file, spans[0].offset, model.catalog.expert_bytes) == (&read.0, read.1, read.2)
+                    })
+                });
+                let is_resident = turn == 1 && weight_memory.is_none();
+                assert_eq!(reads.len(), if is_resident { 0 } else { plan.tiles.len() + experts.count() });
+                reads.sort();
+                assert!(reads.is_sorted_by(|a, b| a < b), "something was read twice");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_failed_read_fails_its_sweep_and_spoils_nothing() {
+    let (model, meddler) = open(&support::fixture("k3-tiny"));
+    let tokens = [3, 4, 5, 6];
+    for weight_memory in [Some(0), Some(2_900_000), None] {
+        let load = || model.load(cpu(2), &Settings { weight_memory, ..Settings::default() }).unwrap().0;
+        let expected = alone(&mut load(), &model, &tokens).unwrap();
+        for failing in (1..200).step_by(7) {
+            let pass = &mut load();
+            meddler.reads.lock().unwrap().clear();
+            meddler.failing.store(failing, Relaxed);
+            assert!(alone(pass, &model, &tokens).unwrap_err().to_string().contains("unplugged"));
+            meddler.failing.store(0, Relaxed);
+            assert!(alone(pass, &model, &tokens).unwrap() == expected);
+        }
+    }
+}
+
+fn collect(mut reply: Reply) -> (Vec<(u32, u32)>, Finish, usize) {
+    let (mut tokens, mut layers) = (Vec::new(), 0);
+    loop {
+        match reply.wait().unwrap() {
+            Event::Token { id, logprob } => tokens.push((id, logprob.to_bits())),
+            Event::Progress(_) => layers += 1,
+            Event::Finished(finish, _) => return (tokens, finish, layers),
+            Event::Piece(_) => {}
+        }
+    }
+}
+
+#[test]
+fn requests_that_share_sweeps_get_what_they_would_alone() {
+    let (model, meddler) = open(&support::fixture("k3-tiny"));
+    let start = |sequences, sweep_rows| {
+        let settings = Settings { device: crate::Device::Cpu, weight_memory: Some(0), ..Settings::default() };
+        Engine::start(model.clone(), &Settings { sequences, sweep_rows, ..settings }).unwrap()
+    };
+    let requests = Case::all("k3-tiny").into_iter().map(|case| {
+        let mut request = Request::new(Prompt::raw(case.prompt));
+        (request.max_tokens, request.sampling.temperature) = (Some(6), 1.0);
+        request
+    });
+    let requests: Vec<_> = requests.collect();
+    let engine = start(1, None);
+    let expected: Vec<_> = requests.iter().map(|request| collect(engine.submit(request.clone()).unwrap()).0).collect();
+
+    meddler.longest_delay.store(2000, Relaxed);
+    let engine = start(4, Some(100));
+    let mut leaver = engine.submit(Request::new(Prompt::raw(vec![1]))).unwrap();
+    let replies: Vec<_> = requests.iter().map(|request| engine.submit(request.clone()).unwrap()).collect();
+    while !matches!(leaver.wait().unwrap(), Event::Progress(at) if at.positions.start == 2 && at.layer == 2) {}
+    // While this is held no read can begin, so the engine cannot get far ahead of us.
+    let stall = meddler.reads.lock().unwrap();
+    while leaver.events.try_recv().is_ok() {}
+    leaver.cancel();
+    drop(stall);
+    assert!(matches!(collect(leaver), (_, Finish::Cancelled, 0 | 1)), "it must stop within a layer");
+    assert_eq!(replies.into_iter().map(|reply| collect(reply).0).collect::<Vec<_>>(), expected);
+}

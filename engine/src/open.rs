@@ -1,0 +1,80 @@
+//! Opening a model: everything that can be checked before any weight is read.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use moonwell_storage::{Folder, Source};
+
+use crate::backend::Backend;
+use crate::checkpoint::{Config, Tensors, foreign};
+use crate::error::{Error, Result};
+use crate::model::{Network, Pass, footprint};
+use crate::request::Request;
+use crate::settings::Settings;
+use crate::text::Tokenizer;
+use crate::weights::{Catalog, Loader, Machine, Plan, Weights};
+
+/// The source that an address such as `--model`'s names.
+pub fn source(address: &str) -> Result<Arc<dyn Source>> {
+    if !std::path::Path::new(address).is_dir() {
+        foreign::check_address(address)?;
+    }
+    Ok(Arc::new(Folder::open(address)?))
+}
+
+/// A checkpoint whose config, tokenizer and shards are all there and agree.
+pub struct Model {
+    pub(crate) source: Arc<dyn Source>,
+    pub(crate) config: Config,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) network: Network,
+    pub(crate) catalog: Arc<Catalog>,
+}
+
+impl Model {
+    pub fn open(source: Arc<dyn Source>) -> Result<Self> {
+        let config = Config::read(&*source)?;
+        let mut catalog = Catalog::default();
+        let network = Network::load(Loader::new(&config, &Tensors::read(&*source, &config)?, &mut catalog))?;
+        let tokenizer = Tokenizer::open(&*source)?;
+        Ok(Self { source, config, tokenizer, network, catalog: Arc::new(catalog) })
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Refuses a request that no engine could serve with this model.
+    pub fn check(&self, request: &Request) -> Result<()> {
+        let (tokens, vocabulary, sampling) = (&request.prompt.tokens, self.config.vocab_size, &request.sampling);
+        let fault = if tokens.is_empty() {
+            "the prompt is empty; give at least one token".into()
+        } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            format!("token {token} is out of range; this model's ids go from 0 to {}", vocabulary - 1)
+        } else if tokens.len() >= self.config.longest_context() {
+            format!(
+                "the prompt has {} tokens and the model takes {}; shorten it",
+                tokens.len(),
+                self.config.longest_context()
+            )
+        } else if request.prompt.has_images {
+            "images are not supported; leave them out".into()
+        } else if !(0.0..f32::INFINITY).contains(&sampling.temperature) {
+            format!("the temperature is {}; it must be 0 or more", sampling.temperature)
+        } else if !(0.0..=1.0).contains(&sampling.top_p) {
+            format!("top-p is {}; it must be from 0 to 1", sampling.top_p)
+        } else {
+            return Ok(());
+        };
+        Err(Error::Request(fault))
+    }
+
+    /// Plans memory for a back end, and allocates it.
+    pub(crate) fn load(&self, backend: Rc<dyn Backend>, settings: &Settings) -> Result<(Pass, Plan)> {
+        let machine = Machine::here(backend.info(), settings.thread_count());
+        let plan = Plan::new(&self.catalog, &footprint(&self.config, settings.page), &machine, settings)?;
+        let weights = Weights::new(backend.clone(), self.source.clone(), self.catalog.clone(), &plan)?;
+        let laps = settings.profile.then(Vec::new);
+        Ok((Pass { backend, weights, config: self.config.clone(), page: settings.page, laps }, plan))
+    }
+}

@@ -1,0 +1,99 @@
+//! How an engine is to use the machine. None of this changes a bit of any result, except the choice of device.
+
+use std::fs::File;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// A real GPU if there is one that works, else the CPU.
+    #[default]
+    Auto,
+    /// Any GPU, even a software one.
+    Gpu,
+    Cpu,
+}
+
+/// The one request that an engine will be given, so that it sets aside no more memory than that needs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workload {
+    pub prompt: usize,
+    pub reply: Option<usize>,
+}
+
+/// Sizes are bytes. What is `None` is chosen to suit the machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    pub device: Device,
+    pub threads: Option<usize>,
+    /// A ceiling for the whole process.
+    pub memory: Option<u64>,
+    pub gpu_memory: Option<u64>,
+    /// A cap on resident and cached weights. With 0, everything is read for every sweep.
+    pub weight_memory: Option<u64>,
+    /// Only the spine of this many first layers may stay resident. The head counts as one more layer.
+    pub pinned_layers: Option<usize>,
+    pub read_ahead: bool,
+    /// The tokens, prompt and reply together, that a request has room for.
+    pub context: Option<usize>,
+    /// The most rows in a sweep. A longer prompt takes several.
+    pub sweep_rows: Option<usize>,
+    /// How many requests may share a sweep.
+    pub sequences: usize,
+    /// Fills [`Stats::profile`](crate::Stats::profile), at some cost in speed on a GPU.
+    pub profile: bool,
+    /// Receives a line of JSON for each sweep and MoE layer.
+    pub trace: Option<Arc<File>>,
+    pub(crate) workload: Option<Workload>,
+    pub(crate) tile_bytes: usize,
+    /// Positions in a page of MLA's cache. It fixes the order of attention's sums, so only tests change it.
+    pub(crate) page: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            device: Device::Auto,
+            threads: None,
+            memory: None,
+            gpu_memory: None,
+            weight_memory: None,
+            pinned_layers: None,
+            read_ahead: true,
+            context: None,
+            sweep_rows: None,
+            sequences: 1,
+            profile: false,
+            trace: None,
+            workload: None,
+            tile_bytes: 64 << 20,
+            page: 1024,
+        }
+    }
+}
+
+impl Settings {
+    /// Fits the memory plan to one request, which leaves the most for weights.
+    pub fn expect_only(&mut self, request: &crate::Request) {
+        self.workload = Some(Workload { prompt: request.prompt.tokens.len(), reply: request.max_tokens });
+    }
+
+    pub(crate) fn thread_count(&self) -> usize {
+        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    pub(crate) fn check(&self) -> crate::Result<()> {
+        let counts = [
+            ("threads", self.threads, 1024),
+            ("sequences", Some(self.sequences), 4096),
+            ("context", self.context, usize::MAX),
+            ("sweep rows", self.sweep_rows, usize::MAX),
+        ];
+        match counts.into_iter().find(|(_, count, most)| count.is_some_and(|count| count == 0 || count > *most)) {
+            Some((name, Some(0), _)) => Err(crate::Error::Request(format!("{name} must be at least 1"))),
+            Some((name, _, most)) => Err(crate::Error::Request(format!("{name} must be at most {most}"))),
+            None => Ok(()),
+        }
+    }
+}

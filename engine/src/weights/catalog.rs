@@ -1,0 +1,128 @@
+//! The weights that the forward pass uses, checked against the shards and listed in the order of their use.
+
+use crate::backend::Format;
+use crate::checkpoint::{Config, Dtype, Span, Tensors};
+use crate::error::Result;
+
+/// A BF16 matrix of the spine.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub(super) index: usize,
+    pub outputs: usize,
+}
+
+/// A small tensor that is always in memory, as f32.
+#[derive(Clone, Copy, Debug)]
+pub struct Vector(pub(super) usize);
+
+/// One layer's routed experts.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertSet(pub(super) usize);
+
+#[derive(Debug)]
+pub struct MatrixEntry {
+    pub span: Span,
+    pub outputs: usize,
+    pub layer: usize,
+    /// It is never cut into tiles.
+    pub is_whole: bool,
+}
+
+#[derive(Debug)]
+pub struct VectorEntry {
+    pub parts: Vec<(Span, Dtype)>,
+    pub width: usize,
+}
+
+/// An expert is its gate, down and up matrices, each of this many bytes, in that order. As published they lie
+/// together, and make one span.
+pub type ExpertEntry = Box<[Span]>;
+
+#[derive(Debug, Default)]
+pub struct Catalog {
+    pub matrices: Vec<MatrixEntry>,
+    pub vectors: Vec<VectorEntry>,
+    pub experts: Vec<Vec<ExpertEntry>>,
+    pub expert_bytes: usize,
+}
+
+/// Fills a [`Catalog`] from the tensors under a prefix.
+pub struct Loader<'a> {
+    pub config: &'a Config,
+    pub layer: usize,
+    tensors: &'a Tensors,
+    catalog: &'a mut Catalog,
+    prefix: String,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(config: &'a Config, tensors: &'a Tensors, catalog: &'a mut Catalog) -> Self {
+        Self { config, layer: 0, tensors, catalog, prefix: config.prefix.into() }
+    }
+
+    pub fn under(&mut self, name: &str) -> Loader<'_> {
+        Loader { prefix: format!("{}{name}.", self.prefix), catalog: self.catalog, ..*self }
+    }
+
+    /// A BF16 matrix that is read by rows, and so is not part of the catalog.
+    pub fn table(&self, name: &str, rows: usize, width: usize) -> Result<Span> {
+        let name = format!("{}{name}.weight", self.prefix);
+        Ok(self.tensors.expect(&name, &[Dtype::BF16], &[&[rows, width]])?.span.clone())
+    }
+
+    /// Matrices are read ahead in the order in which they are asked for here.
+    pub fn matrix(&mut self, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
+        let span = self.table(name, outputs, depth)?;
+        self.catalog.matrices.push(MatrixEntry { span, outputs, layer: self.layer, is_whole: false });
+        Ok(Matrix { index: self.catalog.matrices.len() - 1, outputs })
+    }
+
+    pub fn whole_matrix(&mut self, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
+        let matrix = self.matrix(name, outputs, depth)?;
+        self.catalog.matrices[matrix.index].is_whole = true;
+        Ok(matrix)
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize) -> Result<Vector> {
+        self.vector(&[&format!("{name}.weight")], &[&[width]], width)
+    }
+
+    /// Tensors joined into rows of `width`. Each has one of the shapes, and is cut to the size of the first.
+    pub fn vector(&mut self, names: &[&str], shapes: &[&[usize]], width: usize) -> Result<Vector> {
+        let parts = names.iter().map(|name| {
+            let tensor = self.tensors.expect(&format!("{}{name}", self.prefix), &[Dtype::BF16, Dtype::F32], shapes)?;
+            let bytes = shapes[0].iter().product::<usize>() * tensor.dtype.bitsize() / 8;
+            Ok((tensor.span.part(0..bytes), tensor.dtype))
+        });
+        let parts = parts.collect::<Result<_>>()?;
+        self.catalog.vectors.push(VectorEntry { parts, width });
+        Ok(Vector(self.catalog.vectors.len() - 1))
+    }
+
+    pub fn experts(&mut self) -> Result<ExpertSet> {
+        let (width, inner) = (self.config.expert_width(), self.config.moe_intermediate_size);
+        let format = self.config.expert_format();
+        let fields: &[_] = match format {
+            Format::Bf16 => &[("weight", Dtype::BF16, 1)],
+            Format::Mxfp4 => &[("weight_packed", Dtype::U8, 2), ("weight_scale", Dtype::U8, 32)],
+        };
+        let experts = (0..self.config.num_experts).map(|expert| {
+            let mut spans: Vec<Span> = Vec::new();
+            for (matrix, rows, columns) in [("w1", inner, width), ("w2", width, inner), ("w3", inner, width)] {
+                for &(field, dtype, weights_each) in fields {
+                    let name = format!("{}experts.{expert}.{matrix}.{field}", self.prefix);
+                    let span = &self.tensors.expect(&name, &[dtype], &[&[rows, columns / weights_each]])?.span;
+                    match spans.last_mut() {
+                        Some(last) if last.is_followed_by(span) => last.len += span.len,
+                        _ => spans.push(span.clone()),
+                    }
+                }
+            }
+            Ok(spans.into())
+        });
+        let experts = experts.collect::<Result<_>>()?;
+        self.catalog.experts.push(experts);
+        self.catalog.expert_bytes = 3 * format.bytes(width * inner);
+        Ok(ExpertSet(self.catalog.experts.len() - 1))
+    }
+}

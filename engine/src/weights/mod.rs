@@ -1,0 +1,92 @@
+//! Gets each weight into memory that kernels can read, just in time, within a plan.
+
+mod cache;
+mod catalog;
+mod experts;
+mod machine;
+mod plan;
+mod readers;
+mod spine;
+mod supply;
+#[cfg(test)]
+mod tests;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use catalog::{Catalog, ExpertSet, Loader, Matrix, Vector};
+pub use experts::Batch;
+pub use machine::Machine;
+use moonwell_storage::Source;
+pub use plan::{Footprint, Plan};
+pub use readers::Traffic;
+
+use self::experts::Experts;
+use self::readers::Readers;
+use self::spine::Spine;
+use self::supply::Supply;
+use crate::backend::{Backend, Rows};
+use crate::checkpoint::{Dtype, Span};
+use crate::error::Result;
+use crate::parallel;
+
+pub struct Weights {
+    pub spine: Spine,
+    pub experts: Experts,
+    vectors: Vec<Rows>,
+    source: Arc<dyn Source>,
+    supply: Rc<Supply>,
+}
+
+impl Weights {
+    /// Allocates all that the plan has for weights, and reads only the vectors.
+    pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
+        backend.keep_spare(plan.spare_bytes);
+        let supply = Rc::new(Supply::new(backend, Readers::start(&source)?, plan.stage_bytes)?);
+        let mut vectors = Vec::new();
+        for entries in catalog.vectors.chunks(256) {
+            let values = parallel::map(source.parallelism(), entries, |entry| {
+                let parts = entry.parts.iter().map(|(span, dtype)| floats(span, *dtype, Source::read, &*source));
+                Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+            })?;
+            vectors
+                .extend(entries.iter().zip(values).map(|(entry, values)| supply.backend.upload(&values, entry.width)));
+            supply.readers.count(entries.iter().flat_map(|entry| &entry.parts).map(|(span, _)| span.len).sum());
+        }
+        let (spine, experts) = (Spine::new(supply.clone(), plan)?, Experts::new(supply.clone(), catalog, plan)?);
+        Ok(Self { spine, experts, vectors, source, supply })
+    }
+
+    pub fn vector(&self, vector: Vector) -> &Rows {
+        &self.vectors[vector.0]
+    }
+
+    /// Some rows of a BF16 table that stays in storage.
+    pub fn look_up(&self, table: &Span, width: usize, rows: &[u32]) -> Result<Rows> {
+        let source = &*self.source;
+        let values = parallel::map(source.parallelism(), rows, |&row| {
+            let start = row as usize * 2 * width;
+            floats(&table.part(start..start + 2 * width), Dtype::BF16, Source::read_hot, source)
+        })?;
+        self.supply.readers.count(rows.len() * 2 * width);
+        Ok(self.supply.backend.upload(&values.concat(), width))
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.supply.readers.traffic()
+    }
+}
+
+fn floats<S: Source + ?Sized>(
+    span: &Span,
+    dtype: Dtype,
+    read: fn(&S, &str, u64, &mut [u8]) -> moonwell_storage::Result<()>,
+    source: &S,
+) -> Result<Vec<f32>> {
+    let mut bytes = vec![0; span.len];
+    read(source, &span.file, span.offset, &mut bytes)?;
+    Ok(match dtype {
+        Dtype::F32 => bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
+        _ => bytes.as_chunks().0.iter().map(|bytes| half::bf16::from_le_bytes(*bytes).to_f32()).collect(),
+    })
+}

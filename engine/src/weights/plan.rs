@@ -1,0 +1,266 @@
+//! Shares out memory: what a sweep needs to run at all, then the spine, then experts. Pure logic.
+
+use std::ops::Range;
+
+use moonwell_storage::BLOCK;
+
+use super::catalog::Catalog;
+use super::machine::Machine;
+use super::supply::room_for;
+use crate::backend::{Memory, Tier};
+use crate::checkpoint::Span;
+use crate::error::{Error, Result, size};
+use crate::settings::Settings;
+
+/// For what the plan does not count one by one: the allocator's slack, the driver, a thread's stack and scratch.
+const HOST_MARGIN: u64 = 64 << 20;
+const THREAD_MARGIN: u64 = 3 << 20;
+const DEVICE_MARGIN: u64 = 256 << 20;
+/// The fewest slots that let a read overlap with arithmetic, and the most that are of any use.
+const SPINE_SLOTS: (u64, u64) = (2, 8);
+const EXPERT_SLOTS: (u64, u64) = (2, 32);
+
+/// What the forward pass needs beside its weights, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub sweep: usize,
+    pub row: usize,
+    /// Attention takes rows in chunks, so this is needed for at most `chunk` of them.
+    pub chunk_row: usize,
+    pub chunk: usize,
+    /// What a row takes of the largest single buffer.
+    pub widest_row: usize,
+    pub sequence: usize,
+    pub position: usize,
+    pub longest_context: usize,
+}
+
+/// Whole rows of one matrix of the spine.
+#[derive(Clone, Debug)]
+pub struct SpineTile {
+    pub matrix: usize,
+    pub rows: Range<usize>,
+    pub span: Span,
+    /// `None` if it is read for every sweep.
+    pub home: Option<Tier>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub host_budget: u64,
+    pub device_budget: Option<u64>,
+    pub warnings: Vec<String>,
+    /// The most rows in a sweep, and the most positions in a sequence.
+    pub sweep_rows: usize,
+    pub context: usize,
+    pub spare_bytes: usize,
+
+    pub tiles: Vec<SpineTile>,
+    pub tile_bytes: usize,
+    pub stage_bytes: usize,
+    pub spine_slots: usize,
+    /// The most reads of the spine to have under way, the one needed next included.
+    pub spine_window: usize,
+    pub expert_slots: usize,
+    pub experts_on_device: usize,
+    pub experts_on_host: usize,
+}
+
+/// What is left of a budget.
+struct Pool {
+    budget: u64,
+    taken: u64,
+}
+
+impl Pool {
+    fn left(&self) -> u64 {
+        self.budget.saturating_sub(self.taken)
+    }
+
+    /// Takes as many things as fit a fraction of what is left, within bounds.
+    fn take(&mut self, each: usize, fraction: u64, (least, most): (u64, u64)) -> usize {
+        let count = (self.left() / fraction / each.max(1) as u64).min(most).max(least);
+        self.taken += count * each as u64;
+        count as usize
+    }
+
+    fn check(&self, kind: &str, flag: &str) -> Result<()> {
+        if self.taken <= self.budget {
+            return Ok(());
+        }
+        // Rounded up, with room for the little that differs from one start to the next.
+        let (budget, needed) = (size(self.budget), size(self.taken + self.taken / 16));
+        Err(Error::Memory(format!(
+            "{budget} of {kind} is too little for this model and context, which need about {needed}; raise {flag}"
+        )))
+    }
+}
+
+impl Plan {
+    pub fn new(catalog: &Catalog, footprint: &Footprint, machine: &Machine, settings: &Settings) -> Result<Self> {
+        let (host_budget, device_budget, warnings) = budgets(machine, settings);
+        let mut tiles = cut(catalog, settings.tile_bytes);
+        let tile_bytes = tiles.iter().map(|tile| tile.span.len).max().unwrap_or(0);
+        let (tile_room, expert_room) = (room_for(tile_bytes), room_for(catalog.expert_bytes));
+        let stage_bytes = tile_room.max(expert_room);
+        if stage_bytes > machine.device.largest_buffer {
+            let name = &machine.device.name;
+            return Err(Error::Device(format!("{name} cannot bind a tile of {}", size(stage_bytes as u64))));
+        }
+
+        // The least that works is set aside first, so that extras can never be why the budget fails.
+        let least_slots = SPINE_SLOTS.0 * tile_room as u64 + EXPERT_SLOTS.0 * expert_room as u64;
+        let margin = HOST_MARGIN + machine.threads as u64 * THREAD_MARGIN + (tiles.len() * BLOCK) as u64;
+        let mut host = Pool { budget: host_budget, taken: machine.in_use + margin + least_slots };
+        let mut device = device_budget.map(|budget| Pool { budget, taken: DEVICE_MARGIN + stage_bytes as u64 });
+        let work = Work::reserve(device.as_mut().unwrap_or(&mut host), catalog, footprint, machine, settings);
+        host.check("memory", "--memory")?;
+        device.iter().try_for_each(|device| device.check("GPU memory", "--gpu-memory"))?;
+
+        let mut more = |each, (least, most): (u64, u64)| least as usize + host.take(each, 16, (0, most - least));
+        let expert_slots = more(expert_room, EXPERT_SLOTS);
+        let spine_slots = if settings.read_ahead { more(tile_room, SPINE_SLOTS) } else { 1 };
+
+        let mut allowed = settings.weight_memory.unwrap_or(u64::MAX);
+        let mut pools = [(Tier::Device, device.map_or(0, |device| device.left())), (Tier::Host, host.left())];
+        let is_candidate =
+            |tile: &SpineTile| settings.pinned_layers.is_none_or(|n| catalog.matrices[tile.matrix].layer < n);
+        for (tier, left) in &mut pools {
+            let homeless = tiles.iter_mut().filter(|tile| tile.home.is_none() && is_candidate(tile)).collect();
+            let placed = spread(homeless, *tier, allowed.min(*left));
+            (*left, allowed) = (*left - placed, allowed - placed);
+        }
+        let mut homeless_experts = catalog.experts.iter().map(Vec::len).sum::<usize>() as u64;
+        let [experts_on_device, experts_on_host] = pools.map(|(_, left)| {
+            let count = homeless_experts.min(allowed.min(left) / expert_room as u64);
+            (homeless_experts, allowed) = (homeless_experts - count, allowed - count * expert_room as u64);
+            count as usize
+        });
+
+        Ok(Self {
+            host_budget,
+            device_budget,
+            warnings,
+            sweep_rows: work.rows,
+            context: work.context,
+            spare_bytes: work.spare_bytes,
+            tiles,
+            tile_bytes,
+            stage_bytes,
+            spine_slots,
+            spine_window: spine_slots,
+            expert_slots,
+            experts_on_device,
+            experts_on_host,
+        })
+    }
+
+    /// The bytes of the spine that have this home.
+    pub fn spine_in(&self, home: Option<Tier>) -> u64 {
+        self.tiles.iter().filter(|tile| tile.home == home).map(|tile| tile.span.len as u64).sum()
+    }
+}
+
+/// The host's budget, a discrete GPU's, and what is risky about them.
+fn budgets(machine: &Machine, settings: &Settings) -> (u64, Option<u64>, Vec<String>) {
+    let mut warnings = Vec::new();
+    let mut choose = |asked: Option<u64>, safe: u64, flag: &str| {
+        if let Some(asked) = asked.filter(|&asked| asked > safe) {
+            let (asked, safe) = (size(asked), size(safe));
+            warnings
+                .push(format!("{flag} {asked} is over the {safe} that is safe here, and may be far slower or fail"));
+        }
+        asked.unwrap_or(safe)
+    };
+    let safe = machine.safe_ceiling();
+    let (host, device) = match machine.device.memory {
+        Memory::Host => (choose(settings.memory, safe, "--memory"), None),
+        Memory::Unified(limit) => {
+            let host = choose(settings.memory, safe.min(limit.unwrap_or(safe)), "--memory");
+            (host.min(settings.gpu_memory.unwrap_or(host)), None)
+        }
+        Memory::Discrete(free) => (
+            choose(settings.memory, safe, "--memory"),
+            Some(choose(settings.gpu_memory, free / 20 * 19, "--gpu-memory")),
+        ),
+    };
+    (host, device, warnings)
+}
+
+/// What is set aside for rows and sequences, in the memory where kernels work.
+struct Work {
+    rows: usize,
+    context: usize,
+    spare_bytes: usize,
+}
+
+impl Work {
+    fn reserve(
+        pool: &mut Pool,
+        catalog: &Catalog,
+        footprint: &Footprint,
+        machine: &Machine,
+        settings: &Settings,
+    ) -> Self {
+        // A GPU's buffers are rounded up, and it keeps a sweep's worth of spare ones.
+        let is_gpu = machine.device.memory != Memory::Host;
+        let lasting = |bytes: usize| if is_gpu { bytes + bytes / 8 } else { bytes };
+        let passing = |bytes: usize| if is_gpu { bytes + lasting(bytes) } else { bytes };
+        let vectors = catalog.vectors.iter().flat_map(|vector| &vector.parts);
+        let vector_bytes: usize = vectors.map(|(span, dtype)| span.len * 32 / dtype.bitsize()).sum();
+        let sequences = settings.sequences;
+        pool.taken += (lasting(vector_bytes + sequences * footprint.sequence) + passing(footprint.sweep)) as u64;
+
+        let position = lasting(sequences * footprint.position);
+        let longest = footprint.longest_context as u64;
+        let (prompt, reply) = settings.workload.map_or((0, None), |workload| (workload.prompt as u64, workload.reply));
+        let wanted = reply.map_or(longest, |reply| prompt.saturating_add(reply as u64)).min(longest);
+        let least = settings.context.map_or(prompt + 1024, |context| context as u64).min(wanted);
+        let context = pool.take(position, 32, (least, if settings.context.is_some() { least } else { wanted }));
+
+        // A second sweep of a prompt reads nearly every expert again, so a known prompt may take more.
+        let (fraction, wanted) = if prompt > 0 { (4, prompt) } else { (16, (context * sequences) as u64) };
+        let most = wanted.min((machine.device.largest_buffer / footprint.widest_row) as u64);
+        let most = most.min(settings.sweep_rows.map_or(most, |rows| rows as u64));
+        let (row, chunk_row) = (passing(footprint.row), passing(footprint.chunk_row));
+        let chunk = pool.take(row + chunk_row, fraction, (1, most.min(footprint.chunk as u64)));
+        let rows = chunk + if chunk < footprint.chunk { 0 } else { pool.take(row, fraction, (0, most - chunk as u64)) };
+        Self { rows, context, spare_bytes: footprint.sweep + rows * footprint.row + chunk * footprint.chunk_row }
+    }
+}
+
+/// Cuts each matrix into tiles of about equal size.
+fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
+    // A GPU's workgroup takes this many rows of weights.
+    const GROUP: usize = 128;
+    let mut tiles = Vec::new();
+    for (matrix, entry) in catalog.matrices.iter().enumerate() {
+        let row_bytes = entry.span.len / entry.outputs;
+        let most = if entry.is_whole { entry.outputs } else { (tile_bytes / row_bytes).max(1) };
+        let height = entry.outputs.div_ceil(entry.outputs.div_ceil(most)).next_multiple_of(GROUP).min(most);
+        for first in (0..entry.outputs).step_by(height) {
+            let rows = first..entry.outputs.min(first + height);
+            let span = entry.span.part(rows.start * row_bytes..rows.end * row_bytes);
+            tiles.push(SpineTile { matrix, rows, span, home: None });
+        }
+    }
+    tiles
+}
+
+/// Gives homes to tiles evenly along the sweep, so that there is always something to read ahead, and returns the
+/// bytes placed.
+fn spread(mut tiles: Vec<&mut SpineTile>, tier: Tier, room: u64) -> u64 {
+    let total: u128 = tiles.iter().map(|tile| tile.span.len as u128).sum();
+    let (mut seen, mut placed) = (0, 0);
+    // The second round fills what the first left over.
+    for is_even in [true, false] {
+        for tile in tiles.iter_mut().filter(|tile| tile.home.is_none()) {
+            let len = tile.span.len as u64;
+            seen += u128::from(len);
+            if placed + len <= if is_even { (seen * u128::from(room) / total) as u64 } else { room } {
+                (tile.home, placed) = (Some(tier), placed + len);
+            }
+        }
+    }
+    placed
+}

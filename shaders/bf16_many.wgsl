@@ -1,0 +1,36 @@
+// y = x W^T for BF16 weights and jobs of up to 64 or 128 rows. It walks the depth lane by lane, so that its sums
+// are those of `bf16_few`.
+
+struct Loaded { w: vec4u, x: Unit }
+
+fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
+    let units = p.depth / 8u;
+    let unit = first_unit + thread % 2u * LANES;
+    var loaded = Loaded();
+    if unit < units {
+        loaded.w = weights[job.weights + output * units + unit];
+        if thread / 2u < tile_rows() { loaded.x = x_unit(job, thread / 2u, unit); }
+    }
+    return loaded;
+}
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let job = jobs[p.first_job + group.x];
+    let units = p.depth / 8u;
+    let output = min(group.y * TILE + thread / 2u, p.outputs - 1u);
+
+    var total = Sums();
+    var loaded = load(job, thread, output, 0u);
+    for (var lane = 0u; lane < min(units, LANES); lane++) {
+        var sums = Sums();
+        for (var unit = lane; unit < units; unit += 2u * LANES) {
+            stage(thread, Share(bf16_unit(loaded.w), loaded.x));
+            // The next step's loads fly while this one is computed.
+            loaded = load(job, thread, output, select(lane + 1u, unit + 2u * LANES, unit + 2u * LANES < units));
+            sums = add_staged(sums, thread);
+        }
+        total = add_scaled(total, sums, vec4(1.0), vec4(1.0));
+    }
+    store_sums(job, thread, group.y * TILE, total);
+}

@@ -1,0 +1,58 @@
+// A unit is 8 consecutive weights. Every matrix kernel decodes units and adds them up with these functions alone,
+// one fused multiply-add at a time in rising column order, which is why they agree to the bit.
+
+alias Unit = mat2x4f;
+
+// Clear when the self-check finds that this GPU flushes f16 subnormals.
+override F16_SUBNORMALS: bool = true;
+
+fn bf16_pairs(a: u32, b: u32) -> vec4f {
+    return bitcast<vec4f>(vec4(a << 16u, a & 0xffff0000u, b << 16u, b & 0xffff0000u));
+}
+
+fn bf16_unit(bits: vec4u) -> Unit { return Unit(bf16_pairs(bits.x, bits.y), bf16_pairs(bits.z, bits.w)); }
+
+// Four E2M1 codes times 2^-14, by integer arithmetic.
+fn e2m1_plain(codes: vec4u) -> vec4f {
+    let size = codes & vec4(7u);
+    let doubled = select(((size & vec4(1u)) | vec4(2u)) << (max(size >> vec4(1u), vec4(1u)) - vec4(1u)), size, size < vec4(2u));
+    return bitcast<vec4f>(bitcast<vec4u>(vec4f(doubled) / 32768.0) | ((codes & vec4(8u)) << vec4(28u)));
+}
+
+// Eight E2M1 codes, low nibble first, times 2^-14: what their bits mean when placed in an f16.
+fn mxfp4_unit(codes: u32) -> Unit {
+    if !F16_SUBNORMALS {
+        return Unit(e2m1_plain(vec4(codes) >> vec4(0u, 4u, 8u, 12u)), e2m1_plain(vec4(codes) >> vec4(16u, 20u, 24u, 28u)));
+    }
+    let even = ((codes << 1u) & 0x0e0e0e0eu) | ((codes << 4u) & 0x80808080u);
+    let odd = ((codes >> 3u) & 0x0e0e0e0eu) | (codes & 0x80808080u);
+    let a = unpack2x16float((even << 8u) & 0xff00ff00u);
+    let b = unpack2x16float((odd << 8u) & 0xff00ff00u);
+    let c = unpack2x16float(even & 0xff00ff00u);
+    let d = unpack2x16float(odd & 0xff00ff00u);
+    return Unit(vec4(a.x, b.x, c.x, d.x), vec4(a.y, b.y, c.y, d.y));
+}
+
+// The scale that is byte `index` of `word`'s buffer, times the 2^14 that `mxfp4_unit` left out.
+fn mxfp4_scale(word: u32, index: u32) -> f32 {
+    return bitcast<f32>(min(((word >> (index % 4u * 8u)) & 255u) + 14u, 254u) << 23u);
+}
+
+// Four sums go on by four columns: `w[k]` holds column k of four weight rows.
+fn chain(sums: vec4f, w: mat4x4f, x: vec4f) -> vec4f {
+    return fma(w[3], vec4(x.w), fma(w[2], vec4(x.z), fma(w[1], vec4(x.y), fma(w[0], vec4(x.x), sums))));
+}
+
+// The same for four rows of activations.
+fn chain_rows(sums: mat4x4f, w: mat4x4f, x: mat4x4f) -> mat4x4f {
+    return mat4x4f(chain(sums[0], w, x[0]), chain(sums[1], w, x[1]), chain(sums[2], w, x[2]), chain(sums[3], w, x[3]));
+}
+
+// One unit of each of four weight rows, arranged for `chain`.
+struct Quad { low: mat4x4f, high: mat4x4f }
+
+fn quad(a: Unit, b: Unit, c: Unit, d: Unit) -> Quad {
+    return Quad(transpose(mat4x4f(a[0], b[0], c[0], d[0])), transpose(mat4x4f(a[1], b[1], c[1], d[1])));
+}
+
+fn chain_unit(sums: vec4f, w: Quad, x: Unit) -> vec4f { return chain(chain(sums, w.low, x[0]), w.high, x[1]); }
