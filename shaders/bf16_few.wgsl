@@ -1,68 +1,56 @@
-// y = x W^T for BF16 weights and jobs of up to ROWS rows. Memory is the limit: 32 threads, one a lane, read
-// four weight rows side by side.
+// y = x W^T for BF16 weights and jobs of up to ROWS rows. Memory is the limit: a team of 32 threads, one for each
+// lane, reads a few weight rows side by side. Every bound is a constant, so that the arrays stay in registers.
 
-override ROWS: u32 = 1u; // 1 or 4
-override TEAMS: u32 = 4u; // of 32 threads
-override AHEAD: u32 = 4u; // 1, 2 or 4 units are loaded before any is used
+override DEPTH: u32;
+override ROWS: u32; // at most 4
+override OUTPUTS: u32; // of a team; at most 4
+override TEAMS: u32;
+override UNITS: u32 = DEPTH / 8u;
 
-struct Loaded { a: vec4u, b: vec4u, c: vec4u, d: vec4u }
+// Units of a row that a thread loads before it uses any.
+const AHEAD = 4u;
+// One more than the lanes, which spreads the final sums over the memory banks.
+const STRIDE = LANES + 1u;
 
-var<workgroup> lane_sums: array<vec4f, ROWS * TEAMS * LANES>;
+var<workgroup> lane_sums: array<f32, TEAMS * ROWS * OUTPUTS * STRIDE>;
 
-fn load(starts: vec4u, unit: u32) -> Loaded {
-    return Loaded(weights[starts.x + unit], weights[starts.y + unit], weights[starts.z + unit], weights[starts.w + unit]);
-}
-
-fn add(sums: mat4x4f, job: Job, loaded: Loaded, unit: u32) -> mat4x4f {
-    let w = quad(bf16_unit(loaded.a), bf16_unit(loaded.b), bf16_unit(loaded.c), bf16_unit(loaded.d));
-    var next = sums;
-    next[0] = chain_unit(sums[0], w, x_unit(job, 0u, unit));
-    if ROWS == 4u {
-        next[1] = chain_unit(sums[1], w, x_unit(job, 1u, unit));
-        next[2] = chain_unit(sums[2], w, x_unit(job, 2u, unit));
-        next[3] = chain_unit(sums[3], w, x_unit(job, 3u, unit));
-    }
-    return next;
-}
+fn exists(unit: u32) -> bool { return UNITS % (AHEAD * LANES) == 0u || unit < UNITS; }
 
 @compute @workgroup_size(TEAMS * LANES)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let job = jobs[p.first_job + group.x];
-    let units = p.depth / 8u;
-    let first_output = group.y * TEAMS * 4u;
-    let starts = job.weights + four_outputs(first_output + thread / LANES * 4u, 1u) * units;
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let job = job_of(group);
+    let first_team = output_group(group, groups) * TEAMS;
+    let team = thread / LANES;
+    let lane = thread % LANES;
 
-    var sums = mat4x4f();
-    var unit = thread % LANES;
-    if AHEAD == 4u {
-        for (; unit + 3u * LANES < units; unit += 4u * LANES) {
-            let a = load(starts, unit);
-            let b = load(starts, unit + LANES);
-            let c = load(starts, unit + 2u * LANES);
-            let d = load(starts, unit + 3u * LANES);
-            sums = add(add(sums, job, a, unit), job, b, unit + LANES);
-            sums = add(add(sums, job, c, unit + 2u * LANES), job, d, unit + 3u * LANES);
+    var sums: array<f32, 16>; // [row, output]
+    for (var step = 0u; step < ceil_div(UNITS, AHEAD * LANES); step++) {
+        let first_unit = step * AHEAD * LANES + lane;
+        var loaded: array<vec4u, 16>; // [unit, output]
+        for (var i = 0u; i < AHEAD; i++) {
+            for (var output = 0u; output < OUTPUTS; output++) {
+                let start = job.weights + min((first_team + team) * OUTPUTS + output, p.outputs - 1u) * UNITS;
+                if exists(first_unit + i * LANES) { loaded[i * OUTPUTS + output] = weights[start + first_unit + i * LANES]; }
+            }
+        }
+        for (var i = 0u; i < AHEAD; i++) {
+            if exists(first_unit + i * LANES) {
+                for (var row = 0u; row < ROWS; row++) {
+                    let x = x_unit(job, row, first_unit + i * LANES);
+                    for (var output = 0u; output < OUTPUTS; output++) {
+                        let sum = row * OUTPUTS + output;
+                        sums[sum] = chain_one(sums[sum], bf16_unit(loaded[i * OUTPUTS + output]), x);
+                    }
+                }
+            }
         }
     }
-    if AHEAD == 2u {
-        for (; unit + LANES < units; unit += 2u * LANES) {
-            let a = load(starts, unit);
-            let b = load(starts, unit + LANES);
-            sums = add(add(sums, job, a, unit), job, b, unit + LANES);
-        }
-    }
-    for (; unit < units; unit += LANES) { sums = add(sums, job, load(starts, unit), unit); }
 
-    lane_sums[thread] = sums[0];
-    if ROWS == 4u {
-        lane_sums[thread + TEAMS * LANES] = sums[1];
-        lane_sums[thread + 2u * TEAMS * LANES] = sums[2];
-        lane_sums[thread + 3u * TEAMS * LANES] = sums[3];
-    }
+    for (var sum = 0u; sum < ROWS * OUTPUTS; sum++) { lane_sums[(team * ROWS * OUTPUTS + sum) * STRIDE + lane] = sums[sum]; }
     workgroupBarrier();
-    if thread < ROWS * TEAMS * 4u {
+    if thread < TEAMS * ROWS * OUTPUTS {
         var total = 0.0;
-        for (var lane = 0u; lane < LANES; lane++) { total += lane_sums[thread / 4u * LANES + lane][thread % 4u]; }
-        store(job, thread / (TEAMS * 4u), first_output + thread % (TEAMS * 4u), total);
+        for (var i = 0u; i < LANES; i++) { total += lane_sums[thread * STRIDE + i]; }
+        store(job, thread / OUTPUTS % ROWS, (first_team + thread / (ROWS * OUTPUTS)) * OUTPUTS + thread % OUTPUTS, total);
     }
 }

@@ -15,10 +15,11 @@ fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
 }
 
 @compute @workgroup_size(256)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let job = jobs[p.first_job + group.x];
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let job = job_of(group);
+    let first_output = output_group(group, groups) * TILE;
     let units = p.depth / 8u;
-    let output = min(group.y * TILE + thread / 2u, p.outputs - 1u);
+    let output = min(first_output + thread / 2u, p.outputs - 1u);
 
     var total = Sums();
     var loaded = load(job, thread, output, 0u);
@@ -32,5 +33,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         total = add_scaled(total, sums, vec4(1.0), vec4(1.0));
     }
-    store_sums(job, thread, group.y * TILE, total);
+    store_sums(job, thread, first_output, total);
 }

@@ -3,7 +3,7 @@
 
 const MOST_BLOCKS = 127u;
 
-struct Params { blocks: View, running: View, scorer: View, y: View, rows: u32, width: u32, count: u32, epsilon: f32 }
+struct Params { blocks: View, running: View, scorer: View, y: View, rows: u32, count: u32, epsilon: f32 }
 
 var<immediate> p: Params;
 @group(0) @binding(0) var<storage, read> blocks: array<vec4f>; // [rows, count * width]
@@ -13,9 +13,10 @@ var<immediate> p: Params;
 
 var<workgroup> scores: array<f32, MOST_BLOCKS + 1u>;
 
-fn candidate(row: u32, index: u32, i: u32) -> vec4f {
-    if index == p.count { return running[at(p.running, row, i) / 4u]; }
-    return blocks[at(p.blocks, row, index * p.width + i) / 4u];
+fn candidate(row: u32, index: u32, column: u32) -> vec4f {
+    let i = min(column, WIDTH - 4u);
+    let block = blocks[at(p.blocks, row, min(index, p.count - 1u) * WIDTH + i) / 4u];
+    return select(block, running[at(p.running, row, i) / 4u], index == p.count);
 }
 
 @compute @workgroup_size(THREADS)
@@ -25,17 +26,20 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     var highest = LOWEST;
     for (var index = 0u; index <= p.count; index++) {
         var sums = vec2(0.0);
-        for (var i = 4u * thread; i < p.width; i += 4u * THREADS) {
+        for (var round = 0u; round < ROUNDS; round++) {
+            let i = column_of(thread, round);
             let value = candidate(row, index, i);
-            sums += vec2(dot(value, value), dot(value, scorer[at(p.scorer, 0u, i) / 4u] * scorer[at(p.scorer, 1u, i) / 4u]));
+            let weight = scorer[at(p.scorer, 0u, min(i, WIDTH - 4u)) / 4u] * scorer[at(p.scorer, 1u, min(i, WIDTH - 4u)) / 4u];
+            sums += select(vec2(0.0), vec2(dot(value, value), dot(value, weight)), is_inside(i));
         }
         sums = group_sums(thread, sums);
-        let score = sums.y * inverseSqrt(sums.x / f32(p.width) + p.epsilon);
+        let score = sums.y * inverseSqrt(sums.x / f32(WIDTH) + p.epsilon);
         highest = max(highest, score);
         if thread == 0u { scores[index] = score; }
     }
     workgroupBarrier();
-    for (var i = 4u * thread; i < p.width; i += 4u * THREADS) {
+    for (var round = 0u; round < ROUNDS; round++) {
+        let i = column_of(thread, round);
         var mixed = vec4(0.0);
         var total = 0.0;
         for (var index = 0u; index <= p.count; index++) {
@@ -43,6 +47,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
             mixed += weight * candidate(row, index, i);
             total += weight;
         }
-        y[at(p.y, row, i) / 4u] = mixed / total;
+        if is_inside(i) { y[at(p.y, row, i) / 4u] = mixed / total; }
     }
 }

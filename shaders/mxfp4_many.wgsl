@@ -10,17 +10,24 @@ fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
     return loaded;
 }
 
+// For four of a thread's outputs.
+fn block_scales(job: Job, first: u32, block: u32) -> vec4f {
+    let i = min(first + vec4(0u, 16u, 32u, 48u), vec4(p.outputs - 1u)) * (p.depth / 32u) + block;
+    return vec4(block_scale(job, i.x), block_scale(job, i.y), block_scale(job, i.z), block_scale(job, i.w));
+}
+
 @compute @workgroup_size(256)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let job = jobs[p.first_job + group.x];
-    let output = min(group.y * TILE + thread / 2u, p.outputs - 1u);
-    let first_owned = group.y * TILE + corner(thread).x;
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let job = job_of(group);
+    let first_output = output_group(group, groups) * TILE;
+    let output = min(first_output + thread / 2u, p.outputs - 1u);
+    let first_owned = first_output + corner(thread).x;
 
     var total = Sums();
     var loaded = load(job, thread, output, 0u);
     for (var block = 0u; block < p.depth / 32u; block++) {
-        let left = block_scales(job, four_outputs(first_owned, 16u), block);
-        let right = block_scales(job, four_outputs(first_owned + 64u, 16u), block);
+        let left = block_scales(job, first_owned, block);
+        let right = block_scales(job, first_owned + 64u, block);
         var sums = Sums();
         for (var unit = 4u * block; unit < 4u * block + 4u; unit += 2u) {
             stage(thread, Share(mxfp4_unit(loaded.w), loaded.x));
@@ -29,5 +36,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         total = add_scaled(total, sums, left, right);
     }
-    store_sums(job, thread, group.y * TILE, total);
+    store_sums(job, thread, first_output, total);
 }

@@ -1,55 +1,44 @@
 // y = x W^T for MXFP4 weights and jobs of one row. Decoding is the limit, so a thread keeps one block of x in
-// registers and goes down that column of blocks, loading nothing but weights.
+// registers and goes down that column of blocks, loading nothing but weights. A team is one thread for each block.
 
-override COLUMNS: u32 = 112u; // blocks of a row that are taken at once
-override TEAMS: u32 = 2u; // of COLUMNS threads
-override QUADS: u32 = 4u; // groups of four outputs for each team
-override OUTPUTS: u32 = TEAMS * QUADS * 4u;
-
-struct Loaded { a: vec4u, b: vec4u, c: vec4u, d: vec4u, scales: vec4f }
-
+override BLOCKS: u32;
+override TEAMS: u32;
 // An odd stride spreads the final sums over the memory banks.
-var<workgroup> block_sums: array<vec4f, TEAMS * QUADS * (COLUMNS | 1u)>;
+override STRIDE: u32 = BLOCKS | 1u;
 
-fn load(job: Job, first_output: u32, block: u32) -> Loaded {
-    let outputs = four_outputs(first_output, 1u);
-    let i = job.weights + outputs * (p.depth / 32u) + block;
-    return Loaded(weights[i.x], weights[i.y], weights[i.z], weights[i.w], block_scales(job, outputs, block));
-}
+// The outputs of a team, and how many of them are loaded before any is used.
+const OUTPUTS = 16u;
+const AHEAD = 4u;
 
-fn add(sums: vec4f, a: u32, b: u32, c: u32, d: u32, x: Unit) -> vec4f {
-    return chain_unit(sums, quad(mxfp4_unit(a), mxfp4_unit(b), mxfp4_unit(c), mxfp4_unit(d)), x);
-}
+var<workgroup> block_sums: array<f32, TEAMS * OUTPUTS * STRIDE>;
 
-@compute @workgroup_size(TEAMS * COLUMNS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let job = jobs[p.first_job + group.x];
-    let blocks = p.depth / 32u;
-    let first_output = group.y * OUTPUTS;
-    let column = thread % COLUMNS;
+@compute @workgroup_size(TEAMS * BLOCKS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let job = job_of(group);
+    let first_output = output_group(group, groups) * TEAMS * OUTPUTS;
+    let block = thread % BLOCKS;
 
-    var total = 0.0;
-    for (var first_block = 0u; first_block < blocks; first_block += COLUMNS) {
-        let block = min(first_block + column, blocks - 1u);
-        let x0 = x_unit(job, 0u, 4u * block);
-        let x1 = x_unit(job, 0u, 4u * block + 1u);
-        let x2 = x_unit(job, 0u, 4u * block + 2u);
-        let x3 = x_unit(job, 0u, 4u * block + 3u);
-        for (var i = 0u; i < QUADS; i++) {
-            let index = i * TEAMS + thread / COLUMNS;
-            let w = load(job, first_output + 4u * index, block);
-            var sums = add(vec4(0.0), w.a.x, w.b.x, w.c.x, w.d.x, x0);
-            sums = add(sums, w.a.y, w.b.y, w.c.y, w.d.y, x1);
-            sums = add(sums, w.a.z, w.b.z, w.c.z, w.d.z, x2);
-            sums = add(sums, w.a.w, w.b.w, w.c.w, w.d.w, x3);
-            block_sums[index * (COLUMNS | 1u) + column] = sums * w.scales;
+    var units: array<Unit, 4>;
+    for (var i = 0u; i < 4u; i++) { units[i] = x_unit(job, 0u, 4u * block + i); }
+    for (var step = 0u; step < OUTPUTS / AHEAD; step++) {
+        let output = thread / BLOCKS * OUTPUTS + step * AHEAD;
+        var codes: array<vec4u, AHEAD>;
+        var scales: array<f32, AHEAD>;
+        for (var i = 0u; i < AHEAD; i++) {
+            let index = min(first_output + output + i, p.outputs - 1u) * BLOCKS + block;
+            codes[i] = weights[job.weights + index];
+            scales[i] = block_scale(job, index);
         }
-        workgroupBarrier();
-        if thread < OUTPUTS {
-            let start = thread / 4u * (COLUMNS | 1u);
-            for (var i = 0u; i < min(COLUMNS, blocks - first_block); i++) { total += block_sums[start + i][thread % 4u]; }
+        for (var i = 0u; i < AHEAD; i++) {
+            var sum = 0.0;
+            for (var j = 0u; j < 4u; j++) { sum = chain_one(sum, mxfp4_unit(codes[i][j]), units[j]); }
+            block_sums[(output + i) * STRIDE + block] = sum * scales[i];
         }
-        workgroupBarrier();
     }
-    if thread < OUTPUTS { store(job, 0u, first_output + thread, total); }
+    workgroupBarrier();
+    for (var output = thread; output < TEAMS * OUTPUTS; output += TEAMS * BLOCKS) {
+        var total = 0.0;
+        for (var i = 0u; i < BLOCKS; i++) { total += block_sums[output * STRIDE + i]; }
+        store(job, 0u, first_output + output, total);
+    }
 }

@@ -75,7 +75,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var k = 0u; k < p.depth; k += 16u) {
         stage(thread, share);
         share = load(job, thread, output, k + 16u);
-        sums = add_staged(sums, thread);
+        // In decoding, most threads have no row and only help to load.
+        if job.first_row + corner(thread).y < p.rows { sums = add_staged(sums, thread); }
     }
     store_sums(job, thread, group.y * TILE, sums);
 }

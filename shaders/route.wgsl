@@ -1,16 +1,16 @@
 // Chooses each row's experts: the highest of sigmoid(logit) + bias, the lower id on a tie. A row of y is their ids,
 // rising, then their weights: the unbiased scores, scaled to add up to `scale`. A workgroup takes a row.
 
-const MOST_EXPERTS = 2048u;
+override EXPERTS: u32;
 
-struct Params { logits: View, bias: View, y: View, rows: u32, experts: u32, count: u32, scale: f32 }
+struct Params { logits: View, bias: View, y: View, rows: u32, count: u32, scale: f32 }
 
 var<immediate> p: Params;
 @group(0) @binding(0) var<storage, read> logits: array<f32>;
 @group(0) @binding(1) var<storage, read> bias: array<f32>;
 @group(0) @binding(2) var<storage, read_write> y: array<f32>;
 
-var<workgroup> biased: array<f32, MOST_EXPERTS>;
+var<workgroup> biased: array<f32, EXPERTS>;
 var<workgroup> best: array<u32, THREADS>; // by rank
 
 fn score(row: u32, expert: u32) -> f32 { return sigmoid(logits[at(p.logits, row, expert)]); }
@@ -20,17 +20,22 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let row = unfold(group, groups);
     if row >= p.rows { return; }
     best[thread] = 0u;
-    for (var expert = thread; expert < p.experts; expert += THREADS) {
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         biased[expert] = score(row, expert) + bias[at(p.bias, 0u, expert)];
     }
     workgroupBarrier();
-    for (var expert = thread; expert < p.experts; expert += THREADS) {
-        let own = biased[expert];
-        var rank = 0u;
-        for (var other = 0u; other < p.experts; other++) {
-            rank += u32((biased[other] > own) | ((biased[other] == own) & (other < expert)));
+    // An expert's rank is how many others beat it. A thread counts for four at once.
+    for (var first = 4u * thread; first < EXPERTS; first += 4u * THREADS) {
+        let ids = min(first + vec4(0u, 1u, 2u, 3u), vec4(EXPERTS - 1u));
+        let own = vec4(biased[ids.x], biased[ids.y], biased[ids.z], biased[ids.w]);
+        var ranks = vec4(0u);
+        for (var other = 0u; other < EXPERTS; other++) {
+            let rival = vec4(biased[other]);
+            ranks += vec4u(select(rival > own, rival >= own, vec4(other) < ids));
         }
-        if rank < p.count { best[rank] = expert; }
+        for (var i = 0u; i < 4u; i++) {
+            if ranks[i] < p.count { best[ranks[i]] = ids[i]; }
+        }
     }
     workgroupBarrier();
 

@@ -9,7 +9,7 @@ pub fn skip<T>(reason: &str) -> Option<T> {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     assert!(std::env::var_os("MOONWELL_NO_SKIP").is_none(), "{test} may not be skipped: {reason}");
     // Not `eprintln!`, which the harness hides when a test passes.
-    writeln!(std::io::stderr(), "SKIPPED {test}: {reason}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
     None
 }
 

@@ -52,7 +52,7 @@ impl SweepProgress {
         let bar = self.bar.get_or_insert_with(|| {
             if is_mid_line {
                 // Down and up first, so that any scrolling happens before the cursor's place is saved.
-                let _ = Term::stderr().write_str("\x1bD\x1bM\x1b7\r\n");
+                let _ = Term::stderr().write_str("\x0b\x1bM\x1b7\r\n");
             }
             self.is_below_text = is_mid_line;
             // One line that never wraps, or the saved place would scroll away.

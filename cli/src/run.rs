@@ -138,6 +138,7 @@ impl Run {
                 "decode_seconds": stats.decode.as_secs_f64(),
                 "sweeps": stats.sweeps,
                 "bytes_read": setup.bytes_read + stats.bytes_read,
+                "peak_memory": peak_memory(),
             });
             crate::print(serde_json::to_string(&outcome)?)?;
         }
@@ -221,6 +222,13 @@ async fn follow(
             }
         }
     }
+}
+
+/// The most resident memory that the process has had, in bytes. Only Linux says.
+fn peak_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
+    Some(kibibytes * 1024)
 }
 
 fn report(finish: Finish, stats: &Stats, context: usize) {

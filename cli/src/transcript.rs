@@ -15,7 +15,8 @@ pub struct Transcript {
 /// The model's text must not be able to command the terminal.
 fn defuse(text: &str, is_terminal: bool) -> String {
     let is_safe = |c: char| !is_terminal || !c.is_control() || c == '\n' || c == '\t';
-    text.chars().map(|c| if is_safe(c) { c } else { char::REPLACEMENT_CHARACTER }).collect()
+    let text = if is_terminal { &text.replace('\r', "") } else { text };
+    text.chars().map(|c| if is_safe(c) { c } else { '?' }).collect()
 }
 
 impl Transcript {

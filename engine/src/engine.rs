@@ -72,7 +72,9 @@ impl Engine {
         }
         let (generation, reply) = Generation::new(request);
         // If the thread has died, the reply says so.
-        let _ = self.queue.as_ref().map(|queue| queue.send(generation));
+        if let Some(queue) = &self.queue {
+            let _ = queue.send(generation);
+        }
         Ok(reply)
     }
 }
@@ -150,6 +152,7 @@ fn summary(model: &Model, device: &str, plan: &Plan) -> String {
         Some(format!("room for {} of {experts} experts", plan.experts_on_device + plan.experts_on_host)),
         Some(format!("context {}", plan.context)),
         model.source.method(),
+        (plan.spine_slots == 1).then(|| "no reading ahead".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

@@ -24,18 +24,14 @@ fn mxfp4_unit(codes: u32) -> Unit {
     if !F16_SUBNORMALS {
         return Unit(e2m1_plain(vec4(codes) >> vec4(0u, 4u, 8u, 12u)), e2m1_plain(vec4(codes) >> vec4(16u, 20u, 24u, 28u)));
     }
-    let even = ((codes << 1u) & 0x0e0e0e0eu) | ((codes << 4u) & 0x80808080u);
-    let odd = ((codes >> 3u) & 0x0e0e0e0eu) | (codes & 0x80808080u);
-    let a = unpack2x16float((even << 8u) & 0xff00ff00u);
-    let b = unpack2x16float((odd << 8u) & 0xff00ff00u);
-    let c = unpack2x16float(even & 0xff00ff00u);
-    let d = unpack2x16float(odd & 0xff00ff00u);
+    // Each byte gets a code's sign in bit 7 and the rest in bits 1 to 3. The last masks remove what lies between.
+    let even = ((codes << 4u) & 0x80808080u) | ((codes << 1u) & 0x7f7f7f7fu);
+    let odd = (codes & 0x80808080u) | ((codes >> 3u) & 0x7f7f7f7fu);
+    let a = unpack2x16float((even << 8u) & 0x8e008e00u);
+    let b = unpack2x16float((odd << 8u) & 0x8e008e00u);
+    let c = unpack2x16float(even & 0x8e008e00u);
+    let d = unpack2x16float(odd & 0x8e008e00u);
     return Unit(vec4(a.x, b.x, c.x, d.x), vec4(a.y, b.y, c.y, d.y));
-}
-
-// The scale that is byte `index` of `word`'s buffer, times the 2^14 that `mxfp4_unit` left out.
-fn mxfp4_scale(word: u32, index: u32) -> f32 {
-    return bitcast<f32>(min(((word >> (index % 4u * 8u)) & 255u) + 14u, 254u) << 23u);
 }
 
 // Four sums go on by four columns: `w[k]` holds column k of four weight rows.
@@ -48,11 +44,8 @@ fn chain_rows(sums: mat4x4f, w: mat4x4f, x: mat4x4f) -> mat4x4f {
     return mat4x4f(chain(sums[0], w, x[0]), chain(sums[1], w, x[1]), chain(sums[2], w, x[2]), chain(sums[3], w, x[3]));
 }
 
-// One unit of each of four weight rows, arranged for `chain`.
-struct Quad { low: mat4x4f, high: mat4x4f }
-
-fn quad(a: Unit, b: Unit, c: Unit, d: Unit) -> Quad {
-    return Quad(transpose(mat4x4f(a[0], b[0], c[0], d[0])), transpose(mat4x4f(a[1], b[1], c[1], d[1])));
+// One sum goes on by a unit.
+fn chain_one(sum: f32, w: Unit, x: Unit) -> f32 {
+    let half = fma(w[0].w, x[0].w, fma(w[0].z, x[0].z, fma(w[0].y, x[0].y, fma(w[0].x, x[0].x, sum))));
+    return fma(w[1].w, x[1].w, fma(w[1].z, x[1].z, fma(w[1].y, x[1].y, fma(w[1].x, x[1].x, half))));
 }
-
-fn chain_unit(sums: vec4f, w: Quad, x: Unit) -> vec4f { return chain(chain(sums, w.low, x[0]), w.high, x[1]); }

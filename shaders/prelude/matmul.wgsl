@@ -1,4 +1,4 @@
-// What the kernels for y = x W^T share. W is [outputs, depth], and a dispatch is (jobs, groups of outputs).
+// What the kernels for y = x W^T share. W is [outputs, depth], and a dispatch is jobs by groups of outputs.
 //
 // The order of each sum:
 //   BF16   unit u belongs to lane u % 32. A lane is one chain from 0, and the lanes are added in order.
@@ -6,7 +6,9 @@
 
 const LANES = 32u;
 
-struct Params { x: View, y: View, outputs: u32, depth: u32, first_job: u32 }
+const NO_TABLE = 0xffffffffu;
+
+struct Params { only_job: Job, x: View, y: View, outputs: u32, depth: u32, first_job: u32 }
 
 // `rows` rows of x meet the matrix at `weights`, counted in 16 bytes.
 struct Job { weights: u32, x_row: u32, y_row: u32, rows: u32 }
@@ -18,25 +20,25 @@ var<immediate> p: Params;
 @group(0) @binding(3) var<storage, read> jobs: array<Job>;
 @group(0) @binding(4) var<storage, read_write> y: array<f32>;
 
+fn job_of(group: vec3u) -> Job {
+    if p.first_job == NO_TABLE { return p.only_job; }
+    return jobs[p.first_job + group.x];
+}
+
+fn output_group(group: vec3u, groups: vec3u) -> u32 { return unfold(group.yzx, groups.yzx); }
+
 // Rows and outputs past the end repeat the last one, and are not stored.
 fn x_unit(job: Job, row: u32, unit: u32) -> Unit {
     let i = at(p.x, job.x_row + min(row, job.rows - 1u), 0u) / 4u + 2u * unit;
     return Unit(x[i], x[i + 1u]);
 }
 
-fn four_outputs(first: u32, step: u32) -> vec4u { return min(first + step * vec4(0u, 1u, 2u, 3u), vec4(p.outputs - 1u)); }
-
 fn store(job: Job, row: u32, output: u32, value: f32) {
     if row < job.rows && output < p.outputs { y[at(p.y, job.y_row + row, output)] = value; }
 }
 
-// The scales of one block of four rows. A matrix's scales follow its codes.
-fn block_scales(job: Job, outputs: vec4u, block: u32) -> vec4f {
-    let blocks = p.depth / 32u;
-    let i = outputs * blocks + block;
-    let word = (job.weights + p.outputs * blocks) * 4u + i / 4u;
-    return vec4(
-        mxfp4_scale(weight_words[word.x], i.x), mxfp4_scale(weight_words[word.y], i.y),
-        mxfp4_scale(weight_words[word.z], i.z), mxfp4_scale(weight_words[word.w], i.w),
-    );
+// The scale of a matrix's `index`th block, times the 2^14 that `mxfp4_unit` leaves out. The scales follow the codes.
+fn block_scale(job: Job, index: u32) -> f32 {
+    let word = weight_words[(job.weights + p.outputs * (p.depth / 32u)) * 4u + index / 4u];
+    return bitcast<f32>(min(((word >> (index % 4u * 8u)) & 255u) + 14u, 254u) << 23u);
 }

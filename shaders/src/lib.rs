@@ -31,10 +31,10 @@ shaders! {
     MXFP4_ONE = "mxfp4_one" + "chain" + "matmul";
     MXFP4_MANY = "mxfp4_many" + "chain" + "matmul" + "tile";
     PRODUCT = "product" + "chain" + "tile";
-    NORM = "norm" + "reduce";
+    NORM = "norm" + "reduce" + "row";
     PAIRWISE = "pairwise";
     GATHER = "gather";
-    MIX_RESIDUALS = "mix_residuals" + "reduce";
+    MIX_RESIDUALS = "mix_residuals" + "reduce" + "row";
     CONVOLVE = "convolve";
     DELTA_RULE = "delta_rule";
     SOFTMAX_PAGE = "softmax_page" + "reduce";
@@ -64,7 +64,7 @@ mod tests {
             if module.types[constant.ty].inner == naga::TypeInner::Scalar(naga::Scalar::BOOL) {
                 constants.insert(name, f64::from(switches));
             } else if constant.init.is_none() {
-                constants.insert(name, 128.0);
+                constants.insert(name, 4.0);
             }
         }
         let (module, info) = process_overrides(&module, &info, None, &constants).unwrap();

@@ -24,6 +24,7 @@ use crate::error::Result;
 /// Every width that a dot product runs over is a multiple of this.
 pub const WIDTH_MULTIPLE: usize = 8;
 pub const LARGEST_HEAD_DIM: usize = 256;
+pub const WIDEST_EXPERT: usize = 8192;
 pub const MOST_EXPERTS: usize = 2048;
 pub const MOST_CHOSEN_EXPERTS: usize = 256;
 pub const MOST_RESIDUAL_BLOCKS: usize = 127;
@@ -51,6 +52,9 @@ pub enum Memory {
 /// Blocks any thread until the work recorded before it was made has finished.
 pub type Fence = Option<Arc<dyn Fn() + Send + Sync>>;
 
+/// Waits for rows to come back. Any failure of the device shows here.
+pub type Pending = Box<dyn FnOnce() -> Result<Vec<f32>>>;
+
 /// Operations take effect in the order of the calls, but may be only recorded until [`read`](Self::read).
 ///
 /// An output never shares a buffer with an input. A row's result has the same bits whichever rows come with it.
@@ -64,8 +68,12 @@ pub trait Backend {
 
     fn upload(&self, values: &[f32], width: usize) -> Rows;
 
-    /// Waits for all recorded work. Any failure of the device shows here.
-    fn read(&self, rows: &Rows) -> Result<Vec<f32>>;
+    /// Starts all recorded work. More can be recorded before the result is waited for.
+    fn read_later(&self, rows: &Rows) -> Pending;
+
+    fn read(&self, rows: &Rows) -> Result<Vec<f32>> {
+        self.read_later(rows)()
+    }
 
     /// Allows this many bytes of dropped rows to be kept for reuse.
     fn keep_spare(&self, _bytes: usize) {}

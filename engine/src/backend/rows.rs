@@ -14,7 +14,10 @@ pub struct Rows {
 
 impl Rows {
     pub(super) fn new(buffer: impl Any, count: usize, width: usize) -> Self {
-        Self { buffer: Rc::new(buffer), count, width, offset: 0, stride: width }
+        let buffer: Rc<dyn Any> = Rc::new(buffer);
+        #[cfg(test)]
+        super::tests::note_allocation(&buffer, 4 * count * width);
+        Self { buffer, count, width, offset: 0, stride: width }
     }
 
     pub(super) fn buffer<T: Any>(&self) -> &T {

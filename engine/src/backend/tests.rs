@@ -1,3 +1,7 @@
+use std::any::Any;
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
 use base64::Engine as _;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -7,6 +11,27 @@ use super::gpu::Gpu;
 use super::synthetic::{Synthetic, place};
 use super::*;
 use crate::support::{self, skip};
+
+/// The rows that are alive, with their bytes, and the most bytes that have been.
+type Census = (Vec<(Weak<dyn Any>, usize)>, usize);
+
+thread_local!(static CENSUS: RefCell<Option<Census>> = const { RefCell::new(None) });
+
+pub fn note_allocation(buffer: &Rc<dyn Any>, bytes: usize) {
+    CENSUS.with_borrow_mut(|census| {
+        let Some((live, peak)) = census else { return };
+        live.retain(|(buffer, _)| buffer.strong_count() > 0);
+        live.push((Rc::downgrade(buffer), bytes));
+        *peak = live.iter().map(|(_, bytes)| bytes).sum::<usize>().max(*peak);
+    });
+}
+
+/// The most bytes of rows that `work` has alive at once.
+pub fn peak_of_rows(work: impl FnOnce()) -> usize {
+    CENSUS.set(Some(Census::default()));
+    work();
+    CENSUS.take().unwrap().1
+}
 
 pub fn gpu() -> Option<Gpu> {
     Gpu::find(true).unwrap().or_else(|| skip("there is no GPU, and no software Vulkan"))

@@ -138,8 +138,8 @@ impl Config {
             ("qk_rope_head_dim", self.qk_rope_head_dim, width, any),
             ("v_head_dim", self.v_head_dim, width, any),
             ("intermediate_size", self.intermediate_size, width, any),
-            ("moe_intermediate_size", self.moe_intermediate_size, expert_width, any),
-            ("the experts' hidden size", self.expert_width(), expert_width, any),
+            ("moe_intermediate_size", self.moe_intermediate_size, expert_width, backend::WIDEST_EXPERT),
+            ("the experts' hidden size", self.expert_width(), expert_width, backend::WIDEST_EXPERT),
             ("num_experts", self.num_experts, 1, backend::MOST_EXPERTS),
             (
                 "num_experts_per_token",

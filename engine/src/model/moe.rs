@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::mlp::Mlp;
 use super::{Pass, Routes};
-use crate::backend::{Backend, Job, Pairwise, Rows, Slab};
+use crate::backend::{Backend, Job, Memory, Pairwise, Pending, Rows, Slab};
 use crate::checkpoint::Config;
 use crate::error::Result;
 use crate::weights::{Batch, ExpertSet, Loader, Matrix, Vector};
@@ -30,15 +30,17 @@ impl Moe {
     pub fn load(mut from: Loader) -> Result<Self> {
         let config = from.config;
         let (hidden, count) = (config.hidden_size, config.num_experts);
+        let (router, width) = (from.matrix("gate", count, hidden)?, config.routed_expert_hidden_size);
+        let down = width.map(|width| from.matrix("routed_expert_down_proj", width, hidden)).transpose()?;
         Ok(Self {
-            router: from.matrix("gate", count, hidden)?,
+            router,
             router_bias: from.vector(&["gate.e_score_correction_bias"], &[&[count]], count)?,
             shared: Mlp::load(from.under("shared_experts"), config.moe_intermediate_size * config.num_shared_experts)?,
-            latent: match config.routed_expert_hidden_size {
-                Some(width) => Some(Latent {
-                    down: from.matrix("routed_expert_down_proj", width, hidden)?,
-                    norm: from.norm("routed_expert_norm", width)?,
-                    up: from.matrix("routed_expert_up_proj", hidden, width)?,
+            latent: match down {
+                Some(down) => Some(Latent {
+                    down,
+                    norm: from.norm("routed_expert_norm", down.outputs)?,
+                    up: from.matrix("routed_expert_up_proj", hidden, down.outputs)?,
                 }),
                 None => None,
             },
@@ -47,16 +49,15 @@ impl Moe {
     }
 
     pub fn forward(&self, pass: &mut Pass, x: &Rows) -> Result<(Rows, Routes)> {
-        let routes = self.route(pass, x)?;
+        let table = self.route(pass, x)?;
+        // What needs no routes fills a wait: on a GPU, for the routes to come back, and anywhere, for the experts.
+        let early = (pass.backend.info().memory != Memory::Host).then(|| self.unrouted(pass, x)).transpose()?;
+        let routes = Routes::parse(&table()?, pass.config.num_experts_per_token, pass.config.num_experts)?;
         let seating = routes.seat(pass.config.num_experts);
         let wanted = seating.by_expert.iter().enumerate().filter(|(_, seats)| !seats.is_empty());
         let wanted: Vec<_> = wanted.map(|(expert, seats)| (expert, seats.len() as f32 / x.count as f32)).collect();
-        let delivery = pass.weights.experts.request(self.experts, &wanted); // reads start now
-        let shared = self.shared.forward(pass, x)?; // and overlap with this
-        let source = match &self.latent {
-            Some(latent) => pass.linear(x, latent.down)?,
-            None => x.clone(),
-        };
+        let delivery = pass.weights.experts.request(self.experts, &wanted);
+        let (shared, source) = early.map_or_else(|| self.unrouted(pass, x), Ok)?;
         pass.lap("router, shared experts")?;
 
         let (backend, config) = (&*pass.backend, &pass.config);
@@ -84,12 +85,17 @@ impl Moe {
         Ok((y, routes))
     }
 
-    fn route(&self, pass: &mut Pass, x: &Rows) -> Result<Routes> {
+    fn route(&self, pass: &mut Pass, x: &Rows) -> Result<Pending> {
         let logits = pass.linear(x, self.router)?;
-        let (chosen, scale) = (pass.config.num_experts_per_token, pass.config.routed_scaling_factor);
-        let table = pass.backend.rows(x.count, 2 * chosen);
-        pass.backend.route(&logits, pass.vector(self.router_bias), scale, &table);
-        Routes::parse(&pass.backend.read(&table)?, chosen, logits.width)
+        let table = pass.backend.rows(x.count, 2 * pass.config.num_experts_per_token);
+        pass.backend.route(&logits, pass.vector(self.router_bias), pass.config.routed_scaling_factor, &table);
+        Ok(pass.backend.read_later(&table))
+    }
+
+    /// The shared experts' output, and the routed experts' input.
+    fn unrouted(&self, pass: &mut Pass, x: &Rows) -> Result<(Rows, Rows)> {
+        let source = self.latent.as_ref().map_or(Ok(x.clone()), |latent| pass.linear(x, latent.down))?;
+        Ok((self.shared.forward(pass, x)?, source))
     }
 }
 

@@ -86,10 +86,12 @@ impl Sweep {
             }
             pass.lap("head")?;
         }
-        let outcomes = self.segments.into_iter().map(|Segment { mut sequence, tokens, logits: rows }| {
+        // From the back, so that a lone segment's logits are not copied.
+        let outcomes = self.segments.into_iter().rev().map(|Segment { mut sequence, tokens, logits: rows }| {
             sequence.len += tokens.len();
-            (sequence, logits.drain(..rows * network.head.outputs).collect())
+            let first = logits.len() - rows * network.head.outputs;
+            (sequence, if first == 0 { std::mem::take(&mut logits) } else { logits.split_off(first) })
         });
-        Ok(outcomes.collect())
+        Ok(outcomes.collect::<Vec<_>>().into_iter().rev().collect())
     }
 }

@@ -8,7 +8,7 @@ use moonwell_storage::{FileInfo, Folder, Source};
 
 use super::*;
 use crate::backend::synthetic::Synthetic;
-use crate::backend::tests::gpu;
+use crate::backend::tests::{gpu, peak_of_rows};
 use crate::backend::{Backend, Memory, Tier, cpu};
 use crate::random::noise;
 use crate::support::{self, Case, TOLERANCE};
@@ -289,6 +289,23 @@ fn a_failed_read_fails_its_sweep_and_spoils_nothing() {
             meddler.failing.store(0, Relaxed);
             assert!(alone(pass, &model, &tokens).unwrap() == expected);
         }
+    }
+}
+
+#[test]
+fn the_footprint_covers_what_a_sweep_allocates() {
+    for (preset, count) in [("k3-tiny", 1), ("k3-tiny", 900), ("linear-tiny", 40), ("linear-tiny", 900)] {
+        let (model, page) = (open(&support::fixture(preset)).0, 64);
+        let (pass, _) = &mut model.load(cpu(2), &Settings { page, ..Settings::default() }).unwrap();
+        let peak = peak_of_rows(|| {
+            let segments = vec![Segment { logits: 1, ..segment(Sequence::default(), &vec![7; count]) }];
+            let sweep = Sweep::start(pass, &model.network, segments).unwrap();
+            complete(pass, &model, sweep).unwrap();
+        });
+        let need = footprint(&model.config, page);
+        let planned =
+            need.sweep + need.sequence + count * (need.row + need.position) + count.min(need.chunk) * need.chunk_row;
+        assert!((planned / 2..=planned).contains(&peak), "{preset}, {count} rows: {peak} of {planned}");
     }
 }
 

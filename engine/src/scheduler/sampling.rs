@@ -2,19 +2,37 @@
 //! rows were batched, or on whether the token was guessed beforehand.
 
 use crate::backend::cpu::math::{exp, sum_of};
+use crate::backend::cpu::vectorized;
 use crate::random::{noise, uniform};
 use crate::request::Sampling;
 
 /// The token for a position, and its log-probability before temperature. The logits are finite.
 pub fn choose(logits: &[f32], sampling: &Sampling, position: usize) -> (u32, f32) {
-    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let (first, highest) = first_highest(logits);
     let token = match sampling.temperature {
-        0.0 => logits.iter().position(|&logit| logit == highest).unwrap_or(0),
+        0.0 => first,
         _ => draw(logits, highest, sampling, position),
     };
-    let partial_sums = logits.chunks(1024).map(|logits| sum_of(logits, logits, |logit, _| exp(logit - highest)));
-    let total: f64 = partial_sums.map(f64::from).sum();
+    let total_of = |logits| {
+        vectorized(
+            #[inline(always)]
+            || sum_of(logits, logits, |logit, _| exp(logit - highest)),
+        )
+    };
+    let total: f64 = logits.chunks(1024).map(total_of).map(f64::from).sum();
     (token as u32, (f64::from(logits[token] - highest) - total.ln()) as f32)
+}
+
+/// Looks closely only at the few stretches that hold a new record, which is several times faster.
+fn first_highest(logits: &[f32]) -> (usize, f32) {
+    let mut best = (0, logits[0]);
+    for (stretch, first) in logits.chunks(64).zip((0..).step_by(64)) {
+        if stretch.iter().fold(false, |any, &logit| any | (logit > best.1)) {
+            best =
+                (first..).zip(stretch).fold(best, |best, (id, &logit)| if logit > best.1 { (id, logit) } else { best });
+        }
+    }
+    best
 }
 
 fn draw(logits: &[f32], highest: f32, sampling: &Sampling, position: usize) -> usize {

@@ -43,8 +43,13 @@ struct OpenCall {
     name: String,
     members: Vec<String>,
     whole: Option<String>,
-    /// The key and type of the argument being read, or `None` for a `json` element, and its text so far.
-    value: Option<(Option<(String, String)>, Vec<u8>)>,
+    value: Option<OpenValue>,
+}
+
+struct OpenValue {
+    /// An argument's key and type. A `json` element has neither.
+    argument: Option<(String, String)>,
+    bytes: Vec<u8>,
 }
 
 pub struct ReplyParser {
@@ -78,7 +83,7 @@ impl ReplyParser {
         } else if let Some((_, text)) = &mut self.tag {
             text.extend(bytes);
         } else if let Some(call) = &mut self.call {
-            call.value.as_mut()?.1.extend(bytes);
+            call.value.as_mut()?.bytes.extend(bytes);
         } else {
             self.held.extend(bytes);
             let tail = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
@@ -127,11 +132,11 @@ impl ReplyParser {
 impl OpenCall {
     fn begin_value(&mut self, argument: Option<(String, String)>) {
         self.end_value();
-        self.value = Some((argument, Vec::new()));
+        self.value = Some(OpenValue { argument, bytes: Vec::new() });
     }
 
     fn end_value(&mut self) {
-        let Some((argument, bytes)) = self.value.take() else { return };
+        let Some(OpenValue { argument, bytes }) = self.value.take() else { return };
         let text = String::from_utf8_lossy(&bytes).into_owned();
         let Some((key, kind)) = argument else { return self.whole = Some(text) };
         let is_json = kind != "string" && serde_json::from_str::<IgnoredAny>(&text).is_ok();

@@ -45,14 +45,13 @@ impl Experts {
         let (bytes, count) = (catalog.expert_bytes, catalog.experts.len());
         // Dealt out as evenly as can be, the card's homes and the host's from opposite ends.
         let share = |total: usize, index: usize| total / count + usize::from(index < total % count);
-        let mut on_device = supply.areas(plan.experts_on_device, room_for(bytes), Tier::Device)?.into_iter();
-        let mut on_host = supply.areas(plan.experts_on_host, room_for(bytes), Tier::Host)?.into_iter();
         let layers = catalog.experts.iter().enumerate().map(|(index, experts)| {
-            let mut homes: Vec<_> = on_device.by_ref().take(share(plan.experts_on_device, index)).collect();
-            homes.extend(on_host.by_ref().take(share(plan.experts_on_host, count - 1 - index)));
-            Layer { cache: Cache::new(homes.len(), experts.len()), contents: vec![None; homes.len()], homes }
+            // Slabs of its own, because only experts that share a slab can share a dispatch.
+            let mut homes = supply.areas(share(plan.experts_on_device, index), room_for(bytes), Tier::Device)?;
+            homes.extend(supply.areas(share(plan.experts_on_host, count - 1 - index), room_for(bytes), Tier::Host)?);
+            Ok(Layer { cache: Cache::new(homes.len(), experts.len()), contents: vec![None; homes.len()], homes })
         });
-        let (layers, ring) = (layers.collect(), supply.ring(plan.expert_slots, bytes)?);
+        let (layers, ring) = (layers.collect::<Result<_>>()?, supply.ring(plan.expert_slots, bytes)?);
         Ok(Self { supply, catalog, ring, layers })
     }
 

@@ -58,9 +58,8 @@ pub struct Plan {
     pub tiles: Vec<SpineTile>,
     pub tile_bytes: usize,
     pub stage_bytes: usize,
+    /// With one slot, nothing is read ahead.
     pub spine_slots: usize,
-    /// The most reads of the spine to have under way, the one needed next included.
-    pub spine_window: usize,
     pub expert_slots: usize,
     pub experts_on_device: usize,
     pub experts_on_host: usize,
@@ -148,7 +147,6 @@ impl Plan {
             tile_bytes,
             stage_bytes,
             spine_slots,
-            spine_window: spine_slots,
             expert_slots,
             experts_on_device,
             experts_on_host,

@@ -47,7 +47,7 @@ impl Spine {
             }
         }
         let ring = supply.ring(plan.spine_slots, plan.tile_bytes)?;
-        let (is_home, window) = (vec![false; tiles.len()], plan.spine_window);
+        let (is_home, window) = (vec![false; tiles.len()], plan.spine_slots);
         Ok(Self { supply, tiles, homes, is_home, ring, window, arriving: VecDeque::new(), expected: 0, unread: 0 })
     }
 

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::{Zeroable, cast, cast_slice};
 use rayon::prelude::*;
@@ -118,31 +119,40 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
 
     /// Outputs past the end repeat the last one, and are not stored.
     #[inline(always)]
-    fn decoder(&self, output: usize, chunk: &Range<usize>) -> impl Fn(usize) -> S::Block {
-        self.matrix.decoder(self.simd, (self.outputs.start + output).min(self.outputs.end - 1), chunk.clone(), 4)
+    fn row_of(&self, output: usize) -> usize {
+        (self.outputs.start + output).min(self.outputs.end - 1)
     }
 
-    /// Memory is the limit: four rows of weights are read side by side, from end to end, and decoded in registers.
+    /// Memory is the limit: the panel's quarters are read side by side, as four long streams, and decoded in registers.
     fn few_rows(&self, x: &[S::Vector], sums: &mut [[f32; PANEL]]) {
-        let simd = self.simd;
+        let (simd, blocks, quarter) = (self.simd, self.blocks, self.outputs.len().div_ceil(4));
         let rows = cast_slice::<_, S::Block>(x).chunks(self.blocks);
         simd.enter(
             #[inline(always)]
             || {
-                for first in (0..self.outputs.len()).step_by(4) {
-                    for chunk in self.chunks() {
-                        let (a, b) = (self.decoder(first, &chunk), self.decoder(first + 1, &chunk));
-                        let (c, d) = (self.decoder(first + 2, &chunk), self.decoder(first + 3, &chunk));
-                        for (x, sums) in rows.clone().zip(&mut *sums) {
-                            let mut lanes = [S::Vector::zeroed(); 4];
-                            for (i, x) in x[chunk.clone()].iter().enumerate() {
-                                lanes[0] = chain(simd, lanes[0], &a(i), x);
-                                lanes[1] = chain(simd, lanes[1], &b(i), x);
-                                lanes[2] = chain(simd, lanes[2], &c(i), x);
-                                lanes[3] = chain(simd, lanes[3], &d(i), x);
+                for first in 0..quarter {
+                    let decoder = |stream| self.matrix.decoder(simd, self.row_of(first + stream * quarter), 0..blocks);
+                    let (a, b, c, d) = (decoder(0), decoder(1), decoder(2), decoder(3));
+                    for (x, sums) in rows.clone().zip(&mut *sums) {
+                        let (x, mut totals, mut i) = (&x[..blocks], [0.0; 4], 0);
+                        while i < blocks {
+                            let (end, mut lanes) = (blocks.min(i + CHUNK), [S::Vector::zeroed(); 4]);
+                            loop {
+                                lanes[0] = chain(simd, lanes[0], &a(i), &x[i]);
+                                lanes[1] = chain(simd, lanes[1], &b(i), &x[i]);
+                                lanes[2] = chain(simd, lanes[2], &c(i), &x[i]);
+                                lanes[3] = chain(simd, lanes[3], &d(i), &x[i]);
+                                i += 1;
+                                if i >= end {
+                                    break;
+                                }
                             }
-                            add_lanes(simd, lanes, &mut sums[first..first + 4]);
+                            add_lanes(simd, lanes, &mut totals);
                         }
+                        totals
+                            .into_iter()
+                            .enumerate()
+                            .for_each(|(stream, total)| sums[first + stream * quarter] = total);
                     }
                 }
             },
@@ -165,7 +175,9 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
                     let len = chunk.len() * per_block;
                     let decoded = &mut decoded[..self.outputs.len().div_ceil(4) * len];
                     for output in 0..self.outputs.len().next_multiple_of(4) {
-                        let decode = self.decoder(output, &chunk);
+                        let decode = self.matrix.decoder(simd, self.row_of(output), chunk.clone());
+                        // A chunk of a row is too short for the hardware to notice in time.
+                        self.matrix.prefetch(simd, self.row_of(output + 2), chunk.clone());
                         for (i, places) in decoded[output / 4 * len..][..len].chunks_exact_mut(per_block).enumerate() {
                             for (place, vector) in places.iter_mut().zip(decode(i).as_ref()) {
                                 place[output % 4] = *vector;
@@ -192,6 +204,8 @@ fn chain<S: Simd>(simd: S, mut lanes: S::Vector, w: &S::Block, x: &S::Block) -> 
     for (w, x) in w.as_ref().iter().zip(x.as_ref()) {
         lanes = simd.fma(*w, *x, lanes);
     }
+    // Stops the compiler from decoding all four streams at once, which would spill registers.
+    compiler_fence(Ordering::SeqCst);
     lanes
 }
 

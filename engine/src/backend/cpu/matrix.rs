@@ -13,15 +13,28 @@ pub type Order = [usize; BLOCK];
 pub trait Matrix: Sync {
     fn order<S: Simd>(simd: S) -> Order;
 
-    /// Decodes some blocks of a row, counting from the first of them. Each call also prefetches the same place
-    /// `ahead` rows on: the rows in hand are too short for the hardware to do that in time.
-    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>, ahead: usize) -> impl Fn(usize) -> S::Block;
+    /// Decodes some blocks of a row, counting from the first of them.
+    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block;
+
+    fn prefetch<S: Simd>(&self, _simd: S, _row: usize, _blocks: Range<usize>) {}
+}
+
+#[inline(always)]
+fn prefetch<S: Simd>(simd: S, bytes: &[u8]) {
+    bytes.chunks(64).for_each(|line| simd.prefetch(line.as_ptr()));
 }
 
 /// Rows of whole blocks.
 pub struct Bf16<'a> {
     pub bytes: &'a [u8],
     pub width: usize,
+}
+
+impl Bf16<'_> {
+    #[inline(always)]
+    fn run(&self, row: usize, blocks: Range<usize>) -> &[[u8; 2 * BLOCK]] {
+        &self.bytes[2 * row * self.width..].as_chunks().0[blocks.start..][..blocks.len()]
+    }
 }
 
 impl Matrix for Bf16<'_> {
@@ -31,14 +44,15 @@ impl Matrix for Bf16<'_> {
     }
 
     #[inline(always)]
-    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>, ahead: usize) -> impl Fn(usize) -> S::Block {
-        let row_bytes = 2 * self.width;
-        let blocks: &[[u8; 2 * BLOCK]] = &self.bytes[row * row_bytes..].as_chunks().0[blocks];
+    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block {
+        let blocks = self.run(row, blocks);
         #[inline(always)]
-        move |i| {
-            simd.prefetch(blocks[i].as_ptr().wrapping_add(ahead * row_bytes));
-            simd.bf16(&blocks[i])
-        }
+        move |i| simd.bf16(&blocks[i])
+    }
+
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) {
+        prefetch(simd, self.run(row, blocks).as_flattened());
     }
 }
 
@@ -52,6 +66,12 @@ impl<'a> Mxfp4<'a> {
     pub fn new(bytes: &'a [u8], rows: usize, width: usize) -> Self {
         let (codes, scales) = bytes.split_at(rows * width / 2);
         Self { codes: codes.as_chunks().0, scales, row_blocks: width / BLOCK }
+    }
+
+    #[inline(always)]
+    fn run(&self, row: usize, blocks: Range<usize>) -> (&[[u8; BLOCK / 2]], &[u8]) {
+        let first = row * self.row_blocks + blocks.start;
+        (&self.codes[first..][..blocks.len()], &self.scales[first..][..blocks.len()])
     }
 }
 
@@ -68,16 +88,17 @@ impl Matrix for Mxfp4<'_> {
     }
 
     #[inline(always)]
-    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>, ahead: usize) -> impl Fn(usize) -> S::Block {
-        let codes = &self.codes[row * self.row_blocks..][blocks.clone()];
-        let scales = &self.scales[row * self.row_blocks..][blocks];
-        let distance = ahead * self.row_blocks;
-        simd.prefetch(scales.as_ptr().wrapping_add(distance));
+    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block {
+        let (codes, scales) = self.run(row, blocks);
         #[inline(always)]
-        move |i| {
-            simd.prefetch(codes[i].as_ptr().wrapping_add(distance * BLOCK / 2));
-            simd.mxfp4(&codes[i], scales[i])
-        }
+        move |i| simd.mxfp4(&codes[i], scales[i])
+    }
+
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) {
+        let (codes, scales) = self.run(row, blocks);
+        prefetch(simd, codes.as_flattened());
+        prefetch(simd, scales);
     }
 }
 
@@ -93,7 +114,7 @@ impl<F: Fn(usize, usize) -> f32 + Sync> Matrix for Plain<F> {
     }
 
     #[inline(always)]
-    fn decoder<S: Simd>(&self, _: S, row: usize, blocks: Range<usize>, _: usize) -> impl Fn(usize) -> S::Block {
+    fn decoder<S: Simd>(&self, _: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block {
         #[inline(always)]
         move |i| {
             let mut block = [0.0; BLOCK];

@@ -5,6 +5,8 @@ mod matmul;
 mod matrix;
 mod rowwise;
 mod simd;
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::hint::black_box;
@@ -38,6 +40,16 @@ pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
         Some(Cpu::<_, 2>::boxed(simd::scalar::Scalar, &pool)),
     ];
     Ok(backends.into_iter().flatten().collect())
+}
+
+/// Runs `work`, which should be inlined, with wider vectors than every processor of this kind has, if this one does.
+#[inline(always)]
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = simd::x86::Avx2::detect() {
+        return simd.enter(work);
+    }
+    work()
 }
 
 /// `R` rows by four outputs of sums fill the registers of `S`.
@@ -160,9 +172,10 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         Rows::new(RefCell::new(values.to_vec()), values.len() / width, width)
     }
 
-    fn read(&self, rows: &Rows) -> Result<Vec<f32>> {
+    fn read_later(&self, rows: &Rows) -> Pending {
         let values = values(rows);
-        Ok((0..rows.count).map(|row| &values[rows.span(row)]).collect::<Vec<_>>().concat())
+        let copy = (0..rows.count).map(|row| &values[rows.span(row)]).collect::<Vec<_>>().concat();
+        Box::new(|| Ok(copy))
     }
 
     fn slab(&self, bytes: usize, _: Tier) -> Result<Slab> {
@@ -327,18 +340,16 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
     }
 
     fn plain_read(&self, place: &Place, bytes: usize) {
-        let simd = self.simd;
         host(&place.slab).read(&[place.range(bytes)], |bytes| {
             self.each(
                 bytes[0].par_chunks(1 << 20),
                 #[inline(always)]
                 |_, piece| {
-                    // Several streams at once, with prefetching, is the fastest way that we know.
+                    // Several streams at once is the fastest way that we know.
                     let (lines, mut seen) = (piece.as_chunks::<64>().0, [0u8; 64]);
                     let quarter = lines.len() / 4;
                     for i in 0..quarter {
                         for line in [i, i + quarter, i + 2 * quarter, i + 3 * quarter].map(|i| &lines[i]) {
-                            simd.prefetch(line.as_ptr().wrapping_add(2048));
                             seen.iter_mut().zip(line).for_each(|(seen, byte)| *seen |= byte);
                         }
                     }

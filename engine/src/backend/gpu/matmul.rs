@@ -2,19 +2,14 @@
 
 use moonwell_shaders as shaders;
 
-use super::recorder::Binding::{Read, Table, Write};
-use super::{Gpu, buffer, parameters, weights};
+use super::{Gpu, MOST_GROUPS, THREADS, buffer, fold, parameters, weights};
 use crate::backend::{Format, Job, Rows, Slab};
 
 pub const TILE: usize = 128;
 /// More rows than this are worth a tile of 64.
 const FEW: usize = 24;
-const MOST_GROUPS: usize = 65_535;
-
-pub fn knob(name: &str, default: usize) -> usize {
-    KNOBS.with_borrow(|knobs| knobs.iter().find(|k| k.0 == name).map_or(default, |k| k.1))
-}
-thread_local!(pub static KNOBS: std::cell::RefCell<Vec<(String, usize)>> = const { std::cell::RefCell::new(Vec::new()) });
+/// In place of an index into the table: the one job is among the parameters, which spares an upload and a load.
+const NO_TABLE: usize = u32::MAX as usize;
 
 impl Gpu {
     pub(super) fn multiply(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows) {
@@ -24,8 +19,8 @@ impl Gpu {
             let mut done = 0;
             while done < job.rows {
                 let kind = match job.rows - done {
-                    left if self.paths.many_rows && left > TILE / 2 + FEW && knob("TALL", 1) == 1 => 0,
-                    left if self.paths.many_rows && left > knob("FEW", FEW) => 1,
+                    left if self.paths.many_rows && left > TILE / 2 + FEW => 0,
+                    left if self.paths.many_rows && left > FEW => 1,
                     2.. if self.paths.many_rows && format == Format::Bf16 => 2,
                     _ => 3,
                 };
@@ -40,10 +35,12 @@ impl Gpu {
         for (height, pieces) in by_height.iter().filter(|(_, pieces)| !pieces.is_empty()) {
             let (shader, overrides, group_outputs) = self.kernel(format, *height, x.width);
             for pieces in pieces.chunks(MOST_GROUPS) {
-                let first = recorder.table(pieces);
-                let bindings = [Read(buffer(x)), Read(slab), Read(slab), Table, Write(buffer(y))];
-                let groups = [pieces.len(), y.width.div_ceil(group_outputs), 1];
-                recorder.dispatch((shader, &overrides), &bindings, &parameters![x, y, y.width, x.width, first], groups);
+                let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
+                let parameters = [&pieces[0][..], &parameters![x, y, y.width, x.width, first]].concat();
+                let inputs = [buffer(x), slab, slab, &recorder.table_buffer.clone()];
+                let [along, across] = fold(y.width.div_ceil(group_outputs));
+                let groups = [pieces.len(), along, across];
+                recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, groups);
                 recorder.count_work(pieces.len() * x.width * y.width);
             }
         }
@@ -60,16 +57,15 @@ impl Gpu {
         let decoder = ("F16_SUBNORMALS", usize::from(self.paths.f16_subnormals));
         match (format, height) {
             (Format::Bf16, ..=4) => {
-                let teams = knob("TEAMS", 4);
-                let ahead = knob("AHEAD", if height == 1 { 4 } else { 2 });
-                (&shaders::BF16_FEW, vec![("ROWS", height), ("TEAMS", teams), ("AHEAD", ahead)], 4 * teams)
+                let (teams, outputs) = if height == 1 { (1, 2) } else { (4, 4) };
+                let overrides = vec![("DEPTH", depth), ("ROWS", height), ("TEAMS", teams), ("OUTPUTS", outputs)];
+                (&shaders::BF16_FEW, overrides, teams * outputs)
             }
             (Format::Bf16, _) => (&shaders::BF16_MANY, vec![tall], TILE),
             (Format::Mxfp4, 1) => {
-                let columns = (depth / 32).clamp(16, 128);
-                let (teams, quads) = (knob("THREADS", 256) / columns, knob("QUADS", 4));
-                let overrides = vec![("COLUMNS", columns), ("TEAMS", teams), ("QUADS", quads), decoder];
-                (&shaders::MXFP4_ONE, overrides, 4 * teams * quads)
+                let blocks = depth / 32;
+                let teams = (THREADS / blocks).min(16);
+                (&shaders::MXFP4_ONE, vec![("BLOCKS", blocks), ("TEAMS", teams), decoder], 16 * teams)
             }
             (Format::Mxfp4, _) => (&shaders::MXFP4_MANY, vec![tall, decoder], TILE),
         }

@@ -1,9 +1,11 @@
 //! The GPU back end: each operation records a WGSL kernel.
 
 mod device;
-pub mod matmul;
+mod matmul;
 mod native;
+mod pipelines;
 mod pool;
+mod read_back;
 mod recorder;
 mod start;
 
@@ -15,14 +17,15 @@ use wgpu::BufferUsages;
 
 use self::device::Device;
 use self::matmul::TILE;
+use self::pipelines::Kernel;
 use self::pool::{Pool, Pooled};
-use self::recorder::Binding::{self, Read, Table, Write};
-use self::recorder::{Kernel, Recorder};
-
+use self::recorder::Recorder;
 use super::*;
 
 /// The threads of a workgroup in the kernels that are not matrix products.
 const THREADS: usize = 256;
+/// On one axis of a dispatch.
+const MOST_GROUPS: usize = 65_535;
 
 pub struct Gpu {
     device: Device,
@@ -81,18 +84,18 @@ fn weights(slab: &Slab) -> (&wgpu::Buffer, usize) {
     (buffer, *origin)
 }
 
+/// Two axes of a dispatch that together hold at least this many workgroups.
+fn fold(groups: usize) -> [usize; 2] {
+    let across = groups.div_ceil(MOST_GROUPS).max(1);
+    [groups.div_ceil(across), across]
+}
+
 impl Gpu {
     /// Runs a kernel whose workgroups form one list.
-    fn run(&self, kernel: Kernel, bindings: &[Binding], parameters: &[u32], groups: usize) {
-        let lines = groups.div_ceil(65_535).max(1);
-        self.recorder.borrow_mut().dispatch(kernel, bindings, parameters, [groups.div_ceil(lines), lines, 1]);
-    }
-
-    /// Runs a kernel that reads some rows and writes others.
-    fn run_on(&self, kernel: Kernel, inputs: &[&Rows], outputs: &[&Rows], parameters: &[u32], groups: usize) {
-        let inputs = inputs.iter().map(|rows| Read(buffer(rows)));
-        let bindings: Vec<_> = inputs.chain(outputs.iter().map(|rows| Write(buffer(rows)))).collect();
-        self.run(kernel, &bindings, parameters, groups);
+    fn run(&self, kernel: Kernel, inputs: &[&wgpu::Buffer], outputs: &[&Rows], parameters: &[u32], groups: usize) {
+        let [along, across] = fold(groups);
+        let outputs: Vec<_> = outputs.iter().copied().map(buffer).collect();
+        self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, [along, across, 1]);
     }
 }
 
@@ -102,6 +105,9 @@ impl Backend for Gpu {
     }
 
     fn rows(&self, count: usize, width: usize) -> Rows {
+        if self.pool.has_dropped() {
+            self.recorder.borrow_mut().pipelines.forget_buffers();
+        }
         Rows::new(self.pool.take(&self.device, 4 * count * width, self.info.largest_buffer), count, width)
     }
 
@@ -117,7 +123,7 @@ impl Backend for Gpu {
         rows
     }
 
-    fn read(&self, rows: &Rows) -> Result<Vec<f32>> {
+    fn read_later(&self, rows: &Rows) -> Pending {
         assert!(rows.is_dense());
         self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
     }
@@ -127,6 +133,8 @@ impl Backend for Gpu {
     }
 
     fn slab(&self, bytes: usize, tier: Tier) -> Result<Slab> {
+        // This one may be replacing others.
+        self.recorder.borrow_mut().pipelines.forget_buffers();
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_DST;
         let buffer = match tier {
             Tier::Device => self.device.buffer(bytes, usage),
@@ -180,18 +188,13 @@ impl Backend for Gpu {
             parameters![x, offset, stride, y, x_step, w_step, y_step, x.count, y.width, x.width, accumulate];
         let groups = [x.count.div_ceil(if tall { TILE } else { TILE / 2 }), y.width.div_ceil(TILE), count];
         let mut recorder = self.recorder.borrow_mut();
-        recorder.dispatch(
-            (&shaders::PRODUCT, &overrides),
-            &[Read(buffer(x)), Read(w), Write(buffer(y))],
-            &parameters,
-            groups,
-        );
+        recorder.dispatch((&shaders::PRODUCT, &overrides), &[buffer(x), w], &[buffer(y)], &parameters, groups);
         recorder.count_work(count * groups[0] * y.width * x.width);
     }
 
     fn norm(&self, x: &Rows, weight: &Rows, epsilon: f32, y: &Rows) {
-        let parameters = parameters![x, weight, y, y.count, y.width, epsilon];
-        self.run_on((&shaders::NORM, &[]), &[x, weight], &[y], &parameters, y.count);
+        let parameters = parameters![x, weight, y, y.count, epsilon];
+        self.run((&shaders::NORM, &[("WIDTH", y.width)]), &[x, weight].map(buffer), &[y], &parameters, y.count);
     }
 
     fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows, y: &Rows) {
@@ -203,25 +206,43 @@ impl Backend for Gpu {
             Pairwise::Situ { gate_limit, up_limit } => (4, gate_limit, up_limit),
         };
         let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
-        self.run_on((&shaders::PAIRWISE, &[]), &[a, b], &[y], &parameters, (y.count * y.width).div_ceil(THREADS));
+        self.run(
+            (&shaders::PAIRWISE, &[]),
+            &[a, b].map(buffer),
+            &[y],
+            &parameters,
+            (y.count * y.width).div_ceil(THREADS),
+        );
     }
 
     fn gather(&self, x: &Rows, picks: &[Pick], y: &Rows) {
         let first = self.recorder.borrow_mut().table(picks);
         let parameters = parameters![x, y, y.count, y.width, picks.len() / y.count, first];
-        let bindings = [Read(buffer(x)), Table, Write(buffer(y))];
-        self.run((&shaders::GATHER, &[]), &bindings, &parameters, (y.count * y.width).div_ceil(THREADS));
+        let table = self.recorder.borrow().table_buffer.clone();
+        self.run(
+            (&shaders::GATHER, &[]),
+            &[buffer(x), &table],
+            &[y],
+            &parameters,
+            (y.count * y.width).div_ceil(THREADS),
+        );
     }
 
     fn mix_residuals(&self, blocks: &Rows, running: &Rows, scorer: &Rows, epsilon: f32, y: &Rows) {
-        let parameters = parameters![blocks, running, scorer, y, y.count, y.width, blocks.width / y.width, epsilon];
-        self.run_on((&shaders::MIX_RESIDUALS, &[]), &[blocks, running, scorer], &[y], &parameters, y.count);
+        let parameters = parameters![blocks, running, scorer, y, y.count, blocks.width / y.width, epsilon];
+        self.run(
+            (&shaders::MIX_RESIDUALS, &[("WIDTH", y.width)]),
+            &[blocks, running, scorer].map(buffer),
+            &[y],
+            &parameters,
+            y.count,
+        );
     }
 
     fn convolve(&self, Convolution { x, history, taps, y, next_history }: Convolution) {
         let parameters = parameters![x, history, taps, y, next_history, y.count, y.width, history.count];
         let groups = ((y.count + history.count) * y.width).div_ceil(THREADS);
-        self.run_on((&shaders::CONVOLVE, &[]), &[x, history, taps], &[y, next_history], &parameters, groups);
+        self.run((&shaders::CONVOLVE, &[]), &[x, history, taps].map(buffer), &[y, next_history], &parameters, groups);
     }
 
     fn delta_rule(&self, rule: DeltaRule) {
@@ -237,7 +258,7 @@ impl Backend for Gpu {
             let lower_bound = rule.lower_bound.unwrap_or(0.0);
             parameters.extend(parameters![state.offset, next.offset, y.count, heads, lower_bound, rule.epsilon]);
             let inputs = [&qkv, &forget, &beta, rule.bias, rule.log_rate, &state];
-            self.run_on((&shaders::DELTA_RULE, &[("DIM", dim)]), &inputs, &[&y, &next], &parameters, heads);
+            self.run((&shaders::DELTA_RULE, &[("DIM", dim)]), &inputs.map(buffer), &[&y, &next], &parameters, heads);
             state = next;
         }
     }
@@ -245,21 +266,27 @@ impl Backend for Gpu {
     fn softmax_page(&self, SoftmaxPage { scores, running, context, heads, visible, is_first, scale }: SoftmaxPage) {
         let mut parameters = parameters![scores, running, context, scores.count, scores.width, context.width];
         parameters.extend(parameters![heads, visible, usize::from(is_first), scale]);
-        self.run_on((&shaders::SOFTMAX_PAGE, &[]), &[], &[scores, running, context], &parameters, scores.count);
+        self.run((&shaders::SOFTMAX_PAGE, &[]), &[], &[scores, running, context], &parameters, scores.count);
     }
 
     fn route(&self, logits: &Rows, bias: &Rows, scale: f32, y: &Rows) {
-        let parameters = parameters![logits, bias, y, y.count, logits.width, y.width / 2, scale];
-        self.run_on((&shaders::ROUTE, &[]), &[logits, bias], &[y], &parameters, y.count);
+        let parameters = parameters![logits, bias, y, y.count, y.width / 2, scale];
+        self.run(
+            (&shaders::ROUTE, &[("EXPERTS", logits.width)]),
+            &[logits, bias].map(buffer),
+            &[y],
+            &parameters,
+            y.count,
+        );
     }
 
     fn plain_read(&self, place: &Place, bytes: usize) {
         let (slab, origin) = weights(&place.slab);
         let (first, sink) = ((origin + place.offset) / 16, self.rows(1, 1));
-        let bindings = [Read(slab), Write(buffer(&sink))];
         self.run(
             (&shaders::PLAIN_READ, &[]),
-            &bindings,
+            &[slab],
+            &[&sink],
             &parameters![first, first + bytes / 16],
             bytes.div_ceil(16 << 10),
         );
@@ -268,7 +295,7 @@ impl Backend for Gpu {
 
     fn peak(&self) -> u64 {
         let (groups, rounds) = (8192, 256);
-        self.run_on((&shaders::PEAK, &[]), &[], &[&self.rows(1, 1)], &parameters![rounds], groups);
+        self.run((&shaders::PEAK, &[]), &[], &[&self.rows(1, 1)], &parameters![rounds], groups);
         2 * 256 * (groups * THREADS * rounds) as u64
     }
 }

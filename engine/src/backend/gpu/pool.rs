@@ -19,6 +19,7 @@ struct Spares {
     buffers: VecDeque<wgpu::Buffer>,
     bytes: u64,
     limit: u64,
+    has_dropped: bool,
 }
 
 pub struct Pooled {
@@ -31,12 +32,19 @@ impl Pool {
         self.0.borrow_mut().limit = bytes as u64;
     }
 
+    /// Whether a buffer has been dropped since the last call.
+    pub fn has_dropped(&self) -> bool {
+        std::mem::take(&mut self.0.borrow_mut().has_dropped)
+    }
+
     /// Sizes are rounded up by at most an eighth, and not past `largest`, so that similar requests match.
     pub fn take(&self, device: &Device, bytes: usize, largest: usize) -> Pooled {
         let step = (bytes.next_power_of_two() / 16).max(256);
         let bytes = bytes.max(1).next_multiple_of(step).min(largest.max(bytes));
         let mut spares = self.0.borrow_mut();
-        let found = spares.buffers.iter().rposition(|buffer| buffer.size() == bytes as u64);
+        // Always the same one of several, so that each sweep binds the buffers that the last one bound.
+        let matches = spares.buffers.iter().enumerate().filter(|(_, buffer)| buffer.size() == bytes as u64);
+        let found = matches.min_by_key(|(_, buffer)| *buffer).map(|(index, _)| index);
         let buffer = match found.and_then(|index| spares.buffers.remove(index)) {
             Some(buffer) => {
                 spares.bytes -= buffer.size();
@@ -57,6 +65,7 @@ impl Drop for Pooled {
             && let Some(oldest) = spares.buffers.pop_front()
         {
             spares.bytes -= oldest.size();
+            spares.has_dropped = true;
         }
     }
 }

@@ -1,0 +1,100 @@
+//! Kernels are compiled at their first use, and bound once to each set of buffers.
+
+use std::collections::HashMap;
+
+use moonwell_shaders::Shader;
+use wgpu::{BindGroup, BindGroupLayout, Buffer, ComputePipeline};
+
+use super::native;
+
+/// Well above what a sweep of decoding binds.
+const MOST_BIND_GROUPS: usize = 50_000;
+
+/// A shader and the values of its overrides.
+pub type Kernel<'a> = (&'static Shader, &'a [(&'static str, usize)]);
+
+#[derive(Default)]
+pub struct Pipelines {
+    variants: HashMap<&'static str, Vec<Variant>>,
+    bind_groups: usize,
+}
+
+struct Variant {
+    overrides: Vec<(&'static str, usize)>,
+    pipeline: ComputePipeline,
+    layout: BindGroupLayout,
+    bound: HashMap<Vec<Buffer>, BindGroup>,
+}
+
+/// The buffers of a dispatch, in the order of their bindings. The last `written` of them are its outputs.
+pub struct Bindings {
+    pub buffers: Vec<Buffer>,
+    pub written: usize,
+}
+
+impl Pipelines {
+    pub fn bind(
+        &mut self,
+        device: &wgpu::Device,
+        kernel @ (shader, overrides): Kernel,
+        bindings: Bindings,
+        parameter_bytes: usize,
+    ) -> (&ComputePipeline, &BindGroup) {
+        if self.bind_groups > MOST_BIND_GROUPS {
+            self.forget_buffers();
+        }
+        let variants = self.variants.entry(shader.name).or_default();
+        let index = variants.iter().position(|variant| variant.overrides == overrides).unwrap_or_else(|| {
+            variants.push(compile(device, kernel, &bindings, parameter_bytes));
+            variants.len() - 1
+        });
+        let Variant { pipeline, layout, bound, .. } = &mut variants[index];
+        let group = bound.entry(bindings.buffers).or_insert_with_key(|buffers| {
+            let entry =
+                |(buffer, binding)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
+            let entries: Vec<_> = buffers.iter().zip(0..).map(entry).collect();
+            self.bind_groups += 1;
+            device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
+        });
+        (pipeline, group)
+    }
+
+    /// A bind group keeps its buffers alive, so this must follow the dropping of any.
+    pub fn forget_buffers(&mut self) {
+        self.variants.values_mut().flatten().for_each(|variant| variant.bound.clear());
+        self.bind_groups = 0;
+    }
+}
+
+fn compile(device: &wgpu::Device, (shader, overrides): Kernel, bindings: &Bindings, parameter_bytes: usize) -> Variant {
+    let entries = (0..bindings.buffers.len()).map(|index| wgpu::BindGroupLayoutEntry {
+        binding: index as u32,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        ty: wgpu::BindingType::Buffer {
+            ty: wgpu::BufferBindingType::Storage { read_only: index + bindings.written < bindings.buffers.len() },
+            has_dynamic_offset: false,
+            min_binding_size: None,
+        },
+        count: None,
+    });
+    let entries: Vec<_> = entries.collect();
+    let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+    let pipeline_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+        label: None,
+        bind_group_layouts: &[Some(&layout)],
+        immediate_size: parameter_bytes as u32,
+    });
+    let constants: Vec<_> = overrides.iter().map(|&(name, value)| (name, value as f64)).collect();
+    let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label: Some(shader.name),
+        layout: Some(&pipeline_layout),
+        module: &native::compile(device, shader),
+        entry_point: Some("main"),
+        compilation_options: wgpu::PipelineCompilationOptions {
+            constants: &constants,
+            zero_initialize_workgroup_memory: false,
+        },
+        cache: None,
+    });
+    Variant { overrides: overrides.to_vec(), pipeline, layout, bound: HashMap::new() }
+}

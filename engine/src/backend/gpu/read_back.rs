@@ -1,0 +1,57 @@
+//! The way of results from the GPU to the host.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use wgpu::{Buffer, BufferUsages, PollType};
+
+use super::device::Device;
+use crate::error::Result;
+
+/// Waking from a sleep takes longer than a layer of a fast GPU, so short waits spin.
+const SPIN: Duration = Duration::from_millis(2);
+
+/// The buffer of the last read-back, for the next.
+pub type Spare = Rc<Cell<Option<Buffer>>>;
+
+/// Some f32, followed by the GPU's own count of the submissions that it has finished.
+pub struct ReadBack {
+    device: Device,
+    pub buffer: Buffer,
+    bytes: u64,
+    spare: Spare,
+}
+
+impl ReadBack {
+    pub fn new(device: &Device, spare: &Spare, len: usize) -> Self {
+        let bytes = 4 * (len + 1);
+        let buffer = spare.take().filter(|buffer| buffer.size() >= bytes as u64);
+        let buffer = buffer.unwrap_or_else(|| device.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST));
+        Self { device: device.clone(), buffer, bytes: bytes as u64, spare: spare.clone() }
+    }
+
+    /// Once the copies into the buffer are submitted: a function that waits for them.
+    pub fn expect(self, submission: Option<wgpu::SubmissionIndex>, count: u32) -> impl FnOnce() -> Result<Vec<f32>> {
+        let is_mapped = Arc::new(AtomicBool::new(false));
+        let signal = is_mapped.clone();
+        self.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |_| signal.store(true, Ordering::Release));
+        move || {
+            let (started, sleep) = (Instant::now(), PollType::Wait { submission_index: submission, timeout: None });
+            while !is_mapped.load(Ordering::Acquire) {
+                self.device.check()?;
+                self.device.poll(if started.elapsed() < SPIN { PollType::Poll } else { sleep.clone() });
+            }
+            let view = self.buffer.get_mapped_range(..self.bytes);
+            let mut values = view.map(|view| bytemuck::cast_slice::<_, f32>(&view).to_vec()).unwrap_or_default();
+            self.buffer.unmap();
+            self.spare.set(Some(self.buffer));
+            if values.pop().map(f32::to_bits) != Some(count) {
+                self.device.fail("it abandoned some of its work, as an overloaded one does, so lower --gpu-memory");
+            }
+            self.device.check().map(|()| values)
+        }
+    }
+}

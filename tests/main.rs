@@ -1,0 +1,10 @@
+//! Tests of the built binary, as people and scripts use it.
+
+mod harness;
+mod options;
+mod reference;
+mod refusals;
+mod run;
+mod support;
+mod terminal;
+mod tokenize;

@@ -1,0 +1,89 @@
+//! What a person sees, through a real pseudo-terminal and an emulator of its screen.
+
+use std::fs::File;
+use std::io::Read;
+use std::process::{Child, Command};
+
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty;
+
+use crate::harness::{Finish, run, tiny_stopping_at};
+
+pub struct Terminal {
+    pub child: Child,
+    keyboard_and_screen: File,
+    emulator: vt100::Parser,
+}
+
+impl Terminal {
+    pub fn open(mut command: Command) -> Self {
+        let (rows, columns) = (200, 400);
+        let ours = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY).unwrap();
+        rustix::io::fcntl_setfd(&ours, rustix::io::FdFlags::CLOEXEC).unwrap();
+        pty::grantpt(&ours).and_then(|()| pty::unlockpt(&ours)).unwrap();
+        let name = pty::ptsname(&ours, Vec::new()).unwrap();
+        let theirs = || File::options().read(true).write(true).open(name.to_str().unwrap()).unwrap();
+        command.env("TERM", "xterm").env_remove("NO_COLOR").stdin(theirs()).stdout(theirs()).stderr(theirs());
+        let size = rustix::termios::Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+        rustix::termios::tcsetwinsize(theirs(), size).unwrap();
+        let child = command.spawn().unwrap();
+        Self { child, keyboard_and_screen: ours.into(), emulator: vt100::Parser::new(rows, columns, 0) }
+    }
+
+    /// Takes in what the program writes next. `false` once it has exited.
+    fn advance(&mut self) -> bool {
+        let mut bytes = [0; 4096];
+        let count = self.keyboard_and_screen.read(&mut bytes).unwrap_or(0);
+        self.emulator.process(&bytes[..count]);
+        count > 0
+    }
+
+    pub fn wait_for(&mut self, text: &str) {
+        while !self.emulator.screen().contents().contains(text) {
+            assert!(self.advance(), "it ended without showing {text:?}:\n{}", self.emulator.screen().contents());
+        }
+    }
+
+    /// The screen once the program has exited.
+    pub fn last_screen(mut self) -> String {
+        while self.advance() {}
+        self.child.wait().unwrap();
+        self.emulator.screen().contents()
+    }
+}
+
+#[test]
+fn a_slow_sweep_shows_a_bar_that_leaves_no_mark_in_the_text() {
+    // A trace that nobody reads makes the engine stall once its pipe is full.
+    let (model, words) = (tiny_stopping_at(&[]), "--tokens 267 --max-new 200");
+    let pipe = model.path().join("trace");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let mut command = run(model.path(), words);
+    command.arg("--trace").arg(&pipe);
+    let mut terminal = Terminal::open(command);
+    let mut trace = File::open(&pipe).unwrap();
+    terminal.wait_for(" of 9, token ");
+    std::io::copy(&mut trace, &mut std::io::sink()).unwrap();
+
+    let text = |screen: String| screen.split_once('\n').unwrap().1.trim_end().to_owned();
+    assert_eq!(text(terminal.last_screen()), text(Terminal::open(run(model.path(), words)).last_screen()));
+}
+
+#[test]
+fn ctrl_c_still_prints_the_json() {
+    let model = tiny_stopping_at(&[]);
+    let mut terminal = Terminal::open(run(model.path(), "--tokens 267 --json"));
+    terminal.wait_for("context");
+    kill_process(Pid::from_child(&terminal.child), Signal::INT).unwrap();
+    assert!(terminal.last_screen().contains(r#""finish_reason":"cancelled""#));
+}
+
+#[test]
+fn the_models_control_characters_reach_a_pipe_but_not_a_terminal() {
+    let (model, words) = (tiny_stopping_at(&[]), "--tokens 267 --max-new 300 --temperature 9 --seed 1");
+    let piped = run(model.path(), words).succeeds().out;
+    let is_command = |c: &char| c.is_control() && !['\n', '\r', '\t'].contains(c);
+    assert!(piped.chars().any(|c| is_command(&c)));
+    let screen = Terminal::open(run(model.path(), words)).last_screen();
+    assert_eq!(screen.matches('?').count(), piped.matches('?').count() + piped.chars().filter(is_command).count());
+}
