@@ -1,8 +1,9 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -12,11 +13,13 @@ use crate::support::{self, fixture};
 /// The binary, untouched by whatever the person running the tests has set.
 pub fn moonwell() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_moonwell"));
+    let prefixes = ["MOONWELL_", "K3_", "DELTAFIN_", "HF_", "HUGGING", "XDG_CACHE", "AWS_", "GOOGLE_", "AZURE_"];
     for (name, _) in std::env::vars_os() {
-        if ["MOONWELL_", "K3_", "DELTAFIN_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
         }
     }
+    command.env("HOME", env!("CARGO_TARGET_TMPDIR")).env("HF_HUB_OFFLINE", "1");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -92,6 +95,24 @@ pub fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {
     fs::write(path, value.to_string()).unwrap();
 }
 
+pub fn edit_bytes(path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    edit(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+/// Changes a shard's header, and moves its data by `shift` bytes from a multiple of 8.
+pub fn edit_header(path: &Path, shift: usize, edit: impl FnOnce(&mut serde_json::Map<String, Value>)) {
+    edit_bytes(path, |bytes| {
+        let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let mut header = serde_json::from_slice(&bytes[8..end]).unwrap();
+        edit(&mut header);
+        let mut text = serde_json::to_vec(&header).unwrap();
+        text.resize(text.len().next_multiple_of(8) + shift, b' ');
+        bytes.splice(..end, (text.len() as u64).to_le_bytes().into_iter().chain(text));
+    });
+}
+
 pub fn list(tokens: &[u32]) -> String {
     tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
 }
@@ -103,4 +124,37 @@ pub fn has_gpu() -> Option<()> {
     }
     assert!(outcome.code == Some(0) && !outcome.err.contains("warning"), "{}", outcome.err);
     Some(())
+}
+
+/// An outside program, with no environment but the path.
+pub fn program(name: &str) -> Option<Command> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).map(|folder| folder.join(name)).find(|file| file.is_file());
+    let mut command = Command::new(found.or_else(|| support::skip(&format!("{name} is not installed")))?);
+    command.env_clear().env("PATH", path);
+    Some(command)
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Killed when it is dropped.
+pub struct Server(pub Child);
+
+impl Server {
+    pub fn start(command: &mut Command, port: u16) -> Self {
+        let mut server = Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+        while TcpStream::connect(("127.0.0.1", port)).is_err() {
+            assert!(server.0.try_wait().unwrap().is_none(), "{command:?} has exited");
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        server
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
 }

@@ -5,6 +5,7 @@ mod options;
 mod reference;
 mod refusals;
 mod run;
+mod storage;
 mod support;
 mod terminal;
 mod tokenize;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Finish, copy_of_tiny, edit_json, moonwell, run, tiny};
+use crate::harness::{Finish, copy_of_tiny, edit_bytes, edit_header, edit_json, moonwell, run, tiny};
 use crate::support::fixture;
 
 const FIRST: &str = "model-00001-of-000012.safetensors";
@@ -20,24 +20,6 @@ fn refused(tamper: impl FnOnce(&Path), phrases: &[&str]) {
     run(folder.path(), WORDS).fails_with(phrases);
 }
 
-fn edit_bytes(path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
-    let mut bytes = fs::read(path).unwrap();
-    edit(&mut bytes);
-    fs::write(path, bytes).unwrap();
-}
-
-/// Changes a shard's header, and moves its data by `shift` bytes from a multiple of 8.
-fn edit_header(path: &Path, shift: usize, edit: impl FnOnce(&mut serde_json::Map<String, Value>)) {
-    edit_bytes(path, |bytes| {
-        let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-        let mut header = serde_json::from_slice(&bytes[8..end]).unwrap();
-        edit(&mut header);
-        let mut text = serde_json::to_vec(&header).unwrap();
-        text.resize(text.len().next_multiple_of(8) + shift, b' ');
-        bytes.splice(..end, (text.len() as u64).to_le_bytes().into_iter().chain(text));
-    });
-}
-
 fn rename_tensor(folder: &Path, from: &str, to: &str) {
     edit_header(&folder.join(THIRD), 0, |header| {
         let entry = header.remove(&format!("language_model.model.layers.2.{from}")).unwrap();
@@ -48,7 +30,7 @@ fn rename_tensor(folder: &Path, from: &str, to: &str) {
 #[test]
 fn missing_files_are_named() {
     for file in [FIRST, LAST, "config.json", "tiktoken.model", "tokenizer_config.json"] {
-        refused(|folder| fs::remove_file(folder.join(file)).unwrap(), &[file, "lacks", "hf download"]);
+        refused(|folder| fs::remove_file(folder.join(file)).unwrap(), &[file, "lacks", "--mirror"]);
     }
     run("no such folder", WORDS).fails_with(&["no such folder", "check the path"]);
     run(fixture("k3-tiny").join(FIRST), WORDS).fails_with(&["it is a file", "name the folder"]);

@@ -1,7 +1,7 @@
 //! What a person sees, through a real pseudo-terminal and an emulator of its screen.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -36,6 +36,10 @@ impl Terminal {
         let count = self.keyboard_and_screen.read(&mut bytes).unwrap_or(0);
         self.emulator.process(&bytes[..count]);
         count > 0
+    }
+
+    pub fn type_in(&mut self, keys: &str) {
+        self.keyboard_and_screen.write_all(keys.as_bytes()).unwrap();
     }
 
     pub fn wait_for(&mut self, text: &str) {

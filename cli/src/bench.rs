@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use moonwell_engine::Model;
 use serde_json::json;
 
-use crate::options::{EngineOptions, ModelOptions};
+use crate::models::ModelOptions;
+use crate::options::EngineOptions;
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -48,7 +48,7 @@ fn count() -> RangedU64ValueParser<usize> {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let model = Arc::new(Model::open(self.model.source()?)?);
+        let model = Arc::new(self.model.model()?);
         let bench = moonwell_engine::bench::Bench::new(model, &self.engine.settings(), self.rounds)?;
         say(format_args!("measuring {}", bench.device()));
         bench.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
+use crate::models::K3;
+
 /// Our value for theirs, or `None` for one that they would not take either.
 type Translate = fn(&str) -> Option<String>;
 
@@ -46,8 +48,27 @@ pub fn add_defaults(mut command: clap::Command) -> Result<clap::Command> {
     Ok(command)
 }
 
+pub fn root() -> Option<PathBuf> {
+    env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty()).map(PathBuf::from)
+}
+
 /// Where Deltafin keeps its trace, which it adds to with every run.
 pub fn trace_path() -> Option<PathBuf> {
-    let root = env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty())?;
-    Some(PathBuf::from(root).join("k3-meta/router_trace.jsonl"))
+    Some(root()?.join("k3-meta/router_trace.jsonl"))
+}
+
+/// Whether Deltafin has downloaded some of K3, which then is the model that the user means.
+pub fn has_k3() -> bool {
+    root().is_some_and(|root| root.join("k3-resident").is_dir())
+}
+
+/// An address, or for K3 on the hub whatever server the user has put in its place.
+pub fn redirect(address: &str) -> String {
+    let (host, path) = (value_of("K3_HF_HOST"), value_of("K3_HF_PATH"));
+    if address.trim_start_matches("hf://") != K3 || (host.is_none() && path.is_none()) {
+        return address.into();
+    }
+    let (host, path) = (host.unwrap_or("huggingface.co".into()), path.unwrap_or(format!("/{K3}/resolve/main/")));
+    let scheme = if host.contains("://") { "" } else { "https://" };
+    format!("{scheme}{}/{}", host.trim_end_matches('/'), path.trim_start_matches('/'))
 }

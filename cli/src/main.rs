@@ -3,11 +3,15 @@
 mod bench;
 mod deltafin;
 mod input;
+mod meter;
+mod models;
 mod options;
 mod progress;
+mod pull;
 mod run;
 mod tokenize;
 mod transcript;
+mod upkeep;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -21,6 +25,16 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Complete raw text, or with --chat answer it
     Run(Box<run::Run>),
+    /// Download a model into the store; K3 unless another is named
+    Pull(pull::Pull),
+    /// Make a model and its mirrors the default, copying nothing
+    Use(upkeep::Use),
+    /// Show what is local
+    Status(upkeep::Status),
+    /// Check what is local, and repair the store
+    Verify(upkeep::Verify),
+    /// Delete a model's downloads
+    Remove(upkeep::Remove),
     /// Turn standard input into a JSON array of token ids
     Tokenize(tokenize::Tokenize),
     /// Measure speed against this machine's limits
@@ -36,13 +50,37 @@ fn print(line: impl std::fmt::Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
+/// Passes on our own libraries' warnings. Others' may hold signed addresses.
+struct Warnings;
+
+impl log::Log for Warnings {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("moonwell")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata()) {
+            say(format_args!("warning: {}", record.args()));
+        }
+    }
+
+    fn flush(&self) {}
+}
+
 fn dispatch() -> Result<ExitCode> {
+    let _ = log::set_logger(&Warnings).map(|()| log::set_max_level(log::LevelFilter::Warn));
     let matches = deltafin::add_defaults(Command::command())?.get_matches();
     match Command::from_arg_matches(&matches)? {
-        Command::Run(run) => run.execute(),
-        Command::Tokenize(tokenize) => tokenize.execute().map(|()| ExitCode::SUCCESS),
-        Command::Bench(bench) => bench.execute().map(|()| ExitCode::SUCCESS),
+        Command::Run(run) => return run.execute(),
+        Command::Pull(command) => command.execute(),
+        Command::Use(command) => command.execute(),
+        Command::Status(command) => command.execute(),
+        Command::Verify(command) => command.execute(),
+        Command::Remove(command) => command.execute(),
+        Command::Tokenize(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {

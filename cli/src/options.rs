@@ -8,24 +8,8 @@ use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 use moonwell_engine::{Device, Settings};
-use moonwell_storage::Source;
 
 use crate::deltafin;
-
-#[derive(Args)]
-#[command(next_help_heading = "Model")]
-pub struct ModelOptions {
-    /// A folder that holds the checkpoint as it was published
-    #[arg(long, env = "MOONWELL_MODEL", value_name = "SOURCE")]
-    model: Option<String>,
-}
-
-impl ModelOptions {
-    pub fn source(&self) -> Result<Arc<dyn Source>> {
-        let address = self.model.as_deref().filter(|address| !address.is_empty());
-        Ok(moonwell_engine::source(address.context("no model is named; give --model FOLDER, or set MOONWELL_MODEL")?)?)
-    }
-}
 
 #[derive(Clone, Copy, ValueEnum)]
 enum DeviceChoice {
@@ -118,7 +102,12 @@ impl Diagnostics {
 }
 
 /// GB is 10^9 bytes and GiB is 2^30. A bare number is bytes.
-fn parse_size(text: &str) -> Result<u64, &'static str> {
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     let size = text.trim().parse::<bytesize::ByteSize>().map_err(|_| "give a size such as 48GB, 500MB or 44GiB")?;
     Ok(size.as_u64())
+}
+
+pub fn parse_rate(text: &str) -> Result<u64, &'static str> {
+    let rate = parse_size(text.trim().trim_end_matches("/s")).ok().filter(|&rate| rate >= 1000);
+    rate.ok_or("give bytes a second, from 1kB/s up, such as 50MB/s or 7GB/s")
 }

@@ -9,7 +9,7 @@ use moonwell_engine::Progress;
 
 const SLOW: Duration = Duration::from_millis(700);
 /// Off a terminal there is no bar, and a plain line this often.
-const LOG_EVERY: Duration = Duration::from_secs(30);
+pub const LOG_EVERY: Duration = Duration::from_secs(30);
 
 pub struct SweepProgress {
     prompt_tokens: usize,

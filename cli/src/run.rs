@@ -14,7 +14,8 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::input::read_text;
-use crate::options::{Diagnostics, EngineOptions, ModelOptions};
+use crate::models::ModelOptions;
+use crate::options::{Diagnostics, EngineOptions};
 use crate::progress::SweepProgress;
 use crate::say;
 use crate::transcript::Transcript;
@@ -98,8 +99,8 @@ enum Input {
 
 impl Run {
     pub fn execute(self) -> Result<ExitCode> {
-        let (source, input, began) = (self.model.source()?, self.input()?, Instant::now());
-        let model = Model::open(source)?;
+        let (input, began) = (self.input()?, Instant::now());
+        let model = self.model.model()?;
         let request = self.request(&model, input)?;
         model.check(&request)?;
         let mut settings = self.engine.settings();

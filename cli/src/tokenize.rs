@@ -1,8 +1,7 @@
 use anyhow::Result;
-use moonwell_engine::Tokenizer;
 
 use crate::input::read_text;
-use crate::options::ModelOptions;
+use crate::models::ModelOptions;
 
 #[derive(clap::Args)]
 pub struct Tokenize {
@@ -15,7 +14,7 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn execute(self) -> Result<()> {
-        let tokenizer = Tokenizer::open(&*self.model.source()?)?;
+        let tokenizer = self.model.install()?.tokenizer()?;
         let text = read_text("-".as_ref())?;
         let tokens = if self.chat { tokenizer.chat(&text)?.tokens().to_vec() } else { tokenizer.encode(&text)? };
         crate::print(serde_json::to_string(&tokens)?)

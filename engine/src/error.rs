@@ -1,3 +1,5 @@
+pub(crate) use moonwell_storage::size;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Every message names its cause and, where there is one, the remedy.
@@ -26,9 +28,4 @@ impl From<moonwell_storage::Error> for Error {
     fn from(error: moonwell_storage::Error) -> Self {
         Self::Storage(error.into())
     }
-}
-
-/// A number of bytes as people read it, in powers of 1000.
-pub(crate) fn size(bytes: u64) -> impl std::fmt::Display {
-    bytesize::ByteSize(bytes).display().si()
 }

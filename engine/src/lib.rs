@@ -1,9 +1,10 @@
 //! Runs Kimi K3 exactly on one machine, streaming the weights that do not fit its memory.
 //!
 //! ```no_run
-//! use moonwell_engine::{Engine, Event, Model, Piece, Request, Settings};
+//! use moonwell_engine::{Engine, Event, Install, Location, Piece, Request, Settings};
+//! use moonwell_storage::Registry;
 //!
-//! let model = Model::open(moonwell_engine::source("Kimi-K3")?)?;
+//! let model = Install::open(&Registry::default(), &Location::new("Kimi-K3"))?.model()?;
 //! let prompt = model.tokenizer().chat(r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#)?;
 //! let engine = Engine::start(model, &Settings::default())?;
 //! let mut reply = engine.submit(Request::new(prompt))?;
@@ -23,9 +24,10 @@ pub mod bench;
 mod checkpoint;
 mod engine;
 mod error;
+#[doc(hidden)]
+pub mod install;
 mod model;
 mod open;
-mod parallel;
 mod random;
 mod request;
 mod scheduler;
@@ -38,7 +40,8 @@ mod weights;
 
 pub use engine::{Engine, Setup};
 pub use error::{Error, Result};
-pub use open::{Model, source};
+pub use install::{Install, Location};
+pub use open::Model;
 pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing};
 pub use settings::{Device, Settings};
 pub use text::{Piece, Prompt, Tokenizer, ToolCall, decode_file};

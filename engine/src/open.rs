@@ -3,24 +3,16 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use moonwell_storage::{Folder, Source};
+use moonwell_storage::Source;
 
 use crate::backend::Backend;
-use crate::checkpoint::{Config, Tensors, foreign};
+use crate::checkpoint::{Config, Tensors};
 use crate::error::{Error, Result};
 use crate::model::{Network, Pass, footprint};
 use crate::request::Request;
 use crate::settings::Settings;
 use crate::text::Tokenizer;
 use crate::weights::{Catalog, Loader, Machine, Plan, Weights};
-
-/// The source that an address such as `--model`'s names.
-pub fn source(address: &str) -> Result<Arc<dyn Source>> {
-    if !std::path::Path::new(address).is_dir() {
-        foreign::check_address(address)?;
-    }
-    Ok(Arc::new(Folder::open(address)?))
-}
 
 /// A checkpoint whose config, tokenizer and shards are all there and agree.
 pub struct Model {
@@ -33,9 +25,16 @@ pub struct Model {
 
 impl Model {
     pub fn open(source: Arc<dyn Source>) -> Result<Self> {
+        Self::open_showing(source, |_| ())
+    }
+
+    /// The tensors take much memory and are not kept, so `show` gets the one look at them.
+    pub(crate) fn open_showing(source: Arc<dyn Source>, show: impl FnOnce(&Tensors)) -> Result<Self> {
         let config = Config::read(&*source)?;
-        let mut catalog = Catalog::default();
-        let network = Network::load(Loader::new(&config, &Tensors::read(&*source, &config)?, &mut catalog))?;
+        let (tensors, mut catalog) = (Tensors::read(&*source, &config)?, Catalog::default());
+        let network = Network::load(Loader::new(&config, &tensors, &mut catalog))?;
+        show(&tensors);
+        drop(tensors);
         let tokenizer = Tokenizer::open(&*source)?;
         Ok(Self { source, config, tokenizer, network, catalog: Arc::new(catalog) })
     }

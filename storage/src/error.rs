@@ -1,7 +1,10 @@
 use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A `place` is a source's address.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -17,4 +20,59 @@ pub enum Error {
     BadAddress { address: String, reason: String },
     #[error("cannot read {file}: {cause}; check that its drive is connected and readable")]
     Io { file: String, cause: io::Error },
+    /// Trying again may work, after `wait` if the server named one.
+    #[error("cannot read from {place}: {reason}; check the connection, or try again later")]
+    Unavailable { place: String, reason: String, wait: Option<Duration> },
+    /// Trying again will not help. The reason names the remedy.
+    #[error("cannot read from {place}: {reason}")]
+    Refused { place: String, reason: String },
+    #[error("{place} holds another model, or a damaged copy: its {file} differs from that of {other}; leave it out")]
+    OtherModel { place: String, file: String, other: String },
+    #[error("{} does not match its checksums (a failing drive, or changed since?); run `moonwell verify`", path.display())]
+    Damaged { path: PathBuf },
+    #[error("cannot write {}: {cause}; {}", path.display(), remedy(cause))]
+    Write { path: PathBuf, cause: io::Error },
+    /// The store cannot be used as it is. The message names the remedy.
+    #[error("{0}")]
+    Store(String),
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            "free some space and run the command again, or go on with `moonwell pull --to DIR`; nothing is lost"
+        }
+        _ => "check that its drive is connected and writable, or set MOONWELL_HOME",
+    }
+}
+
+impl Error {
+    pub(crate) fn not_found(file: &str, place: impl ToString) -> Self {
+        Self::NotFound { file: file.into(), place: place.to_string() }
+    }
+
+    pub(crate) fn bad_address(address: impl ToString, reason: impl ToString) -> Self {
+        Self::BadAddress { address: address.to_string(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn unavailable(place: impl ToString, reason: impl ToString) -> Self {
+        Self::Unavailable { place: place.to_string(), reason: reason.to_string(), wait: None }
+    }
+
+    pub(crate) fn refused(place: impl ToString, reason: impl ToString) -> Self {
+        Self::Refused { place: place.to_string(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn changed(place: impl ToString, file: &str) -> Self {
+        let remedy = "put the earlier file back, or run `moonwell remove` to forget what was stored of it";
+        Self::refused(place, format!("{file} has changed since it was first read; {remedy}"))
+    }
+
+    pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { file: path.display().to_string(), cause }
+    }
+
+    pub(crate) fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Write { path: path.into(), cause }
+    }
 }

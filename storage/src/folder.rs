@@ -23,7 +23,7 @@ impl Folder {
             Ok(_) => "it is a file; name the folder that holds the checkpoint's files".into(),
             Err(cause) => format!("{cause}; check the path, and that its drive is connected"),
         };
-        Err(Error::BadAddress { address: root.display().to_string(), reason })
+        Err(Error::bad_address(root.display(), reason))
     }
 
     /// Runs `action` on a file's path, and puts its failure in the caller's terms.
@@ -31,7 +31,7 @@ impl Folder {
         check_name(file)?;
         let path = self.root.join(file);
         action(&path).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => Error::NotFound { file: file.into(), place: self.to_string() },
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Error::not_found(file, self),
             io::ErrorKind::UnexpectedEof => Error::Short { file: path.display().to_string(), end },
             _ => Error::Io { file: path.display().to_string(), cause },
         })
@@ -54,14 +54,8 @@ impl Source for Folder {
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
         self.with_path(file, offset.saturating_add(into.len() as u64), |path| {
-            // Links can put each file on another file system, so every read tries the uncached way first.
-            match uncached::open(path).and_then(|handle| uncached::read(&handle, offset, into)) {
-                Err(error) if uncached::is_refusal(&error) => {
-                    self.fell_back.store(true, Relaxed);
-                    uncached::read_buffered(&File::open(path)?, offset, into)
-                }
-                outcome => outcome,
-            }
+            self.fell_back.fetch_or(!uncached::read_path(path, offset, into)?, Relaxed);
+            Ok(())
         })
     }
 
@@ -72,24 +66,23 @@ impl Source for Folder {
             .or_else(|_| self.read(file, offset, into))
     }
 
-    fn list(&self) -> Vec<String> {
+    fn list(&self) -> Result<Vec<String>> {
         let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
         let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         names.sort();
-        names
+        Ok(names)
     }
 
-    /// A few large reads fill a drive; more only delay the one that is needed first.
     fn parallelism(&self) -> usize {
-        4
+        uncached::READERS
     }
 
     fn method(&self) -> Option<String> {
-        let method = match self.fell_back.load(Relaxed) {
-            false => "direct reads",
-            true => "buffered reads (direct I/O was refused)",
-        };
-        Some(method.into())
+        Some(uncached::method(self.fell_back.load(Relaxed)))
+    }
+
+    fn is_local(&self) -> bool {
+        true
     }
 }
 
@@ -136,24 +129,6 @@ mod tests {
             prop_assert!(memory == expected);
             prop_assert_eq!(folder.method(), method, "alignment must never cause the fallback");
         }
-    }
-
-    #[test]
-    fn a_range_past_the_end_fails() {
-        let (_dir, folder, _) = folder();
-        for offset in [SIZE - 9, SIZE, SIZE + 3 * BLOCK] {
-            assert!(matches!(folder.read("data", offset as u64, &mut [0; 10]), Err(Error::Short { .. })));
-            assert!(matches!(folder.read_hot("data", offset as u64, &mut [0; 10]), Err(Error::Short { .. })));
-        }
-    }
-
-    #[test]
-    fn names_stay_inside_the_folder() {
-        let (dir, folder, _) = folder();
-        for name in ["../data", "a/../data", dir.path().join("data").to_str().unwrap(), ""] {
-            assert!(matches!(folder.describe(name), Err(Error::BadName { .. })), "{name}");
-        }
-        assert!(matches!(folder.describe("absent"), Err(Error::NotFound { .. })));
     }
 
     /// procfs refuses both O_DIRECT and mapping.

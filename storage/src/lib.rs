@@ -1,12 +1,33 @@
 //! Byte ranges of named files, from wherever they are kept. This crate knows nothing of models.
+//!
+//! To add a source, implement [`Source`], hold it to [`conformance`], and put it in a [`Registry`]. Warnings, such as a
+//! copy being set aside, go to the `log` crate.
 
+pub mod conformance;
 mod error;
+mod fingerprint;
 mod folder;
 mod mapped;
+mod mirrors;
+mod pace;
+#[doc(hidden)]
+pub mod parallel;
+mod registry;
+mod remote;
+/// For the engine. It is not a stable interface.
+#[doc(hidden)]
+pub mod store;
 mod uncached;
+mod variables;
+mod wrappers;
+
+use std::ops::Range;
 
 pub use error::{Error, Result};
 pub use folder::Folder;
+pub use mirrors::Mirrors;
+pub use registry::Registry;
+pub use wrappers::{retrying, throttled};
 
 /// A read needs no copying when its buffer's address and its file offset are equal modulo this.
 pub const BLOCK: usize = 4096;
@@ -16,17 +37,30 @@ pub const BLOCK: usize = 4096;
 #[non_exhaustive]
 pub struct FileInfo {
     pub size: u64,
+    /// In lower-case hexadecimal, if the source publishes it.
+    pub sha256: Option<String>,
+    /// Anything that changes when the file does, such as an ETag. It means nothing to another source.
+    pub version: Option<String>,
 }
 
 impl FileInfo {
     pub fn new(size: u64) -> Self {
-        Self { size }
+        Self { size, sha256: None, version: None }
+    }
+
+    /// The range that a read asks for, or [`Error::Short`] if it goes past the end.
+    pub fn range(&self, file: &str, offset: u64, len: usize) -> Result<Range<u64>> {
+        match offset.saturating_add(len as u64) {
+            end if end <= self.size => Ok(offset..end),
+            end => Err(Error::Short { file: file.into(), end }),
+        }
     }
 }
 
 /// A set of files that can be read by range. Calls block, and come from many threads at once.
 ///
-/// `Display` gives the address, for messages, and must hold no secret.
+/// `Display` gives the address, for messages, and must hold no secret. A source should fail quickly, with
+/// [`Error::Unavailable`] if the fault may pass: retries, mirrors and caching are wrapped around it.
 pub trait Source: std::fmt::Display + Send + Sync {
     /// Fails with [`Error::NotFound`] when there is no such file.
     fn describe(&self, file: &str) -> Result<FileInfo>;
@@ -39,9 +73,9 @@ pub trait Source: std::fmt::Display + Send + Sync {
         self.read(file, offset, into)
     }
 
-    /// The files' names, where listing them is cheap. Nothing may depend on it being complete.
-    fn list(&self) -> Vec<String> {
-        Vec::new()
+    /// The files' names, or none if the source cannot list them.
+    fn list(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     /// How many large reads at once keep this source busy.
@@ -52,6 +86,27 @@ pub trait Source: std::fmt::Display + Send + Sync {
     /// A few words on how reads have been served so far, such as `direct reads`.
     fn method(&self) -> Option<String> {
         None
+    }
+
+    /// Whether it never uses the network. What a local source gives is not cached.
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Whether this part of a file that the source has can be read with no network.
+    fn holds(&self, _file: &str, _range: Range<u64>) -> bool {
+        self.is_local()
+    }
+
+    /// An address that will always name the bytes that this one names now, if the source has such addresses.
+    fn pinned(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// A hash of some samples of a file, by which copies are matched. Only a wrapper that remembers it overrides it.
+    #[doc(hidden)]
+    fn fingerprint(&self, file: &str) -> Result<u64> {
+        fingerprint::sample(file, self.describe(file)?.size, |offset, into| self.read(file, offset, into))
     }
 }
 
@@ -70,6 +125,19 @@ impl dyn Source + '_ {
 
 /// Refuses names that could reach outside a source: they may come from a stranger's index.
 fn check_name(file: &str) -> Result<()> {
-    let is_plain = |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']);
+    let is_plain = |part: &str| {
+        !matches!(part, "" | "." | "..") && !part.contains(|c: char| c == '\\' || c == ':' || c.is_control())
+    };
     if file.split('/').all(is_plain) { Ok(()) } else { Err(Error::BadName { file: file.into() }) }
+}
+
+/// Nothing under this crate's locks is left half done by a panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A number of bytes as people read it, in powers of 1000.
+#[doc(hidden)]
+pub fn size(bytes: u64) -> impl std::fmt::Display {
+    bytesize::ByteSize(bytes).display().si()
 }

@@ -5,10 +5,25 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-pub use system::{open, read};
+/// A few large reads fill a drive; more only delay the one that is needed first.
+pub const READERS: usize = 4;
 
-/// The fallback, for a file that [`open`] or [`read`] refused.
-pub fn read_buffered(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
+pub fn method(fell_back: bool) -> String {
+    if fell_back { "buffered reads (direct I/O was refused)" } else { "direct reads" }.into()
+}
+
+/// Returns whether the read was direct. Links can put each file on another file system, so every read tries.
+pub fn read_path(path: &Path, offset: u64, into: &mut [u8]) -> io::Result<bool> {
+    if offset > i64::MAX as u64 / 2 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    match system::open(path).and_then(|file| system::read(&file, offset, into)) {
+        Err(error) if is_refusal(&error) => read_buffered(&File::open(path)?, offset, into).map(|()| false),
+        outcome => outcome.map(|()| true),
+    }
+}
+
+fn read_buffered(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(into, offset)?;
     #[cfg(target_os = "linux")]
     if let Some(len) = std::num::NonZero::new(into.len() as u64) {
@@ -19,7 +34,7 @@ pub fn read_buffered(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()
 }
 
 /// Whether the file system, or the memory read into, does not support uncached reads.
-pub fn is_refusal(error: &io::Error) -> bool {
+fn is_refusal(error: &io::Error) -> bool {
     use rustix::io::Errno;
     matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::FAULT | Errno::NOTSUP | Errno::NOTTY))
 }

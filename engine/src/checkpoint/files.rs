@@ -6,7 +6,11 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, Result};
 
 /// Over twice the largest that K3 has, its index.
-const LARGEST: u64 = 128 << 20;
+pub const LARGEST: u64 = 128 << 20;
+pub const NEEDED: [&str; 3] = ["config.json", "tiktoken.model", "tokenizer_config.json"];
+/// What else to look for in a source that cannot list its files.
+pub const USUAL: [&str; 4] =
+    ["generation_config.json", "model.safetensors.index.json", "preprocessor_config.json", "LICENSE"];
 
 /// `None` if there is no such file.
 pub fn optional<T>(outcome: moonwell_storage::Result<T>) -> Result<Option<T>> {
@@ -43,7 +47,7 @@ pub fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
 
 pub fn missing(source: &dyn Source, files: &str) -> Error {
     Error::Checkpoint(format!(
-        "{source} lacks {files}; check that it is the model's folder, or finish the download \
-         (for K3: hf download moonshotai/Kimi-K3 --local-dir FOLDER)"
+        "{source} lacks {files}; check that it is the model's folder, finish its download, or name a copy with the \
+         rest (for K3: --mirror moonshotai/Kimi-K3)"
     ))
 }

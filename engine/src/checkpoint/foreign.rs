@@ -69,7 +69,7 @@ pub fn refuse_draft() -> Result<()> {
 
 /// Explains a folder without the files that we expect, if it holds GGUF instead.
 pub fn check_listing(source: &dyn Source) -> Result<()> {
-    source.list().iter().try_for_each(|name| check_address(name))
+    source.list()?.iter().try_for_each(|name| check_address(name))
 }
 
 pub fn check_address(address: &str) -> Result<()> {

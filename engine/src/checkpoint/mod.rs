@@ -11,11 +11,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 pub use config::Config;
-use moonwell_storage::Source;
+use moonwell_storage::{Source, parallel};
 pub use safetensors::Dtype;
 
 use crate::error::{Error, Result};
-use crate::parallel;
 
 /// Bytes of a shard.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +54,11 @@ fn split(name: &str) -> (String, Option<u32>) {
     }
 }
 
+/// Whether no file that a model needs is missing.
+pub fn is_whole(source: &dyn Source) -> bool {
+    files::NEEDED.iter().all(|file| source.describe(file).is_ok()) && shards::find(source).is_ok()
+}
+
 impl Tensors {
     pub fn read(source: &dyn Source, config: &Config) -> Result<Self> {
         let (shards, all) = (shards::find(source)?, Mutex::new(Self::default()));
@@ -89,6 +93,13 @@ impl Tensors {
             known.append(&mut tensors);
         }
         Ok(())
+    }
+
+    /// Each tensor with its name, and its expert's number if that has been taken out of the name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Option<u32>, &Tensor)> {
+        self.0
+            .iter()
+            .flat_map(|(name, tensors)| tensors.iter().map(move |(expert, tensor)| (&name[..], *expert, tensor)))
     }
 
     pub fn get(&self, name: &str) -> Result<&Tensor> {

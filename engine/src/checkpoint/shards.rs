@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use moonwell_storage::Source;
+use moonwell_storage::{Source, parallel};
 use safetensors::tensor::Metadata;
 
 use super::{files, foreign};
 use crate::error::{Error, Result, size};
-use crate::parallel;
 
 const INDEX: &str = "model.safetensors.index.json";
 pub const SINGLE: &str = "model.safetensors";
@@ -40,7 +39,7 @@ pub fn find(source: &dyn Source) -> Result<Vec<Shard>> {
 /// One numbered name gives all the others, which saves reading K3's index: 60 MB of names and nothing else.
 fn names(source: &dyn Source) -> Result<Vec<String>> {
     let Some(index) = files::optional(source.describe(INDEX))? else {
-        if let Some(names) = source.list().iter().find_map(|name| series(name)) {
+        if let Some(names) = source.list()?.iter().find_map(|name| series(name)) {
             return Ok(names);
         } else if files::optional(source.describe(SINGLE))?.is_some() {
             return Ok(vec![SINGLE.into()]);

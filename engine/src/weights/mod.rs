@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use catalog::{Catalog, ExpertSet, Loader, Matrix, Vector};
 pub use experts::Batch;
 pub use machine::Machine;
-use moonwell_storage::Source;
+use moonwell_storage::{Source, parallel};
 pub use plan::{Footprint, Plan};
 pub use readers::Traffic;
 
@@ -28,7 +28,6 @@ use self::supply::Supply;
 use crate::backend::{Backend, Rows};
 use crate::checkpoint::{Dtype, Span};
 use crate::error::Result;
-use crate::parallel;
 
 pub struct Weights {
     pub spine: Spine,
@@ -47,7 +46,7 @@ impl Weights {
         for entries in catalog.vectors.chunks(256) {
             let values = parallel::map(source.parallelism(), entries, |entry| {
                 let parts = entry.parts.iter().map(|(span, dtype)| floats(span, *dtype, Source::read, &*source));
-                Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+                parts.collect::<Result<Vec<_>>>().map(|parts| parts.concat())
             })?;
             vectors
                 .extend(entries.iter().zip(values).map(|(entry, values)| supply.backend.upload(&values, entry.width)));

@@ -27,9 +27,14 @@ pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
     Ok(open_each(threads)?.swap_remove(0))
 }
 
+fn pool(threads: usize) -> Result<Arc<rayon::ThreadPool>> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("kernel-{index}"));
+    pool.build().map(Arc::new).map_err(|cause| crate::Error::Device(format!("cannot start {threads} threads: {cause}")))
+}
+
 /// A back end for each instruction set that this processor has, from the best to the scalar twin.
 pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
-    let pool = Arc::new(crate::parallel::pool(threads, "kernel")?);
+    let pool = pool(threads)?;
     let backends = [
         #[cfg(target_arch = "x86_64")]
         simd::x86::Avx512::detect().map(|simd| Cpu::<_, 6>::boxed(simd, &pool)),

@@ -45,7 +45,7 @@ impl Simd for Faulty {
 fn the_self_check_catches_planted_faults() {
     let config = crate::support::json(crate::support::fixture("k3-tiny").join("config.json"));
     let shapes = crate::engine::shapes(&crate::checkpoint::Config::parse(&config).unwrap());
-    let (pool, twin) = (Arc::new(crate::parallel::pool(2, "test").unwrap()), open(2).unwrap());
+    let (pool, twin) = (super::pool(2).unwrap(), open(2).unwrap());
     for (fault, report) in [
         (Faulty::LosesHalves, "the MXFP4 product into an expert differs from its CPU twin"),
         (Faulty::RoundsByPlace, "the BF16 product gives a row other bits in other company"),

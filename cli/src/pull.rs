@@ -1,0 +1,124 @@
+//! `moonwell pull`: choosing an install that fits, and downloading it.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use moonwell_engine::install::Selection;
+use moonwell_storage::size;
+use moonwell_storage::store::{Choice, Cost};
+use serde_json::json;
+
+use crate::meter::Meter;
+use crate::models::{K3, ModelOptions, remember};
+use crate::{print, say};
+
+#[derive(clap::Args)]
+#[command(after_help = "With neither --full nor --stream, it takes everything if that fits, and else the spine.\n\
+    Stop it at any time, and run it again to go on.")]
+pub struct Pull {
+    /// Everything, so that runs need no network (K3: 1.56 TB)
+    #[arg(long, conflicts_with = "stream")]
+    full: bool,
+    /// Only the spine (K3: 114 GB); experts then arrive on demand
+    #[arg(long)]
+    stream: bool,
+    /// Only these layers, counted from 0, such as 1-40 or 3,7-9
+    #[arg(long, value_name = "RANGES", value_delimiter = ',', value_parser = parse_layers)]
+    layers: Vec<RangeInclusive<u32>>,
+    /// Extend the store into this folder, on another drive [default: where the last pull wrote]
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    /// Only print what each install would cost
+    #[arg(long)]
+    dry_run: bool,
+    /// Print that as one JSON object, in bytes
+    #[arg(long, requires = "dry_run")]
+    json: bool,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+fn parse_layers(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
+    let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
+    let range = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+    range.filter(|range| !range.is_empty()).ok_or("give layers such as 1-40, or 3,7-9")
+}
+
+/// To the byte as well, since a rounded figure could be too little.
+fn to_free(cost: &Cost) -> String {
+    format!("free {} ({} bytes)", size(cost.shortfall()), cost.shortfall())
+}
+
+impl Pull {
+    pub fn execute(self) -> Result<()> {
+        let choice = self.model.choice_or(K3)?;
+        let install = self.model.open(&choice)?;
+        let model = install.model()?;
+        let Some(stored) = install.stored() else { return self.skip(&choice, &install.identity()) };
+        if !self.dry_run {
+            stored.forget_absences()?;
+        }
+        let (from, target) = (install.source(&model), stored.target(self.to.as_deref())?);
+        let [full, stream] = [true, false].map(|has_experts| -> Result<_> {
+            let wants = install.wants(&model, &Selection { has_experts, layers: self.layers.clone() })?;
+            Ok((stored.cost(&wants, from, &target)?, wants))
+        });
+        let (full, stream) = (full?, stream?);
+        let is_full = self.full || (!self.stream && full.0.shortfall() == 0);
+        if self.dry_run {
+            return self.print_costs(&install.identity(), [full.0, stream.0], is_full);
+        }
+
+        let (elsewhere, place) = ("or use another drive with --to DIR", target.display());
+        if !is_full && !self.stream {
+            say(format_args!("the full install does not fit; for that, {} on {place}, {elsewhere}", to_free(&full.0)));
+        }
+        let ((cost, wants), name) = if is_full { (full, "the full install") } else { (stream, "the spine") };
+        let (space, free) = (size(cost.space), size(cost.free));
+        ensure!(
+            cost.shortfall() == 0,
+            "{name} needs {space} more on {place}, which has {free}; {}, {elsewhere}",
+            to_free(&cost)
+        );
+        install.home().allow(&install.identity(), true)?;
+        remember(&choice)?;
+        let [wanted, download, copy] = [cost.wanted, cost.download, cost.missing - cost.download].map(size);
+        let copying = if cost.missing > cost.download { format!(", and {copy} to copy") } else { String::new() };
+        say(format_args!("pulling {name} of {stored} ({wanted}) into {place}: {download} to download{copying}"));
+        let meter = Meter::new();
+        stored.pull(&wants, from, &target, |bytes| meter.advance(bytes, cost.missing))?;
+        drop(meter);
+        let usage = stored.store.usage()?;
+        let [local, total] = [usage.pulled + usage.cached, usage.total].map(size);
+        say(format_args!(
+            "done: the store has {local} of {total}, and it is the default model; try `moonwell run --chat Hello`"
+        ));
+        Ok(())
+    }
+
+    fn skip(&self, choice: &Choice, folder: &str) -> Result<()> {
+        say(format_args!("there is nothing to download: {folder} is local and whole"));
+        if self.dry_run {
+            return self.print_costs(folder, [Cost::default(); 2], true);
+        }
+        remember(choice)?;
+        say("it is the default model");
+        Ok(())
+    }
+
+    fn print_costs(&self, model: &str, [full, stream]: [Cost; 2], is_full: bool) -> Result<()> {
+        if self.json {
+            let chosen = if is_full { "full" } else { "stream" };
+            return print(json!({"model": model, "chosen": chosen, "full": full, "stream": stream}));
+        }
+        print(format_args!("{model}\n{:10}{:>12}{:>12}{:>12}{:>12}", "", "size", "download", "needs", "drive has"))?;
+        for (name, cost, is_chosen) in [("--full", full, is_full), ("--stream", stream, !is_full)] {
+            let columns = [cost.wanted, cost.download, cost.space, cost.free]
+                .map(|bytes| format!("{:>12}", size(bytes).to_string()));
+            let verdict = if cost.shortfall() > 0 { to_free(&cost) } else { "fits".into() };
+            print(format_args!("{name:10}{}  {verdict}{}", columns.concat(), if is_chosen { "; chosen" } else { "" }))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! What Deltafin has downloaded, as a partial copy. It keeps each tensor of the spine, and each expert, as a file of
+//! the shard's own bytes.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use moonwell_storage::{FileInfo, Folder, Result, Source, parallel};
+
+use super::layout::{Content, Layout, Part};
+
+/// Its files carry no mark of their model, so this many tensors, and a few experts, are compared with the source's.
+const SAMPLES: [usize; 2] = [64, 4];
+
+/// A range of a shard, and Deltafin's file for it.
+type Held = (Range<u64>, String);
+
+pub struct Deltafin {
+    folder: Folder,
+    held: HashMap<String, Vec<Held>>,
+    rest: Arc<dyn Source>,
+}
+
+fn name_of(part: &Part) -> String {
+    match &part.content {
+        Content::Tensor(name) => format!("k3-resident/tensors/{name}"),
+        Content::Expert(expert) => format!("k3-experts/L{}-E{expert}.bin", part.layer.unwrap_or_default()),
+    }
+}
+
+impl Deltafin {
+    /// `rest`, with what is under `root` standing in for it if that agrees with samples from `reference`.
+    pub fn over(
+        rest: Arc<dyn Source>,
+        reference: &dyn Source,
+        root: &Path,
+        layout: &Layout,
+    ) -> Result<Arc<dyn Source>> {
+        let folder = Folder::open(root)?;
+        let is_there =
+            |(_, part): &(&str, &Part)| folder.describe(&name_of(part)).is_ok_and(|info| info.size == part.len());
+        let found: Vec<_> = layout.parts().filter(is_there).collect();
+        let samples = [false, true].into_iter().zip(SAMPLES).flat_map(|(is_expert, count)| {
+            // The largest first, as fine-tuning may leave the small ones alone.
+            let mut parts: Vec<_> = found.iter().filter(|(_, part)| part.is_expert() == is_expert).collect();
+            parts.sort_by_key(|(_, part)| std::cmp::Reverse(part.len()));
+            let step = (parts.len() / 2 / count).max(1);
+            parts.into_iter().step_by(step).take(count)
+        });
+        let agreements = parallel::map(reference.parallelism(), &samples.collect::<Vec<_>>(), |(file, part)| {
+            let [mut ours, mut theirs] = [(); 2].map(|()| vec![0; part.len().min(1024) as usize]);
+            reference.read(file, part.range.start, &mut ours)?;
+            folder.read(&name_of(part), 0, &mut theirs).map(|()| ours == theirs)
+        })?;
+        if agreements.contains(&false) {
+            log::warn!("leaving out Deltafin's files in {folder}: they are of another model than {rest}, or damaged");
+            return Ok(rest);
+        }
+        let mut held = HashMap::<_, Vec<_>>::new();
+        found
+            .into_iter()
+            .for_each(|(file, part)| held.entry(file.into()).or_default().push((part.range.clone(), name_of(part))));
+        Ok(Arc::new(Self { folder, held, rest }))
+    }
+
+    /// A range cut into stretches, each with the file that has it, if one does.
+    fn stretches(&self, file: &str, range: Range<u64>) -> Vec<(Range<u64>, Option<&Held>)> {
+        let held = self.held.get(file).map_or(&[][..], Vec::as_slice);
+        let from = held.partition_point(|(part, _)| part.end <= range.start);
+        let (mut stretches, mut at) = (Vec::new(), range.start);
+        for held @ (part, _) in held[from..].iter().take_while(|(part, _)| part.start < range.end) {
+            let (start, end) = (part.start.max(at), part.end.min(range.end));
+            stretches.extend([(at..start, None), (start..end, Some(held))]);
+            at = end;
+        }
+        stretches.push((at..range.end, None));
+        stretches.retain(|(stretch, _)| !stretch.is_empty());
+        stretches
+    }
+}
+
+impl fmt::Display for Deltafin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.rest.fmt(f)
+    }
+}
+
+impl Source for Deltafin {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        self.rest.describe(file)
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        for (stretch, held) in self.stretches(file, self.describe(file)?.range(file, offset, into.len())?) {
+            let into = &mut into[(stretch.start - offset) as usize..(stretch.end - offset) as usize];
+            // The store's own bytes have checksums, so they come first.
+            let held = held.filter(|_| !self.rest.holds(file, stretch.clone()));
+            if held.is_none_or(|(part, name)| self.folder.read(name, stretch.start - part.start, into).is_err()) {
+                self.rest.read(file, stretch.start, into)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        self.rest.list()
+    }
+
+    fn parallelism(&self) -> usize {
+        self.rest.parallelism()
+    }
+
+    fn method(&self) -> Option<String> {
+        let own = (!self.held.is_empty()).then(|| "with Deltafin's files".to_owned());
+        self.rest.method().into_iter().chain(own).reduce(|method, own| format!("{method}, {own}"))
+    }
+
+    fn holds(&self, file: &str, range: Range<u64>) -> bool {
+        self.stretches(file, range).into_iter().all(|(stretch, held)| held.is_some() || self.rest.holds(file, stretch))
+    }
+}

@@ -1,0 +1,67 @@
+//! Where each shard's pieces begin and end, which storage cannot know by itself.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::checkpoint::Tensors;
+
+/// By shard, in order.
+pub struct Layout(pub BTreeMap<Arc<str>, Vec<Part>>);
+
+pub struct Part {
+    pub range: Range<u64>,
+    /// The embedding, the head and the vision tower have none.
+    pub layer: Option<u32>,
+    pub content: Content,
+}
+
+#[derive(PartialEq)]
+pub enum Content {
+    /// Of the spine, by its name.
+    Tensor(Box<str>),
+    /// Those of an expert's tensors that lie together: as published, all of them.
+    Expert(u32),
+}
+
+impl Part {
+    pub fn is_expert(&self) -> bool {
+        matches!(self.content, Content::Expert(_))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+}
+
+impl Layout {
+    pub fn of(tensors: &Tensors) -> Self {
+        let mut shards = BTreeMap::<_, Vec<_>>::new();
+        for (name, expert, tensor) in tensors.iter() {
+            let layer = name.split_once("model.layers.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
+            let content = expert.map_or_else(|| Content::Tensor(name.into()), Content::Expert);
+            let range = tensor.span.offset..tensor.span.offset + tensor.span.len as u64;
+            shards.entry(tensor.span.file.clone()).or_default().push(Part { range, layer, content });
+        }
+        for parts in shards.values_mut() {
+            parts.sort_unstable_by_key(|part| (part.range.start, part.range.end));
+            parts.dedup_by(|next, last| {
+                let is_same = (next.layer, &next.content) == (last.layer, &last.content);
+                last.range.end = if is_same { next.range.end } else { last.range.end };
+                is_same
+            });
+            parts.shrink_to_fit();
+        }
+        Self(shards)
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = (&str, &Part)> {
+        self.0.iter().flat_map(|(file, parts)| parts.iter().map(move |part| (&file[..], part)))
+    }
+
+    pub fn experts(&self) -> HashMap<String, Vec<Range<u64>>> {
+        let ranges =
+            |parts: &[Part]| parts.iter().filter(|part| part.is_expert()).map(|part| part.range.clone()).collect();
+        self.0.iter().map(|(file, parts)| (file.to_string(), ranges(parts))).collect()
+    }
+}

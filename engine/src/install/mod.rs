@@ -1,0 +1,171 @@
+//! From addresses to a model: its copies, and the store for those that are remote.
+
+mod deltafin;
+mod layout;
+mod upkeep;
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use moonwell_storage::store::{Home, Limits, Recorded, Stored};
+use moonwell_storage::{Mirrors, Registry, Source, retrying, throttled};
+pub use upkeep::{Coverage, Selection};
+
+use self::deltafin::Deltafin;
+use self::layout::Layout;
+use crate::checkpoint::{self, foreign};
+use crate::error::{Error, Result};
+use crate::open::Model;
+use crate::text::Tokenizer;
+
+/// Where a model is, and how its downloads are kept. Sizes are bytes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Location {
+    /// An address that a [`Registry`] knows.
+    pub model: String,
+    /// More copies, whole or partial.
+    pub mirrors: Vec<String>,
+    /// The store's folder. By default, `~/.moonwell`.
+    pub home: PathBuf,
+    /// A cap on the experts cached on disk.
+    pub cache_size: Option<u64>,
+    /// What fetching on demand leaves free. By default, a tenth of the drive.
+    pub keep_free: Option<u64>,
+    /// A cap on all reading, a second.
+    pub limit_rate: Option<u64>,
+    /// Deltafin's folder, whose downloads stand in for a remote model's.
+    pub deltafin: Option<PathBuf>,
+}
+
+impl Location {
+    pub fn new(model: impl Into<String>) -> Self {
+        let (model, home) = (model.into(), std::env::home_dir().unwrap_or_default().join(".moonwell"));
+        Self { model, mirrors: Vec::new(), home, cache_size: None, keep_free: None, limit_rate: None, deltafin: None }
+    }
+}
+
+/// A model's copies as one source. Nothing here asks before it downloads.
+pub struct Install {
+    location: Location,
+    home: Home,
+    first_pause: std::time::Duration,
+    /// All the copies, before any is stood in for, retried or slowed.
+    pool: Arc<dyn Source>,
+    folders: Vec<Arc<Recorded>>,
+    /// Absent when local copies are whole.
+    stored: Option<Arc<Stored>>,
+    /// Known once a model that is not all local has opened.
+    layout: OnceLock<Layout>,
+}
+
+/// Copies as they are being sorted.
+#[derive(Default)]
+struct Copies {
+    folders: Vec<Arc<Recorded>>,
+    local: Vec<Arc<dyn Source>>,
+    /// Each with its pinned address, if that is known with no network.
+    remote: Vec<(Arc<dyn Source>, Option<String>)>,
+}
+
+impl Copies {
+    fn add(&mut self, address: &str, registry: &Registry, home: &Home) -> Result<()> {
+        if !std::path::Path::new(address).is_dir() {
+            foreign::check_address(address)?;
+        }
+        if let Some(path) = registry.folder(address) {
+            return self.add_folder(path, home);
+        }
+        let source = registry.open(address)?;
+        if source.is_local() {
+            self.local.push(source);
+            return Ok(());
+        }
+        let mut pinned = home.find(&*source)?.and_then(|store| store.pinned());
+        if let Some((commit, snapshot)) = registry.snapshot(pinned.as_deref().unwrap_or(address)) {
+            self.add_folder(snapshot, home)?;
+            if self.local.last().is_some_and(|snapshot| checkpoint::is_whole(&**snapshot)) {
+                return Ok(());
+            }
+            pinned = Some(commit);
+        }
+        self.remote.push((source, pinned));
+        Ok(())
+    }
+
+    fn add_folder(&mut self, path: PathBuf, home: &Home) -> Result<()> {
+        let folder = Arc::new(Recorded::open(home, path)?);
+        self.local.push(folder.clone());
+        self.folders.push(folder);
+        Ok(())
+    }
+}
+
+impl Install {
+    pub fn open(registry: &Registry, location: &Location) -> Result<Self> {
+        let (home, first_pause) = (Home::at(location.home.clone()), registry.timeout()? / 40);
+        let mut copies = Copies::default();
+        copies.add(&location.model, registry, &home)?;
+        let is_local = copies.remote.is_empty();
+        location.mirrors.iter().try_for_each(|mirror| copies.add(mirror, registry, &home))?;
+        let Copies { folders, mut local, remote } = copies;
+        let (mut remote, mut pins): (Vec<_>, Vec<_>) = remote.into_iter().unzip();
+
+        let (pool, stored) = if remote.is_empty() || (is_local && checkpoint::is_whole(&*Mirrors::of(local.clone()))) {
+            (Mirrors::of([local, remote].concat()), None)
+        } else {
+            let store = home.store_for(&*retrying(remote[0].clone(), first_pause), pins.swap_remove(0))?;
+            if let Some(pinned) = store.pinned() {
+                remote[0] = registry.open(&pinned)?;
+            }
+            let limits = Limits { cache_size: location.cache_size, keep_free: location.keep_free };
+            let stored = Arc::new(Stored::new(store, remote, limits)?);
+            local.insert(if is_local { local.len() } else { 0 }, stored.clone());
+            (Mirrors::local_first(local), Some(stored))
+        };
+        Ok(Self { location: location.clone(), home, first_pause, pool, folders, stored, layout: OnceLock::new() })
+    }
+
+    /// Reads the config, the tokenizer and the shards' headers.
+    pub fn model(&self) -> Result<Model> {
+        let mut layout = None;
+        let model = Model::open_showing(self.patient(self.pool.clone()), |tensors| {
+            layout = (!self.pool.is_local()).then(|| Layout::of(tensors));
+        });
+        let (mut model, mut source) = (self.retract_on_failure(model)?, self.pool.clone());
+        if let Some(layout) = layout.map(|layout| self.layout.get_or_init(|| layout))
+            && let Some(stored) = &self.stored
+        {
+            if let Some(root) = &self.location.deltafin {
+                source = Deltafin::over(source, &*model.source, root, layout)?;
+            }
+            stored.set_experts(layout.experts())?;
+        }
+        model.source = self.patient(self.location.limit_rate.into_iter().fold(source, throttled));
+        Ok(model)
+    }
+
+    /// Needs only the tokenizer's files.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        self.retract_on_failure(Tokenizer::open(&*self.patient(self.pool.clone())))
+    }
+
+    fn patient(&self, source: Arc<dyn Source>) -> Arc<dyn Source> {
+        retrying(source, self.first_pause)
+    }
+
+    fn retract_on_failure<T>(&self, outcome: Result<T>) -> Result<T> {
+        use moonwell_storage::Error::{OtherModel, TooLarge};
+        outcome.inspect_err(|error| {
+            let blames_the_files =
+                !matches!(error, Error::Storage(error) if !matches!(**error, OtherModel { .. } | TooLarge { .. }));
+            if let Some(stored) = self
+                .stored
+                .as_ref()
+                .filter(|stored| blames_the_files || stored.store.files().is_ok_and(|files| files.is_empty()))
+            {
+                let _ = stored.retract();
+            }
+        })
+    }
+}

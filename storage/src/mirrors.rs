@@ -1,0 +1,201 @@
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use crate::fingerprint::agree;
+use crate::pace::Pace;
+use crate::{Error, FileInfo, Result, Source, check_name, lock};
+
+const MOST_READERS: usize = 64;
+
+/// Whole or partial copies of one set of files, as one source.
+///
+/// Each read goes to the copy that is expected to finish it first. A copy that fails is set aside for a while, and one
+/// whose file differs from the first copy's is refused with [`Error::OtherModel`].
+pub struct Mirrors {
+    copies: Vec<Arc<dyn Source>>,
+    spares_network: bool,
+    paces: Mutex<Vec<Pace>>,
+    files: Mutex<HashMap<String, Known>>,
+}
+
+/// A file as the first copy that had it described it.
+#[derive(Default)]
+struct Known {
+    first: Option<(usize, FileInfo, u64)>,
+    /// Whether each copy that has answered has it.
+    is_in: HashMap<usize, bool>,
+}
+
+impl Mirrors {
+    /// There must be at least one copy. The first one names the whole.
+    pub fn of(copies: Vec<Arc<dyn Source>>) -> Arc<dyn Source> {
+        Self::build(copies, false)
+    }
+
+    /// Like [`of`](Self::of), but what a copy [holds](Source::holds) is not asked of the network while that copy works.
+    pub fn local_first(copies: Vec<Arc<dyn Source>>) -> Arc<dyn Source> {
+        Self::build(copies, true)
+    }
+
+    fn build(mut copies: Vec<Arc<dyn Source>>, spares_network: bool) -> Arc<dyn Source> {
+        if copies.len() < 2 {
+            return copies.pop().expect("there is a copy");
+        }
+        let paces = Mutex::new(copies.iter().map(|_| Pace::new(Instant::now())).collect());
+        Arc::new(Self { copies, spares_network, paces, files: Mutex::default() })
+    }
+
+    fn is_in(&self, copy: usize, file: &str) -> Option<bool> {
+        lock(&self.files).get(file)?.is_in.get(&copy).copied()
+    }
+
+    /// Whether a copy has a file. The first time, it is matched with the others'.
+    fn admit(&self, copy: usize, file: &str) -> Result<bool> {
+        if let Some(known) = self.is_in(copy, file) {
+            return Ok(known);
+        }
+        let source = &self.copies[copy];
+        let found = match source.describe(file) {
+            Err(Error::NotFound { .. }) => None,
+            info => Some((info?, source.fingerprint(file)?)),
+        };
+        let mut files = lock(&self.files);
+        let known = files.entry(file.into()).or_default();
+        if let Some((info, fingerprint)) = &found {
+            let (first, first_info, first_print) = known.first.get_or_insert((copy, info.clone(), *fingerprint));
+            if !agree(info, first_info) || fingerprint != first_print {
+                let (place, other) = (source.to_string(), self.copies[*first].to_string());
+                return Err(Error::OtherModel { place, file: file.into(), other });
+            }
+            first_info.sha256 = first_info.sha256.take().or(info.sha256.clone());
+        }
+        known.is_in.insert(copy, found.is_some());
+        Ok(found.is_some())
+    }
+
+    /// Sets a copy aside and keeps the most hopeful failure so far, unless this one must end the call.
+    fn note(&self, copy: usize, error: Error, failure: &mut Option<Error>) -> Result<()> {
+        let wait = match error {
+            Error::OtherModel { .. } => return Err(error),
+            Error::Unavailable { wait, .. } => wait,
+            _ => None,
+        };
+        if lock(&self.paces)[copy].fail(wait, Instant::now()) {
+            log::warn!("setting {} aside for now: {error}", self.copies[copy]);
+        }
+        if !matches!(failure, Some(Error::Unavailable { .. })) {
+            *failure = Some(error);
+        }
+        Ok(())
+    }
+
+    fn survey(&self, file: &str) -> Result<(FileInfo, u64)> {
+        check_name(file)?;
+        let first = || lock(&self.files).get(file)?.first.clone().map(|(_, info, fingerprint)| (info, fingerprint));
+        let is_resting = |copy: usize| lock(&self.paces)[copy].is_resting(Instant::now());
+        let (resting, well): (Vec<_>, Vec<_>) = (0..self.copies.len()).partition(|&copy| is_resting(copy));
+        let mut failure = None;
+        for copy in well.into_iter().chain(resting.into_iter().filter(|_| first().is_none())) {
+            self.admit(copy, file).map(drop).or_else(|error| self.note(copy, error, &mut failure))?;
+        }
+        first().ok_or_else(|| failure.unwrap_or_else(|| self.absent(file)))
+    }
+
+    fn absent(&self, file: &str) -> Error {
+        Error::not_found(file, format!("{self} or its mirrors"))
+    }
+
+    fn serve(
+        &self,
+        file: &str,
+        offset: u64,
+        len: usize,
+        mut read: impl FnMut(&dyn Source) -> Result<()>,
+    ) -> Result<()> {
+        let known = lock(&self.files).get(file).and_then(|known| Some(known.first.as_ref()?.1.size));
+        let size = known.map_or_else(|| self.survey(file).map(|(info, _)| info.size), Ok)?;
+        let range = FileInfo::new(size).range(file, offset, len)?;
+        let is_last_resort = |copy: usize| self.spares_network && !self.copies[copy].holds(file, range.clone());
+        let candidates = (0..self.copies.len()).filter(|&copy| self.is_in(copy, file) != Some(false));
+        let (mut untried, mut failure) =
+            (candidates.map(|copy| (copy, is_last_resort(copy))).collect::<Vec<_>>(), None);
+        while !untried.is_empty() {
+            let (mut paces, now) = (lock(&self.paces), Instant::now());
+            untried.sort_by_key(|&(copy, is_last_resort)| {
+                // Sorting the bits of a float that is not negative sorts its value.
+                (paces[copy].is_resting(now), is_last_resort, paces[copy].forecast(len, now).to_bits())
+            });
+            let (copy, is_last_resort) = untried.remove(0);
+            // A download says nothing of how fast the copy gives what it holds.
+            let measured = if is_last_resort { 0 } else { len };
+            paces[copy].begin(measured, now);
+            drop(paces);
+            let outcome = self.admit(copy, file).and_then(|has| has.then(|| read(&*self.copies[copy])).transpose());
+            lock(&self.paces)[copy].end(measured, matches!(outcome, Ok(Some(()))), Instant::now());
+            match outcome {
+                Ok(Some(())) => return Ok(()),
+                Ok(None) => {}
+                Err(error) => self.note(copy, error, &mut failure)?,
+            }
+        }
+        Err(failure.unwrap_or_else(|| self.absent(file)))
+    }
+}
+
+impl fmt::Display for Mirrors {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.copies[0].fmt(f)
+    }
+}
+
+impl Source for Mirrors {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        Ok(self.survey(file)?.0)
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.serve(file, offset, into.len(), |copy| copy.read(file, offset, into))
+    }
+
+    fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.serve(file, offset, into.len(), |copy| copy.read_hot(file, offset, into))
+    }
+
+    /// A mirror may hold anything beside the model, so only the first copy that can list is asked.
+    fn list(&self) -> Result<Vec<String>> {
+        let mut failure = None;
+        for (copy, source) in self.copies.iter().enumerate() {
+            match source.list() {
+                Ok(names) if names.is_empty() => {}
+                Ok(names) => return Ok(names),
+                Err(error) => self.note(copy, error, &mut failure)?,
+            }
+        }
+        failure.map_or(Ok(Vec::new()), Err)
+    }
+
+    fn parallelism(&self) -> usize {
+        self.copies.iter().map(|copy| copy.parallelism()).sum::<usize>().min(MOST_READERS)
+    }
+
+    fn method(&self) -> Option<String> {
+        let methods: BTreeSet<_> = self.copies.iter().filter_map(|copy| copy.method()).collect();
+        Some([format!("{} copies", self.copies.len())].into_iter().chain(methods).collect::<Vec<_>>().join(", "))
+    }
+
+    fn is_local(&self) -> bool {
+        self.copies.iter().all(|copy| copy.is_local())
+    }
+
+    fn holds(&self, file: &str, range: Range<u64>) -> bool {
+        let mut copies = self.copies.iter().enumerate();
+        copies.any(|(copy, source)| self.is_in(copy, file) == Some(true) && source.holds(file, range.clone()))
+    }
+
+    fn fingerprint(&self, file: &str) -> Result<u64> {
+        Ok(self.survey(file)?.1)
+    }
+}

@@ -1,0 +1,134 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Mutex;
+
+use futures_util::TryStreamExt;
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::path::Path;
+use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
+use reqwest::Url;
+
+use super::{block_on, check_tls, credentials, fill, root_cause};
+use crate::variables::Variables;
+use crate::{Error, FileInfo, Result, Source, check_name, lock};
+
+/// Files under a prefix in S3, Google Cloud Storage or Azure Blob Storage.
+pub struct Cloud {
+    place: String,
+    objects: Box<dyn ObjectStore>,
+    prefix: String,
+    files: Mutex<HashMap<String, FileInfo>>,
+}
+
+fn info_of(meta: ObjectMeta) -> FileInfo {
+    FileInfo { version: meta.e_tag, ..FileInfo::new(meta.size) }
+}
+
+impl Cloud {
+    pub fn open(address: &str, variables: &Variables) -> Result<Self> {
+        let (scheme, rest) = address.split_once("://").expect("the registry has read the scheme");
+        let (scheme, rest) = (scheme.to_lowercase(), rest.trim_end_matches('/'));
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        if bucket.is_empty() || bucket.contains(['@', ':']) || rest.contains('?') {
+            let remedy = format!("write {scheme}://bucket/prefix, and give any keys in variables");
+            return Err(Error::bad_address(format!("the {scheme} address"), remedy));
+        }
+        let mut place = format!("{scheme}://{rest}");
+        check_tls(&place)?;
+        let settings = match &scheme[..] {
+            "s3" => credentials::s3(variables).map_err(|reason| Error::bad_address(&place, reason))?,
+            "gs" => credentials::gcs(variables),
+            _ => credentials::azure(variables),
+        };
+        // One name can be another bucket on another server, or in another account.
+        let endpoints =
+            ["aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint", "google_base_url", "azure_storage_endpoint"];
+        if let Some(endpoint) = endpoints.iter().find_map(|name| settings.get(*name)) {
+            let url = Url::parse(endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+            let url =
+                url.ok_or_else(|| Error::bad_address(&place, "its endpoint must start with https:// or http://"))?;
+            place += &format!(" at {}", url.origin().ascii_serialization());
+        } else if let Some(account) = settings.get("azure_storage_account_name") {
+            place += &format!(" at {account}");
+        }
+
+        // The usual timeout covers a whole body, and the usual retries would keep a mirror waiting for minutes.
+        let timeout = variables.timeout()?;
+        let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(timeout).with_allow_http(true);
+        let options = options.with_connect_timeout(timeout);
+        let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
+        macro_rules! build {
+            ($builder:expr) => {{
+                let known = settings.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
+                let builder = $builder.with_client_options(options).with_retry(retry);
+                let builder = known.fold(builder, |builder, (key, value)| builder.with_config(key, value));
+                builder.build().map(|objects| Box::new(objects) as Box<dyn ObjectStore>)
+            }};
+        }
+        let objects = match &scheme[..] {
+            "s3" => build!(AmazonS3Builder::new().with_bucket_name(bucket)),
+            "gs" => build!(GoogleCloudStorageBuilder::new().with_bucket_name(bucket)),
+            _ => build!(MicrosoftAzureBuilder::new().with_container_name(bucket)),
+        };
+        let objects = objects.map_err(|cause| Error::bad_address(&place, format!("{cause}; check its variables")))?;
+        Ok(Self { place, objects, prefix: prefix.into(), files: Mutex::default() })
+    }
+
+    fn path(&self, file: &str) -> Result<Path> {
+        Path::parse(format!("{}/{file}", self.prefix)).map_err(|_| Error::BadName { file: file.into() })
+    }
+
+    /// A refusal's body is not shown: it may repeat the request's credentials.
+    fn explain(&self, file: &str, error: object_store::Error) -> Error {
+        match error {
+            object_store::Error::NotFound { .. } => Error::not_found(file, self),
+            object_store::Error::PermissionDenied { .. } | object_store::Error::Unauthenticated { .. } => {
+                let remedy =
+                    "check the keys and the region, or set MOONWELL_INSTANCE_CREDENTIALS=1 to use this machine's role";
+                Error::refused(self, format!("it denies access to {file}; {remedy}"))
+            }
+            error => Error::unavailable(self, root_cause(&error).split('<').next().unwrap_or_default().trim()),
+        }
+    }
+}
+
+impl fmt::Display for Cloud {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.place.fmt(f)
+    }
+}
+
+impl Source for Cloud {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        check_name(file)?;
+        if let Some(info) = lock(&self.files).get(file) {
+            return Ok(info.clone());
+        }
+        let meta = block_on(self.objects.head(&self.path(file)?)).map_err(|error| self.explain(file, error))?;
+        Ok(lock(&self.files).entry(file.into()).or_insert(info_of(meta)).clone())
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        let (info, path) = (self.describe(file)?, self.path(file)?);
+        let end = info.range(file, offset, into.len())?.end;
+        fill(&self.place, into, |done| {
+            let options = GetOptions { range: Some((offset + done..end).into()), ..GetOptions::default() };
+            let answer = block_on(self.objects.get_opts(&path, options)).map_err(|error| self.explain(file, error))?;
+            if info_of(answer.meta.clone()) != info {
+                return Err(Error::changed(self, file));
+            }
+            Ok(answer.into_stream().map_err(|error| self.explain(file, error)))
+        })
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        let prefix = Path::parse(&self.prefix).map_err(|cause| Error::bad_address(self, cause))?;
+        match block_on(self.objects.list_with_delimiter(Some(&prefix))) {
+            Ok(found) => Ok(found.objects.iter().filter_map(|meta| Some(meta.location.filename()?.into())).collect()),
+            // Leave to read does not always come with leave to list.
+            Err(_) => Ok(Vec::new()),
+        }
+    }
+}

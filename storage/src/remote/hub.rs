@@ -1,0 +1,262 @@
+//! A model's repository on the Hugging Face hub, at one commit.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::{fmt, fs};
+
+use reqwest::{Response, Url};
+use serde::Deserialize;
+
+use super::block_on;
+use super::http::{Http, Located, Site, header, joined, redirect};
+use crate::variables::Variables;
+use crate::{Error, FileInfo, Result, Source, lock};
+
+const MOST_PAGES: usize = 100;
+const LARGEST_PAGE: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Repository {
+    owner: String,
+    name: String,
+    revision: String,
+}
+
+fn is_hexadecimal(text: &str, len: usize) -> bool {
+    text.len() == len && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn hub_home(variables: &Variables) -> PathBuf {
+    let default = || variables.path("XDG_CACHE_HOME", "~/.cache").join("huggingface");
+    variables.get("HF_HOME").map_or_else(default, |home| variables.expand(home))
+}
+
+impl Repository {
+    /// `owner/repo`, `hf://owner/repo`, either with `@revision`, or the address of one of its pages.
+    pub fn parse(address: &str) -> Option<Self> {
+        let bare = address.trim_start_matches("https://").trim_start_matches("www.");
+        let (path, revision) = match bare.strip_prefix("huggingface.co/").or(bare.strip_prefix("hf.co/")) {
+            Some(page) => match page.split(['?', '#']).next()?.split('/').collect::<Vec<_>>()[..] {
+                [owner, name, "tree" | "blob" | "resolve" | "commit", revision, ..] => ([owner, name], revision),
+                [owner, name] | [owner, name, ""] => ([owner, name], "main"),
+                _ => return None,
+            },
+            None => {
+                let rest = address.strip_prefix("hf://").unwrap_or(address).trim_end_matches('/');
+                let (path, revision) = rest.split_once('@').unwrap_or((rest, "main"));
+                (path.split_once('/')?.into(), revision)
+            }
+        };
+        let is_name = |name: &str| {
+            !name.is_empty()
+                && !name.starts_with('.')
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        };
+        let revision = percent_encoding::percent_decode_str(revision).decode_utf8().ok()?.into_owned();
+        let [owner, name] = path.map(String::from);
+        (path.into_iter().all(is_name) && crate::check_name(&revision).is_ok()).then_some(Self {
+            owner,
+            name,
+            revision,
+        })
+    }
+
+    fn at(&self, commit: String) -> Self {
+        Self { revision: commit, ..self.clone() }
+    }
+
+    /// The pinned address and the folder of a snapshot in the cache of Hugging Face's own tools.
+    pub fn snapshot(&self, variables: &Variables) -> Option<(String, PathBuf)> {
+        let cache = variables
+            .get("HF_HUB_CACHE")
+            .map_or_else(|| hub_home(variables).join("hub"), |path| variables.expand(path));
+        let folder = cache.join(format!("models--{}--{}", self.owner, self.name));
+        let named = fs::read_to_string(folder.join("refs").join(&self.revision)).map(|commit| commit.trim().into());
+        let commit = named.into_iter().chain([self.revision.clone()]).find(|commit| is_hexadecimal(commit, 40))?;
+        let snapshot = folder.join("snapshots").join(&commit);
+        snapshot.is_dir().then(|| (self.at(commit).to_string(), snapshot))
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "hf://{}/{}", self.owner, self.name)?;
+        if self.revision == "main" { Ok(()) } else { write!(f, "@{}", self.revision) }
+    }
+}
+
+pub struct Hub {
+    repository: Repository,
+    endpoint: Url,
+    http: Http,
+    commit: Mutex<Option<String>>,
+    is_offline: bool,
+}
+
+impl Hub {
+    pub fn open(repository: Repository, variables: &Variables) -> Result<Self> {
+        let endpoint = Url::parse(variables.get("HF_ENDPOINT").unwrap_or("https://huggingface.co")).ok();
+        let endpoint = endpoint.filter(|url| matches!(url.scheme(), "http" | "https"));
+        let endpoint = endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
+        let token_file = variables
+            .get("HF_TOKEN_PATH")
+            .map_or_else(|| hub_home(variables).join("token"), |path| variables.expand(path));
+        let token = variables.get("HF_TOKEN").or(variables.get("HUGGING_FACE_HUB_TOKEN")).map(String::from);
+        let token = token.or_else(|| Some(fs::read_to_string(token_file).ok()?.trim().to_owned()));
+        let token = token.filter(|token| !token.is_empty() && !variables.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        let credential = token.map(|token| format!("Bearer {token}"));
+        Ok(Self {
+            http: Http::new(repository.to_string(), endpoint.clone(), credential, variables)?,
+            commit: Some(repository.revision.clone()).filter(|revision| is_hexadecimal(revision, 40)).into(),
+            is_offline: variables.is_on("HF_HUB_OFFLINE"),
+            repository,
+            endpoint,
+        })
+    }
+
+    fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Result<Url> {
+        if self.is_offline {
+            return Err(Error::refused(self, "HF_HUB_OFFLINE is set, and not all that is needed is local; unset it"));
+        }
+        Ok(joined(&self.endpoint, segments))
+    }
+
+    /// The hub's last answer about a file, and the commit that it named.
+    fn resolve(&self, revision: &str, file: &str) -> Result<(Response, Option<String>)> {
+        let Repository { owner, name, .. } = &self.repository;
+        let (url, mut commit) =
+            (self.url([owner, name, "resolve", revision].into_iter().chain(file.split('/')))?, None);
+        let answer = self.http.head(&url, |answer| {
+            commit = commit.take().or(header(answer, "x-repo-commit").map(String::from));
+            header(answer, "x-linked-etag").is_some() || redirect(answer).is_some_and(|next| !self.http.is_home(&next))
+        })?;
+        Ok((answer, commit))
+    }
+
+    /// Asked once, so that every file is of one commit even if the branch moves.
+    fn commit(&self) -> Result<String> {
+        // The answer names the commit whether or not the file is there.
+        const ANY_FILE: &str = "config.json";
+        let mut known = lock(&self.commit);
+        if let Some(commit) = &*known {
+            return Ok(commit.clone());
+        }
+        match self.resolve(&self.repository.revision, ANY_FILE)? {
+            (_, Some(commit)) if is_hexadecimal(&commit, 40) => Ok(known.insert(commit).clone()),
+            (answer, _) => Err(match self.explain(ANY_FILE, &answer) {
+                error if answer.status().as_u16() >= 400 && !matches!(error, Error::NotFound { .. }) => error,
+                _ => Error::refused(self, "the server names no commit for it; check the name, and HF_ENDPOINT"),
+            }),
+        }
+    }
+
+    fn page(&self, url: &Url) -> Result<(Vec<Entry>, Option<Url>)> {
+        let mut answer = self.http.get(url, None)?;
+        if !answer.status().is_success() {
+            return Err(self.explain("its list of files", &answer));
+        }
+        let links = header(&answer, "link").unwrap_or_default().split(',');
+        let next = links.filter(|link| link.contains("rel=\"next\"")).find_map(|link| {
+            // A mirror's link may point at the hub itself, so only its query is taken.
+            let (query, mut next) = (link.split_once('?')?.1.split_once('>')?.0, url.clone());
+            next.set_query(Some(query));
+            Some(next)
+        });
+        let mut body = Vec::new();
+        while body.len() < LARGEST_PAGE
+            && let Some(chunk) = block_on(answer.chunk()).map_err(|error| self.http.failure(error))?
+        {
+            body.extend(chunk);
+        }
+        let entries =
+            serde_json::from_slice(&body).map_err(|_| Error::unavailable(self, "its list of files is garbled"))?;
+        Ok((entries, next))
+    }
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    r#type: String,
+    path: String,
+}
+
+impl Site for Hub {
+    fn http(&self) -> &Http {
+        &self.http
+    }
+
+    fn locate(&self, file: &str) -> Result<Located> {
+        let (answer, _) = self.resolve(&self.commit()?, file)?;
+        let number = |name| header(&answer, name).and_then(|text| text.parse::<u64>().ok());
+        let (url, size) = match redirect(&answer) {
+            Some(signed) => (signed, number("x-linked-size")),
+            None if answer.status().is_success() => {
+                (answer.url().clone(), number("x-linked-size").or(number("content-length")))
+            }
+            None => return Err(self.explain(file, &answer)),
+        };
+        let size = size.map_or_else(|| self.probe(file, &url).map(|info| info.size), Ok)?;
+        // Only a large file's id is its sha256, and only a large file has a linked size.
+        let id = header(&answer, "x-linked-etag").map(|id| id.trim_start_matches("W/").trim_matches('"'));
+        let sha256 = id.filter(|id| number("x-linked-size").is_some() && is_hexadecimal(id, 64)).map(String::from);
+        Ok(Located::new(FileInfo { sha256, ..FileInfo::new(size) }, url))
+    }
+
+    fn explain(&self, file: &str, answer: &Response) -> Error {
+        let Repository { owner, name, revision } = &self.repository;
+        let is_bad_token =
+            header(answer, "x-error-message").is_some_and(|text| text.starts_with("Invalid credentials"));
+        let log_in = if self.http.has_credential() { "check HF_TOKEN" } else { "set HF_TOKEN, or run `hf auth login`" };
+        let reason = match (header(answer, "x-error-code"), answer.status().as_u16()) {
+            (Some("GatedRepo"), _) => {
+                format!("the model is gated; ask for access at huggingface.co/{owner}/{name}, then {log_in}")
+            }
+            (Some("RevisionNotFound"), _) => {
+                format!("there is no revision {revision}; name a branch, a tag or a commit")
+            }
+            (None, 401) if is_bad_token => "the hub rejects the token; renew HF_TOKEN, or unset it".into(),
+            (Some("RepoNotFound"), _) | (None, 401) if self.http.is_home(answer.url()) => {
+                format!("there is no such folder here, and no such model on the hub; if it is private, {log_in}")
+            }
+            _ => return self.http.explain(file, answer),
+        };
+        Error::refused(self, reason)
+    }
+}
+
+impl fmt::Display for Hub {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.repository.fmt(f)
+    }
+}
+
+impl Source for Hub {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        self.info(file)
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.read_range(file, offset, into)
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        let Repository { owner, name, .. } = &self.repository;
+        let (mut url, mut names) = (self.url(["api", "models", owner, name, "tree", &self.commit()?])?, Vec::new());
+        url.set_query(Some("recursive=true"));
+        for _ in 0..MOST_PAGES {
+            let (entries, next) = match self.page(&url) {
+                // Some mirrors serve only the files.
+                Err(Error::NotFound { .. }) => return Ok(Vec::new()),
+                page => page?,
+            };
+            names.extend(entries.into_iter().filter(|entry| entry.r#type == "file").map(|entry| entry.path));
+            let Some(next) = next else { return Ok(names) };
+            url = next;
+        }
+        Err(Error::refused(self, format!("its list of files has over {MOST_PAGES} pages; check that it is a model")))
+    }
+
+    fn pinned(&self) -> Result<Option<String>> {
+        Ok(Some(self.repository.at(self.commit()?).to_string()))
+    }
+}

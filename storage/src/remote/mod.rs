@@ -1,0 +1,75 @@
+//! Sources on the network.
+
+mod cloud;
+mod credentials;
+mod http;
+mod hub;
+mod web;
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+pub use cloud::Cloud;
+use futures_util::{Stream, StreamExt};
+pub use hub::{Hub, Repository};
+use tokio::runtime::{Builder, Runtime};
+pub use web::Web;
+
+use crate::{Error, Result};
+
+/// Waits on the calling thread, while a shared runtime drives the sockets.
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+        let runtime = Builder::new_multi_thread().worker_threads(threads).thread_name("network").enable_all().build();
+        runtime.expect("the system gives a few threads")
+    });
+    let _context = RUNTIME.enter();
+    pollster::block_on(work)
+}
+
+fn check_tls(address: &str) -> Result<()> {
+    if cfg!(feature = "tls") { Ok(()) } else { Err(Error::bad_address(address, "this build lacks the tls feature")) }
+}
+
+/// Fills `into`, asking again from wherever a body breaks off, so long as each brings something.
+///
+/// `fetch` gets the number of bytes that are already there.
+fn fill<B: Stream<Item = Result<Bytes>>>(
+    place: &str,
+    into: &mut [u8],
+    mut fetch: impl FnMut(u64) -> Result<B>,
+) -> Result<()> {
+    const MOST_BREAKS: usize = 16;
+    let (mut filled, mut breaks) = (0, 0);
+    while filled < into.len() {
+        let (before, mut body) = (filled, std::pin::pin!(fetch(filled as u64)?));
+        let outcome = block_on(async {
+            // To its very end, or the connection is not used again.
+            while let Some(chunk) = body.next().await.transpose()? {
+                let Some(room) = into.get_mut(filled..filled + chunk.len()) else {
+                    filled = before;
+                    return Err(Error::unavailable(place, "it sent more than was asked for"));
+                };
+                room.copy_from_slice(&chunk);
+                filled += chunk.len();
+            }
+            Ok(())
+        });
+        breaks += 1;
+        if filled < into.len() && (filled == before || breaks > MOST_BREAKS) {
+            return Err(outcome.err().unwrap_or_else(|| Error::unavailable(place, "its answer was cut short")));
+        }
+    }
+    Ok(())
+}
+
+/// The innermost cause, which says the most and, unlike the outer ones, holds no address.
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    printable(&std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string())
+}
+
+/// A server's words, kept short, on one line, and unable to command a terminal.
+fn printable(text: &str) -> String {
+    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

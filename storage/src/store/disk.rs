@@ -1,0 +1,161 @@
+//! Files that appear whole or not at all, locks, and free space. Nothing here needs links or permissions.
+
+use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+const VERSION: u32 = 1;
+const DRAFTS: &str = "tmp";
+
+/// A file being written. Its lock tells other processes that its writer is alive.
+pub struct Draft {
+    file: File,
+    path: PathBuf,
+}
+
+impl Draft {
+    /// `root` is on the drive where it will be published, and must exist.
+    pub fn new(root: &Path) -> Result<Self> {
+        Self::with_mode(root, 0o666)
+    }
+
+    fn with_mode(root: &Path, mode: u32) -> Result<Self> {
+        let folder = root.join(DRAFTS);
+        let path = folder.join(format!("{:016x}", RandomState::new().hash_one(std::process::id())));
+        let _ = fs::create_dir(&folder);
+        let file = File::options().write(true).create_new(true).mode(mode).open(&path).map_err(Error::writing(root))?;
+        // Where there are no locks, there is no sweeping either.
+        let _ = file.lock();
+        #[cfg(target_vendor = "apple")]
+        let _ = rustix::fs::fcntl_nocache(&file, true);
+        Ok(Self { file, path })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(Error::writing(self.path.ancestors().nth(2).unwrap_or(&self.path)))
+    }
+
+    /// For what could not be fetched again cheaply, were the power to fail.
+    pub fn flush(self) -> Result<Self> {
+        self.file.sync_all().map_err(Error::writing(&self.path))?;
+        Ok(self)
+    }
+
+    pub fn publish(self, path: &Path) -> Result<()> {
+        move_file(&self.path, path).map_err(Error::writing(path))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::rename(from, to)
+}
+
+/// Removes the drafts of writers that were killed. An empty one may be just about to be locked.
+pub fn sweep(root: &Path) {
+    for path in fs::read_dir(root.join(DRAFTS)).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let Ok((metadata, file)) = File::open(&path).and_then(|file| Ok((file.metadata()?, file))) else { continue };
+        let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60));
+        if (metadata.len() > 0 || is_old) && file.try_lock().is_ok() {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn lock_file(path: &Path) -> Result<File> {
+    File::options().create(true).append(true).open(path).map_err(Error::writing(path))
+}
+
+/// The turn lasts as long as the file is open.
+pub fn take_turn(path: &Path) -> Result<File> {
+    let file = lock_file(path)?;
+    file.lock().map_err(Error::writing(path))?;
+    Ok(file)
+}
+
+pub fn try_turn(path: &Path) -> Result<Option<File>> {
+    let file = lock_file(path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(cause)) => Err(Error::writing(path)(cause)),
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    contents: T,
+}
+
+/// `None` if there is no such file.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let text = match fs::read(path) {
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        text => text.map_err(Error::reading(path))?,
+    };
+    let (name, text) = (path.display(), text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
+    let damaged = |cause| Error::Store(format!("{name} is damaged ({cause}); delete it, and it will be made again"));
+    match serde_json::from_slice::<Versioned<serde_json::Value>>(text).map_err(damaged)? {
+        Versioned { version: VERSION, contents } => serde_json::from_value(contents).map(Some).map_err(damaged),
+        Versioned { version, .. } => Err(Error::Store(format!("{name} has format {version}; upgrade moonwell"))),
+    }
+}
+
+/// Only for its owner, where the drive has owners: an address may hold a password.
+pub fn write_json(root: &Path, path: &Path, contents: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_vec_pretty(&Versioned { version: VERSION, contents });
+    let mut draft = Draft::with_mode(root, if path.ends_with(super::home::DEFAULT) { 0o600 } else { 0o666 })?;
+    draft.write(&text.map_err(|cause| Error::writing(path)(cause.into()))?)?;
+    draft.flush()?.publish(path)
+}
+
+/// Relative names, sorted, without what macOS leaves beside files on exFAT.
+pub fn files_under(folder: &Path) -> Vec<String> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Some(name) = entry.file_name().into_string().ok().filter(|name| !name.starts_with("._")) else { continue };
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            names.extend(files_under(&entry.path()).into_iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            names.push(name);
+        }
+    }
+    names.sort();
+    names
+}
+
+pub struct Drive {
+    pub id: u64,
+    pub size: u64,
+    pub free: u64,
+}
+
+impl Drive {
+    /// The drive that a folder is on, or would be on.
+    pub fn of(folder: &Path) -> Result<Self> {
+        let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
+        let measure = || {
+            let space = rustix::fs::statvfs(existing)?;
+            let (size, free) = (space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize);
+            Ok(Self { id: existing.metadata()?.dev(), size, free })
+        };
+        measure().map_err(Error::reading(existing))
+    }
+}

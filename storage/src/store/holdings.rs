@@ -1,0 +1,241 @@
+//! Which ranges of a file are on disk: finding them, reading them and adding to them.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::checksums::{self, Piece};
+use super::disk::{self, Draft};
+use super::{Store, cache};
+use crate::{BLOCK, Error, FileInfo, Result, lock};
+
+pub const CHECKPOINT: &str = "checkpoint";
+pub const SUMS: &str = "sums";
+pub const PIECES: &str = "pieces";
+pub const CACHE: &str = "cache";
+pub const DATA: [&str; 4] = [CHECKPOINT, SUMS, PIECES, CACHE];
+
+/// A file's pieces when they were last looked for. They may overlap, if two processes fetched at once.
+#[derive(Default)]
+pub struct Holding {
+    /// By their starts, the longer first.
+    pub pieces: Vec<Piece>,
+    /// How far the pieces up to each one reach.
+    reaches: Vec<u64>,
+}
+
+impl Holding {
+    fn new(mut pieces: Vec<Piece>) -> Self {
+        pieces.sort_by_key(|piece| (piece.range.start, std::cmp::Reverse(piece.range.end), piece.side_file.is_none()));
+        let reaches = pieces.iter().scan(0, |reach, piece| {
+            *reach = piece.range.end.max(*reach);
+            Some(*reach)
+        });
+        Self { reaches: reaches.collect(), pieces }
+    }
+
+    pub fn whole(&self) -> Option<&Piece> {
+        self.pieces.first().filter(|piece| piece.side_file.is_some())
+    }
+
+    pub fn touching(&self, range: Range<u64>) -> impl Iterator<Item = &Piece> {
+        let from = self.reaches.partition_point(|&reach| reach <= range.start);
+        let near = self.pieces[from..].iter().take_while(move |piece| piece.range.start < range.end);
+        near.filter(move |piece| piece.range.end > range.start)
+    }
+
+    /// A range cut into stretches, each with the piece that has it, if one that counts does.
+    fn cover(&self, range: Range<u64>, counts: impl Fn(&Piece) -> bool) -> Vec<(Range<u64>, Option<&Piece>)> {
+        let (mut stretches, mut at) = (Vec::new(), range.start);
+        for piece in self.touching(range.clone()).filter(|piece| counts(piece)) {
+            let (start, end) = (piece.range.start.max(at), piece.range.end.clamp(at, range.end));
+            stretches.extend([(at..start, None), (start..end, Some(piece))]);
+            at = end;
+        }
+        stretches.push((at..range.end, None));
+        stretches.retain(|(stretch, _)| !stretch.is_empty());
+        stretches
+    }
+
+    pub fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        self.cover(range, |_| true)
+            .into_iter()
+            .filter_map(|(stretch, piece)| piece.is_none().then_some(stretch))
+            .collect()
+    }
+
+    /// How much of a range is in pieces that count.
+    pub fn bytes(&self, range: Range<u64>, counts: impl Fn(&Piece) -> bool) -> u64 {
+        self.cover(range, counts)
+            .iter()
+            .filter(|(_, piece)| piece.is_some())
+            .map(|(part, _)| part.end - part.start)
+            .sum()
+    }
+}
+
+pub fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> PathBuf {
+    root.join(kind).join(file).join(format!("{}-{}", range.start, range.end))
+}
+
+pub fn whole(root: &Path, file: &str, size: u64) -> Piece {
+    let (path, side_file) = (root.join(CHECKPOINT).join(file), Some(root.join(SUMS).join(file)));
+    Piece { range: 0..size, path, side_file, is_cached: false }
+}
+
+/// The part of a buffer for `offset` onwards that a range falls on.
+pub fn part<'a>(buffer: &'a mut [u8], offset: u64, range: &Range<u64>) -> &'a mut [u8] {
+    &mut buffer[(range.start - offset) as usize..(range.end - offset) as usize]
+}
+
+impl Store {
+    pub(super) fn holding(&self, file: &str) -> Result<Arc<Holding>> {
+        let known = lock(&self.holdings).get(file).cloned();
+        known.map_or_else(|| self.rescan(file), Ok)
+    }
+
+    /// Looks in the order in which data moves, so that what is moving is not missed in both places.
+    pub(super) fn rescan(&self, file: &str) -> Result<Arc<Holding>> {
+        self.check_drives()?;
+        let Some(size) = self.record(file)?.and_then(|record| record.size) else { return Ok(Arc::default()) };
+        let (roots, mut pieces) = (self.roots(), Vec::new());
+        for (root, kind) in roots.iter().flat_map(|root| [(root, CACHE), (root, PIECES)]) {
+            for entry in fs::read_dir(root.join(kind).join(file)).into_iter().flatten().flatten() {
+                let name = entry.file_name();
+                let ends = name.to_str().and_then(|name| name.split_once('-'));
+                let range = ends.and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
+                let Some(range) = range.filter(|range| !range.is_empty() && range.end <= size) else { continue };
+                pieces.push(Piece { range, path: entry.path(), side_file: None, is_cached: kind == CACHE });
+            }
+        }
+        pieces.extend(roots.iter().map(|root| whole(root, file, size)).filter(|whole| whole.path.is_file()));
+        let holding = Arc::new(Holding::new(pieces));
+        lock(&self.holdings).insert(file.into(), holding.clone());
+        Ok(holding)
+    }
+
+    pub(super) fn forget(&self, file: &str) {
+        lock(&self.holdings).remove(file);
+    }
+
+    /// Reads what is here and sound, and returns the ranges that are not. `on_read` hears whether each was direct.
+    pub(super) fn read(
+        &self,
+        file: &str,
+        offset: u64,
+        into: &mut [u8],
+        on_read: impl Fn(bool),
+    ) -> Result<Vec<Range<u64>>> {
+        let mut gaps = Vec::from_iter(Some(offset..offset + into.len() as u64));
+        let mut unsound = Vec::new();
+        // Another process may have fetched, evicted or assembled since we last looked.
+        for look in [Self::holding, Self::rescan] {
+            if gaps.is_empty() {
+                break;
+            }
+            let holding = look(self, file)?;
+            for (stretch, piece) in std::mem::take(&mut gaps).into_iter().flat_map(|gap| holding.cover(gap, |_| true)) {
+                match piece.map(|piece| (piece, piece.read(file, stretch.start, part(into, offset, &stretch)))) {
+                    Some((piece, Ok(is_direct))) => {
+                        on_read(is_direct);
+                        piece.is_cached.then(|| cache::count_use(&piece.path));
+                    }
+                    None | Some((_, Err(Error::NotFound { .. }))) => gaps.push(stretch),
+                    Some((piece, Err(error))) => {
+                        log::warn!("{error}; reading those bytes from their source");
+                        if piece.side_file.is_none() && matches!(error, Error::Damaged { .. }) {
+                            let _ = fs::remove_file(&piece.path);
+                            self.forget(file);
+                        }
+                        unsound.push(stretch);
+                    }
+                }
+            }
+        }
+        Ok([gaps, unsound].concat())
+    }
+
+    /// It is not flushed: should the power fail, its sums will tell.
+    pub(super) fn put(&self, root: &Path, kind: &str, file: &str, offset: u64, bytes: &[u8]) -> Result<PathBuf> {
+        let (range, mut draft) = (offset..offset + bytes.len() as u64, Draft::new(root)?);
+        let parts = [&[0; BLOCK][..checksums::padding(&range) as usize], bytes, &checksums::sums(file, offset, bytes)];
+        parts.iter().try_for_each(|part| draft.write(part))?;
+        let path = piece_path(root, kind, file, &range);
+        draft.publish(&path)?;
+        self.forget(file);
+        Ok(path)
+    }
+
+    /// Takes the cached pieces that touch some ranges out of eviction's reach.
+    pub(super) fn promote(&self, file: &str, ranges: &[Range<u64>]) -> Result<Arc<Holding>> {
+        let holding = self.rescan(file)?;
+        let cached = ranges.iter().flat_map(|range| holding.touching(range.clone())).filter(|piece| piece.is_cached);
+        // One that has just been evicted is a gap like any other.
+        let moves =
+            cached.map(|piece| disk::move_file(&piece.path, &piece_path(&self.folder, PIECES, file, &piece.range)));
+        if moves.count() > 0 { self.rescan(file) } else { Ok(holding) }
+    }
+
+    /// Writes a file whole, checks it against its published sha256, and only then drops its pieces.
+    /// Returns whether it matched.
+    pub(super) fn assemble(
+        &self,
+        root: &Path,
+        (file, info): (&str, &FileInfo),
+        mut read: impl FnMut(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
+        let (mut data, mut side_file, whole) = (Draft::new(root)?, Draft::new(root)?, whole(root, file, info.size));
+        let (sums, sha256) = checksums::digest(file, info.size, |offset, bytes| {
+            read(offset, bytes)?;
+            data.write(bytes)
+        })?;
+        if info.sha256.as_ref().is_some_and(|published| *published != sha256) {
+            return Ok(false);
+        }
+        side_file.write(&sums)?;
+        side_file.flush()?.publish(&root.join(SUMS).join(file))?;
+        data.flush()?.publish(&whole.path)?;
+        // The rename must be on the disk before the pieces leave it. Not every file system can promise that.
+        let _ = whole.path.parent().map(|folder| fs::File::open(folder)?.sync_all());
+        self.drop_pieces(file);
+        Ok(true)
+    }
+
+    pub(super) fn drop_pieces(&self, file: &str) {
+        for root in self.roots() {
+            for kind in [PIECES, CACHE] {
+                let _ = fs::remove_dir_all(root.join(kind).join(file));
+            }
+        }
+        self.forget(file);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn range() -> impl Strategy<Value = Range<u64>> {
+        (0..40u64, 1..20u64).prop_map(|(start, len)| start..start + len)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_cover_has_each_byte_once_and_from_a_piece_if_any_has_it(held in prop::collection::vec(range(), 0..6), wanted in range()) {
+            let piece = |range: &Range<u64>| Piece { range: range.clone(), path: "".into(), side_file: None, is_cached: false };
+            let holding = Holding::new(held.iter().map(piece).collect());
+            let cover = holding.cover(wanted.clone(), |_| true);
+            let bytes = cover.into_iter().flat_map(|(stretch, piece)| {
+                stretch.map(move |at| (at, piece.map(|piece| piece.range.contains(&at))))
+            });
+            let expected = wanted.map(|at| (at, held.iter().any(|range| range.contains(&at)).then_some(true)));
+            prop_assert_eq!(bytes.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+        }
+    }
+}

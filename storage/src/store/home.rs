@@ -1,0 +1,119 @@
+//! The folder that holds each model's store, and what the user has chosen.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{MODEL, Model, Store, disk};
+use crate::{Error, Result, Source};
+
+pub const DEFAULT: &str = "default.json";
+pub const MODELS: &str = "models";
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+/// A model and its mirrors, by their addresses.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    pub model: String,
+    pub mirrors: Vec<String>,
+}
+
+/// A folder's name: the end of an identity for people to read, and a hash of it all.
+pub fn key(identity: &str) -> String {
+    let name = identity.split(['@', ' ']).next().and_then(|address| address.rsplit('/').next()).unwrap_or_default();
+    let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
+    let hash: String = Sha256::digest(identity)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{name}-{hash}")
+}
+
+/// Or macOS would read every shard to index it.
+pub fn keep_from_spotlight(folder: &Path) {
+    let _ = fs::write(folder.join(".metadata_never_index"), "");
+}
+
+impl Home {
+    /// Nothing is created until something is to be kept.
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Its parent must exist, or an unplugged drive's data would land on the system's.
+    pub(super) fn create(&self) -> Result<()> {
+        match fs::create_dir(&self.0) {
+            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(Error::writing(&self.0)(cause)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn default_choice(&self) -> Result<Option<Choice>> {
+        disk::read_json(&self.0.join(DEFAULT))
+    }
+
+    pub fn set_default(&self, choice: Option<&Choice>) -> Result<()> {
+        let path = self.0.join(DEFAULT);
+        let Some(choice) = choice else { return fs::remove_file(&path).map_err(Error::writing(&path)) };
+        self.create()?;
+        disk::write_json(&self.0, &path, choice)
+    }
+
+    pub fn stores(&self) -> Result<Vec<Store>> {
+        let mut folders: Vec<_> =
+            fs::read_dir(self.0.join(MODELS)).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        folders.sort();
+        folders.into_iter().filter_map(|folder| Store::open(folder).transpose()).collect()
+    }
+
+    /// The store that a source's address has led to before.
+    pub fn find(&self, source: &dyn Source) -> Result<Option<Store>> {
+        let address = source.to_string();
+        Ok(self.stores()?.into_iter().find(|store| store.identity() == address || store.addresses().contains(&address)))
+    }
+
+    /// Only the first time does this use the network, to pin the source unless `pinned` does.
+    pub fn store_for(&self, source: &dyn Source, pinned: Option<String>) -> Result<Arc<Store>> {
+        if let Some(store) = self.find(source)? {
+            return Ok(store.into());
+        }
+        let (address, pinned) =
+            (source.to_string(), pinned.map_or_else(|| source.pinned(), |pinned| Ok(Some(pinned)))?);
+        let model =
+            Model { is_pinned: pinned.is_some(), identity: pinned.unwrap_or(address.clone()), ..Model::default() };
+        let folder = self.0.join(MODELS).join(key(&model.identity));
+        self.create()?;
+        fs::create_dir_all(&folder).map_err(Error::writing(&folder))?;
+        keep_from_spotlight(&folder);
+        let model = disk::read_json(&folder.join(MODEL))?.unwrap_or(model).into();
+        let store = Store { folder, model, records: Default::default(), holdings: Default::default() };
+        store.update(|model| {
+            model.addresses.extend(Some(address).filter(|address| !model.addresses.contains(address)))
+        })?;
+        Ok(store.into())
+    }
+
+    fn consent_path(&self, identity: &str) -> PathBuf {
+        self.0.join("allowed").join(key(identity))
+    }
+
+    /// Whether the user has agreed to large downloads of a model.
+    pub fn allows(&self, identity: &str) -> bool {
+        self.consent_path(identity).exists()
+    }
+
+    pub fn allow(&self, identity: &str, is_allowed: bool) -> Result<()> {
+        let path = self.consent_path(identity);
+        match (self.allows(identity), is_allowed) {
+            (false, true) => self.create().and_then(|()| disk::Draft::new(&self.0)?.publish(&path)),
+            (true, false) => fs::remove_file(&path).map_err(Error::writing(&path)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Downloads on disk. `docs/storage.md` has the format.
+//!
+//! Everything is published by a rename and never changed afterwards, so any number of processes can share a store, and
+//! any of them can be killed.
+
+mod cache;
+mod checksums;
+mod disk;
+mod holdings;
+mod home;
+mod pull;
+mod recorded;
+mod stored;
+mod verify;
+mod witness;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::{fs, io};
+
+pub use cache::Limits;
+pub use home::{Choice, Home};
+pub use pull::{Cost, Want};
+pub use recorded::Recorded;
+use serde::{Deserialize, Serialize};
+pub use stored::Stored;
+pub use verify::Report;
+
+use self::holdings::Holding;
+use crate::{Error, FileInfo, Result, check_name, lock};
+
+const MODEL: &str = "model.json";
+
+/// One model's downloads.
+pub struct Store {
+    /// In the home. It holds the descriptions, and is the first of the places that hold data.
+    folder: PathBuf,
+    model: Mutex<Model>,
+    records: Mutex<HashMap<String, Arc<Record>>>,
+    holdings: Mutex<HashMap<String, Arc<Holding>>>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Model {
+    /// The pinned address, or else the plain one.
+    identity: String,
+    is_pinned: bool,
+    has_opened: bool,
+    /// The addresses that have led here.
+    addresses: Vec<String>,
+    /// This model's folders on other drives.
+    drives: Vec<PathBuf>,
+    /// Where the last `pull` wrote.
+    target: Option<PathBuf>,
+    /// The files that the source listed.
+    listing: Option<Vec<String>>,
+}
+
+/// What the sources said of a file. One that none had is recorded too, so that no later run need ask.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Record {
+    size: Option<u64>,
+    sha256: Option<String>,
+    fingerprint: u64,
+    /// The sources that have been matched with it, and their versions of it.
+    versions: BTreeMap<String, Option<String>>,
+}
+
+impl Record {
+    fn info(&self) -> Option<FileInfo> {
+        Some(FileInfo { sha256: self.sha256.clone(), ..FileInfo::new(self.size?) })
+    }
+}
+
+/// Bytes of a model's files.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Usage {
+    pub total: u64,
+    pub pulled: u64,
+    pub cached: u64,
+}
+
+impl Store {
+    fn open(folder: PathBuf) -> Result<Option<Self>> {
+        let Some(model) = disk::read_json::<Model>(&folder.join(MODEL))? else { return Ok(None) };
+        Ok(Some(Self { folder, model: model.into(), records: Mutex::default(), holdings: Mutex::default() }))
+    }
+
+    /// Changes the description as it is on disk now, which another process may have changed.
+    fn update(&self, change: impl FnOnce(&mut Model)) -> Result<()> {
+        let (mut model, path) = (lock(&self.model), self.folder.join(MODEL));
+        let _turn = disk::take_turn(&self.folder.join("model.lock"))?;
+        let mut changed = disk::read_json(&path)?.unwrap_or_else(|| model.clone());
+        change(&mut changed);
+        disk::write_json(&self.folder, &path, &changed)?;
+        *model = changed;
+        Ok(())
+    }
+
+    pub fn identity(&self) -> String {
+        lock(&self.model).identity.clone()
+    }
+
+    /// The address to read from, if the source has given one that cannot change.
+    pub fn pinned(&self) -> Option<String> {
+        let model = lock(&self.model);
+        model.is_pinned.then(|| model.identity.clone())
+    }
+
+    pub fn addresses(&self) -> Vec<String> {
+        lock(&self.model).addresses.clone()
+    }
+
+    /// Every folder that may hold data.
+    pub fn roots(&self) -> Vec<PathBuf> {
+        [self.folder.clone()].into_iter().chain(lock(&self.model).drives.clone()).collect()
+    }
+
+    /// What was on a drive that is unplugged must not be taken for missing, and downloaded again.
+    pub fn check_drives(&self) -> Result<()> {
+        match self.roots().into_iter().find(|root| !root.is_dir()) {
+            None => Ok(()),
+            Some(root) => Err(Error::Store(format!(
+                "part of the store is missing: {}; connect its drive, or create that folder to give up what it held",
+                root.display()
+            ))),
+        }
+    }
+
+    fn record_path(&self, file: &str) -> PathBuf {
+        self.folder.join("files").join(format!("{file}.json"))
+    }
+
+    fn record(&self, file: &str) -> Result<Option<Arc<Record>>> {
+        check_name(file)?;
+        if let Some(record) = lock(&self.records).get(file) {
+            return Ok(Some(record.clone()));
+        }
+        let record = disk::read_json::<Record>(&self.record_path(file))?.map(Arc::new);
+        Ok(record.inspect(|record| drop(lock(&self.records).insert(file.into(), record.clone()))))
+    }
+
+    fn write_record(&self, file: &str, record: Record) -> Result<()> {
+        disk::write_json(&self.folder, &self.record_path(file), &record)?;
+        lock(&self.records).insert(file.into(), record.into());
+        Ok(())
+    }
+
+    /// The files that some source has had.
+    pub fn files(&self) -> Result<Vec<(String, FileInfo)>> {
+        let mut files = Vec::new();
+        for name in disk::files_under(&self.folder.join("files")) {
+            let Some(file) = name.strip_suffix(".json").filter(|file| check_name(file).is_ok()) else { continue };
+            files.extend(self.record(file)?.and_then(|record| record.info()).map(|info| (file.to_owned(), info)));
+        }
+        Ok(files)
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        let mut usage = Usage::default();
+        for (file, info) in self.files()? {
+            let holding = self.rescan(&file)?;
+            let pulled = holding.bytes(0..info.size, |piece| !piece.is_cached);
+            usage.total += info.size;
+            usage.pulled += pulled;
+            usage.cached += holding.bytes(0..info.size, |_| true) - pulled;
+        }
+        Ok(usage)
+    }
+
+    pub fn clear_cache(&self) -> Result<()> {
+        remove_folder(&self.folder.join(holdings::CACHE))
+    }
+
+    /// The description goes last, so that a removal that is cut short can be run again.
+    pub fn remove(&self) -> Result<()> {
+        self.check_drives()?;
+        let _pulling = self.lock_for_pull()?;
+        for root in self.roots() {
+            holdings::DATA.iter().try_for_each(|data| remove_folder(&root.join(data)))?;
+        }
+        let drives = lock(&self.model).drives.clone();
+        self.update(|model| (model.drives, model.target) = (Vec::new(), None))?;
+        drives.iter().chain([&self.folder]).try_for_each(|root| remove_folder(root))
+    }
+
+    fn lock_for_pull(&self) -> Result<fs::File> {
+        let busy =
+            || Error::Store(format!("another moonwell is pulling {}; let it finish, or stop it", self.identity()));
+        disk::try_turn(&self.folder.join("pull.lock"))?.ok_or_else(busy)
+    }
+}
+
+fn remove_folder(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::writing(folder)(cause)),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,197 @@
+//! Filling the store on request: what that costs, and doing it.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use serde::Serialize;
+
+use super::cache::Ranking;
+use super::checksums::Piece;
+use super::disk::{self, Drive};
+use super::holdings::{CHECKPOINT, PIECES};
+use super::{Stored, home};
+use crate::{Error, FileInfo, Result, Source, lock, parallel};
+
+/// The most that is lost with each connection when a pull is killed.
+const LARGEST_PIECE: u64 = 32 << 20;
+
+/// Ranges of a file, in order, each to be one piece or a few. If they cover it, the file is assembled.
+pub struct Want {
+    pub file: String,
+    pub info: FileInfo,
+    pub ranges: Vec<Range<u64>>,
+}
+
+fn len(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}
+
+impl Want {
+    fn is_whole(&self) -> bool {
+        self.ranges.iter().map(len).sum::<u64>() == self.info.size
+    }
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Cost {
+    pub wanted: u64,
+    /// What the store lacks of that, and how much of it no local copy has either.
+    pub missing: u64,
+    pub download: u64,
+    /// The most that the pull will take of its drive, and what the drive has once the caches give way.
+    pub space: u64,
+    pub free: u64,
+}
+
+impl Cost {
+    pub fn shortfall(&self) -> u64 {
+        self.space.saturating_sub(self.free)
+    }
+}
+
+impl Stored {
+    /// Where a pull writes: under `to`, or else where the last one did.
+    pub fn target(&self, to: Option<&Path>) -> Result<PathBuf> {
+        let (folder, model) = (&self.store.folder, lock(&self.store.model));
+        let Some(to) = to else { return Ok(model.target.clone().unwrap_or(folder.clone())) };
+        let to = std::path::absolute(to).map_err(Error::reading(to))?;
+        let to = to.canonicalize().unwrap_or(to);
+        if to.to_str().is_none() || to.parent().is_some_and(|parent| !parent.is_dir()) {
+            return Err(Error::bad_address(to.display(), "check the path, and that its drive is connected"));
+        }
+        let target = to.join(home::MODELS).join(folder.file_name().unwrap_or_default());
+        Ok(if folder.canonicalize().is_ok_and(|folder| folder == target) { folder.clone() } else { target })
+    }
+
+    /// The folders of all the models in the home, whose caches give way to a pull onto the same drive.
+    fn neighbours(&self, target: &Path) -> Result<Vec<PathBuf>> {
+        let is_same_drive = Drive::of(&self.store.folder)?.id == Drive::of(target)?.id;
+        let models = self.store.folder.parent().filter(|_| is_same_drive).and_then(|models| fs::read_dir(models).ok());
+        Ok(models.into_iter().flatten().flatten().map(|entry| entry.path()).collect())
+    }
+
+    /// `from` is the model with all its copies.
+    pub fn cost(&self, wants: &[Want], from: &dyn Source, target: &Path) -> Result<Cost> {
+        let (drive, mut cost, mut largest_assembly) = (Drive::of(target)?, Cost::default(), 0);
+        let mut near = self.store.roots();
+        near.retain(|root| Drive::of(root).is_ok_and(|other| other.id == drive.id));
+        let is_near = |piece: &Piece| near.iter().any(|root| piece.path.starts_with(root));
+        let mut evictable = Ranking::of(self.neighbours(target)?).bytes;
+        for want in wants {
+            let holding = self.store.rescan(&want.file)?;
+            let will_assemble = want.is_whole() && holding.whole().is_none();
+            largest_assembly = largest_assembly.max(if will_assemble { want.info.size } else { 0 });
+            for range in &want.ranges {
+                let gaps = holding.gaps(range.clone());
+                let missing: u64 = gaps.iter().map(len).sum();
+                cost.wanted += len(range);
+                cost.missing += missing;
+                cost.download +=
+                    gaps.iter().filter(|gap| !from.holds(&want.file, (*gap).clone())).map(len).sum::<u64>();
+                cost.space += if will_assemble { len(range) - holding.bytes(range.clone(), is_near) } else { missing };
+                evictable =
+                    evictable.saturating_sub(holding.bytes(range.clone(), |piece| piece.is_cached && is_near(piece)));
+            }
+        }
+        // A file lies beside its pieces while it is assembled. Sums and the file system take under a thousandth.
+        cost.space += largest_assembly + cost.space / 1000;
+        cost.free = drive.free + evictable;
+        Ok(cost)
+    }
+
+    /// `on_progress` hears of each number of missing bytes that has arrived.
+    pub fn pull(
+        &self,
+        wants: &[Want],
+        from: &dyn Source,
+        target: &Path,
+        on_progress: impl Fn(u64) + Sync,
+    ) -> Result<()> {
+        let _turn = self.store.lock_for_pull()?;
+        self.is_pulling.store(true, SeqCst);
+        self.extend_to(target)?;
+        let (mut jobs, mut left) = (Vec::new(), Vec::new());
+        for (index, want) in wants.iter().enumerate() {
+            let (holding, before) = (self.store.promote(&want.file, &want.ranges)?, jobs.len());
+            if holding.whole().is_some() {
+                // A pull may have been killed between assembling a file and dropping its pieces.
+                self.store.drop_pieces(&want.file);
+            } else {
+                let gaps = want.ranges.iter().flat_map(|range| holding.gaps(range.clone()));
+                // The empty range stands for a file that only needs assembling.
+                jobs.extend(gaps.flat_map(cut).chain(std::iter::once(0..0)).map(|range| (index, range)));
+            }
+            left.push(AtomicUsize::new(jobs.len() - before));
+        }
+
+        let (caches, assembling) = (Mutex::new(None), Mutex::new(()));
+        // Room for a file to be assembled beside its pieces, and for the pieces that are on their way.
+        let assembled = jobs.iter().filter(|(index, range)| range.is_empty() && wants[*index].is_whole());
+        let reserve = assembled.map(|(index, _)| wants[*index].info.size).max().unwrap_or(0)
+            + jobs.iter().map(|(_, range)| len(range)).max().unwrap_or(0) * from.parallelism() as u64;
+        let outcome = parallel::map(from.parallelism(), &jobs, |(index, range)| {
+            let want = &wants[*index];
+            self.make_room(target, reserve, &mut lock(&caches))?;
+            // A run may have fetched some of it meanwhile.
+            for gap in self.store.promote(&want.file, std::slice::from_ref(range))?.gaps(range.clone()) {
+                let mut bytes = vec![0; len(&gap) as usize];
+                from.read(&want.file, gap.start, &mut bytes)?;
+                self.store.put(target, PIECES, &want.file, gap.start, &bytes)?;
+            }
+            on_progress(len(range));
+            if left[*index].fetch_sub(1, SeqCst) == 1 && want.is_whole() {
+                let _one_at_a_time = lock(&assembling);
+                self.finish(want, target)?;
+            }
+            Ok(())
+        });
+        self.is_pulling.store(false, SeqCst);
+        outcome.map(drop)
+    }
+
+    fn extend_to(&self, target: &Path) -> Result<()> {
+        fs::create_dir_all(target.join(CHECKPOINT)).map_err(Error::writing(target))?;
+        home::keep_from_spotlight(target);
+        disk::sweep(target);
+        let drive = (target != self.store.folder).then(|| target.to_owned());
+        self.store.update(|model| {
+            model.drives.extend(drive.clone().filter(|drive| !model.drives.contains(drive)));
+            model.target = drive;
+        })
+    }
+
+    fn make_room(&self, target: &Path, bytes: u64, caches: &mut Option<Ranking>) -> Result<()> {
+        let mut lacking = bytes.saturating_sub(Drive::of(target)?.free);
+        if lacking > 0 && caches.as_ref().is_none_or(|caches| caches.bytes == 0) {
+            *caches = Some(Ranking::of(self.neighbours(target)?));
+        }
+        while lacking > 0
+            && let Some(freed) = caches.as_mut().and_then(Ranking::evict)
+        {
+            lacking = lacking.saturating_sub(freed);
+        }
+        Ok(())
+    }
+
+    fn finish(&self, Want { file, info, .. }: &Want, target: &Path) -> Result<()> {
+        if self.store.assemble(target, (file, info), |offset, into| self.fill(file, offset, into, |_, _| ()))? {
+            return Ok(());
+        }
+        // There is no telling which piece is wrong.
+        self.store.drop_pieces(file);
+        let remedy = "pull again, without any mirror that may be damaged";
+        Err(Error::Store(format!(
+            "what arrived of {file} does not have its published sha256, and was dropped; {remedy}"
+        )))
+    }
+}
+
+/// Into equal parts that are small enough.
+fn cut(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let step = len(&range).div_ceil(len(&range).div_ceil(LARGEST_PIECE));
+    range.clone().step_by(step as usize).map(move |start| start..range.end.min(start + step))
+}

@@ -1,0 +1,148 @@
+//! The store as a source: what it lacks is fetched, and kept if there is room.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once, OnceLock};
+
+use super::cache::{Cache, Limits};
+use super::holdings::{CACHE, PIECES, part};
+use super::witness::Witness;
+use super::{MODEL, Model, Record, Store, checksums, disk};
+use crate::{Error, FileInfo, Mirrors, Result, Source, lock, uncached};
+
+pub struct Stored {
+    pub store: Arc<Store>,
+    pub(super) remote: Arc<dyn Source>,
+    cache: Cache,
+    /// By file, in order.
+    experts: OnceLock<HashMap<String, Vec<Range<u64>>>>,
+    pub(super) is_pulling: AtomicBool,
+    fell_back: AtomicBool,
+    warning: Once,
+}
+
+impl Stored {
+    pub fn new(store: Arc<Store>, copies: Vec<Arc<dyn Source>>, limits: Limits) -> Result<Self> {
+        store.check_drives()?;
+        store.roots().iter().for_each(|root| disk::sweep(root));
+        let witness = |source| Arc::new(Witness { source, store: store.clone() }) as Arc<dyn Source>;
+        let (remote, cache) =
+            (Mirrors::of(copies.into_iter().map(witness).collect()), Cache::new(store.folder.clone(), limits));
+        cache.trim()?;
+        let (is_pulling, fell_back) = (false.into(), false.into());
+        Ok(Self { store, remote, cache, experts: OnceLock::new(), is_pulling, fell_back, warning: Once::new() })
+    }
+
+    /// Once the model has opened, says which ranges may be evicted. All else that is fetched is kept as if pulled.
+    pub fn set_experts(&self, experts: HashMap<String, Vec<Range<u64>>>) -> Result<()> {
+        let _ = self.experts.set(experts);
+        if lock(&self.store.model).has_opened { Ok(()) } else { self.store.update(|model| model.has_opened = true) }
+    }
+
+    /// After the model has failed to open, so that mending its source is enough to make it work.
+    pub fn retract(&self) -> Result<()> {
+        let model = disk::read_json::<Model>(&self.store.folder.join(MODEL))?;
+        if model.is_none_or(|model| model.has_opened) { self.forget_absences() } else { self.store.remove() }
+    }
+
+    /// Asks the sources again about the files that they lacked.
+    pub fn forget_absences(&self) -> Result<()> {
+        for name in disk::files_under(&self.store.folder.join("files")) {
+            let Some(file) = name.strip_suffix(".json") else { continue };
+            if self.store.record(file)?.is_some_and(|record| record.size.is_none()) {
+                let _ = std::fs::remove_file(self.store.record_path(file));
+                lock(&self.store.records).remove(file);
+            }
+        }
+        self.store.update(|model| model.listing = None)
+    }
+
+    /// Reads, and shows each range that had to be fetched to `on_fetch`.
+    pub(super) fn fill(&self, file: &str, offset: u64, into: &mut [u8], on_fetch: impl Fn(u64, &[u8])) -> Result<()> {
+        let on_read = |is_direct: bool| _ = self.fell_back.fetch_or(!is_direct, Relaxed);
+        for gap in self.store.read(file, offset, into, on_read)? {
+            let bytes = part(into, offset, &gap);
+            self.remote.read(file, gap.start, bytes)?;
+            on_fetch(gap.start, bytes);
+        }
+        Ok(())
+    }
+
+    fn keep(&self, file: &str, offset: u64, bytes: &[u8]) -> Result<()> {
+        if self.is_pulling.load(Relaxed) || self.store.holding(file)?.whole().is_some() {
+            return Ok(());
+        }
+        let put = |kind| self.store.put(&self.store.folder, kind, file, offset, bytes);
+        // What is read to open a model is small, and needed at every start.
+        let Some(experts) = self.experts.get() else { return put(PIECES).map(drop) };
+        let experts = experts.get(file).map_or(&[][..], Vec::as_slice);
+        let is_expert = experts
+            .get(experts.partition_point(|expert| expert.end <= offset))
+            .is_some_and(|expert| expert.contains(&offset));
+        let size = checksums::piece_size(&(offset..offset + bytes.len() as u64));
+        self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))
+    }
+}
+
+impl fmt::Display for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.store.identity().fmt(f)
+    }
+}
+
+impl Source for Stored {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        match self.store.record(file)? {
+            Some(record) => record.info().ok_or_else(|| Error::not_found(file, self)),
+            None => self.remote.describe(file).inspect_err(|error| {
+                if matches!(error, Error::NotFound { .. }) {
+                    let _ = self.store.write_record(file, Record::default());
+                }
+            }),
+        }
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.describe(file)?.range(file, offset, into.len())?;
+        self.fill(file, offset, into, |offset, bytes| {
+            if let Err(error) = self.keep(file, offset, bytes) {
+                self.warning.call_once(|| log::warn!("going on without keeping what is downloaded: {error}"));
+            }
+        })
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        if let Some(names) = lock(&self.store.model).listing.clone() {
+            return Ok(names);
+        }
+        let names = self.remote.list()?;
+        self.store.update(|model| model.listing = Some(names.clone()))?;
+        Ok(names)
+    }
+
+    fn parallelism(&self) -> usize {
+        let is_whole =
+            |(file, _): &(String, FileInfo)| self.store.holding(file).is_ok_and(|held| held.whole().is_some());
+        match self.store.files() {
+            Ok(files) if self.experts.get().is_some() && files.iter().all(is_whole) => {
+                uncached::READERS * self.store.roots().len()
+            }
+            _ => self.remote.parallelism(),
+        }
+    }
+
+    fn method(&self) -> Option<String> {
+        Some(uncached::method(self.fell_back.load(Relaxed)))
+    }
+
+    fn holds(&self, file: &str, range: Range<u64>) -> bool {
+        self.store.holding(file).is_ok_and(|holding| holding.gaps(range).is_empty())
+    }
+
+    fn fingerprint(&self, file: &str) -> Result<u64> {
+        self.describe(file)?;
+        Ok(self.store.record(file)?.map_or(0, |record| record.fingerprint))
+    }
+}

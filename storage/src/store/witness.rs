@@ -1,0 +1,62 @@
+//! Holds a remote copy to what the store has recorded, so that one store never mixes two models.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Record, Store};
+use crate::fingerprint::agree;
+use crate::{Error, FileInfo, Result, Source};
+
+pub struct Witness {
+    pub source: Arc<dyn Source>,
+    pub store: Arc<Store>,
+}
+
+impl fmt::Display for Witness {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
+impl Source for Witness {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        let (info, place) = (self.source.describe(file)?, self.to_string());
+        let known = self.store.record(file)?.filter(|record| record.size.is_some());
+        let is_alike = known.as_ref().and_then(|record| record.info()).is_none_or(|known| agree(&known, &info));
+        let version = known.as_ref().and_then(|record| record.versions.get(&place));
+        if is_alike && version == Some(&info.version) {
+            return Ok(info);
+        } else if version.is_some() && place == self.store.identity() {
+            // Its versions are all that identifies such a model. A mirror's file may just have been copied anew.
+            return Err(Error::changed(place, file));
+        }
+        let fingerprint = self.source.fingerprint(file)?;
+        let mut record =
+            known.map_or(Record { size: Some(info.size), fingerprint, ..Record::default() }, Arc::unwrap_or_clone);
+        if !is_alike || fingerprint != record.fingerprint {
+            return Err(Error::OtherModel { place, file: file.into(), other: self.store.identity() });
+        }
+        record.sha256 = record.sha256.or(info.sha256.clone());
+        record.versions.insert(place, info.version.clone());
+        self.store.write_record(file, record)?;
+        Ok(info)
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.describe(file)?;
+        self.source.read(file, offset, into)
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        self.source.list()
+    }
+
+    fn parallelism(&self) -> usize {
+        self.source.parallelism()
+    }
+
+    fn fingerprint(&self, file: &str) -> Result<u64> {
+        self.describe(file)?;
+        Ok(self.store.record(file)?.map_or(0, |record| record.fingerprint))
+    }
+}

@@ -1,0 +1,53 @@
+//! The environment, as a value, so that what is chosen from it can be tested.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// Values are trimmed, and an empty one counts as unset.
+#[derive(Clone, Default)]
+pub struct Variables(BTreeMap<String, String>);
+
+impl<K: Into<String>, V: AsRef<str>> FromIterator<(K, V)> for Variables {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        let pairs = pairs.into_iter().map(|(name, value)| (name.into(), value.as_ref().trim().to_owned()));
+        Self(pairs.filter(|(_, value)| !value.is_empty()).collect())
+    }
+}
+
+impl Variables {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn is_on(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&value.to_lowercase()[..]))
+    }
+
+    /// With their names in lower case.
+    pub fn starting_with(&self, prefix: &str) -> BTreeMap<String, String> {
+        let matching = self.0.iter().filter(|(name, _)| name.starts_with(prefix));
+        matching.map(|(name, value)| (name.to_lowercase(), value.clone())).collect()
+    }
+
+    /// A variable's path, or else a default. Either may start with `~/`.
+    pub fn path(&self, name: &str, default: &str) -> PathBuf {
+        self.expand(self.get(name).unwrap_or(default))
+    }
+
+    pub fn expand(&self, path: &str) -> PathBuf {
+        match (path.strip_prefix("~/"), self.get("HOME")) {
+            (Some(rest), Some(home)) => PathBuf::from(home).join(rest),
+            _ => path.into(),
+        }
+    }
+
+    /// How long a server may stay silent.
+    pub fn timeout(&self) -> Result<Duration> {
+        let seconds = self.get("MOONWELL_TIMEOUT").unwrap_or("20").parse().ok().filter(|s| (0.01..=3600.0).contains(s));
+        let remedy = || Error::bad_address("MOONWELL_TIMEOUT", "set it to a number of seconds, from 0.01 to 3600");
+        seconds.map(Duration::from_secs_f64).ok_or_else(remedy)
+    }
+}

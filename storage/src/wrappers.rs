@@ -1,0 +1,129 @@
+//! Sources that change only when another source is called: again after a failure, or no sooner than a rate allows.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::{Error, FileInfo, Result, Source, lock};
+
+/// Tries again after [`Error::Unavailable`], up to 8 times. The pause doubles from `first_pause`, up to 32 times that.
+pub fn retrying(source: Arc<dyn Source>, first_pause: Duration) -> Arc<dyn Source> {
+    Arc::new(Wrapped { source, policy: Retry { first_pause, has_worked: false.into(), warned: None.into() } })
+}
+
+/// Holds all reads together to a rate, as if they came one at a time through one pipe.
+pub fn throttled(source: Arc<dyn Source>, bytes_per_second: u64) -> Arc<dyn Source> {
+    Arc::new(Wrapped { source, policy: Throttle { rate: bytes_per_second.max(1), free_at: Instant::now().into() } })
+}
+
+trait Policy: Send + Sync {
+    /// Makes a call that moves this many bytes.
+    fn around<T>(&self, bytes: usize, call: impl FnMut() -> Result<T>) -> Result<T>;
+}
+
+struct Retry {
+    first_pause: Duration,
+    has_worked: AtomicBool,
+    warned: Mutex<Option<Instant>>,
+}
+
+impl Policy for Retry {
+    fn around<T>(&self, _: usize, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        /// The hub's rate limit ends within five minutes.
+        const LONGEST_WAIT: Duration = Duration::from_secs(310);
+        for failures in 0.. {
+            // A source that has never answered is more likely misspelt than busy.
+            let has_patience = failures < if self.has_worked.load(Relaxed) { 8 } else { 2 };
+            match call() {
+                Err(Error::Unavailable { place, reason, wait }) if has_patience && wait <= Some(LONGEST_WAIT) => {
+                    let pause = wait.unwrap_or(self.first_pause * (1 << failures.min(5)));
+                    let mut warned = lock(&self.warned);
+                    if pause >= Duration::from_secs(2) && warned.is_none_or(|when| when.elapsed().as_secs() >= 10) {
+                        log::warn!("{place}: {reason}; trying again in {} s", pause.as_secs());
+                        *warned = Some(Instant::now());
+                    }
+                    drop(warned);
+                    sleep(pause);
+                }
+                outcome => return outcome.inspect(|_| self.has_worked.store(true, Relaxed)),
+            }
+        }
+        unreachable!("patience runs out")
+    }
+}
+
+struct Throttle {
+    rate: u64,
+    free_at: Mutex<Instant>,
+}
+
+impl Policy for Throttle {
+    fn around<T>(&self, bytes: usize, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        if bytes == 0 {
+            return call();
+        }
+        let mut free_at = lock(&self.free_at);
+        let done = Instant::now().max(*free_at) + Duration::from_secs_f64(bytes as f64 / self.rate as f64);
+        *free_at = done;
+        drop(free_at);
+        let outcome = call();
+        sleep(done.saturating_duration_since(Instant::now()));
+        outcome
+    }
+}
+
+struct Wrapped<P> {
+    source: Arc<dyn Source>,
+    policy: P,
+}
+
+impl<P> fmt::Display for Wrapped<P> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
+impl<P: Policy> Source for Wrapped<P> {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        self.policy.around(0, || self.source.describe(file))
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.policy.around(into.len(), || self.source.read(file, offset, into))
+    }
+
+    fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.policy.around(into.len(), || self.source.read_hot(file, offset, into))
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        self.policy.around(0, || self.source.list())
+    }
+
+    fn parallelism(&self) -> usize {
+        self.source.parallelism()
+    }
+
+    fn method(&self) -> Option<String> {
+        self.source.method()
+    }
+
+    fn is_local(&self) -> bool {
+        self.source.is_local()
+    }
+
+    fn holds(&self, file: &str, range: Range<u64>) -> bool {
+        self.source.holds(file, range)
+    }
+
+    fn pinned(&self) -> Result<Option<String>> {
+        self.policy.around(0, || self.source.pinned())
+    }
+
+    fn fingerprint(&self, file: &str) -> Result<u64> {
+        self.policy.around(0, || self.source.fingerprint(file))
+    }
+}

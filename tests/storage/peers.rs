@@ -1,0 +1,131 @@
+//! Against programs that nobody here wrote, started on loopback.
+
+use moonwell_storage::{Registry, conformance};
+
+use super::*;
+use crate::harness::{Server, free_port, program};
+
+/// Holds the conformance suite's files under `suite`, and `k3-tiny` under `tiny`.
+fn site() -> TempDir {
+    let site = tempfile::tempdir().unwrap();
+    fs::rename(conformance_folder().path(), site.path().join("suite")).unwrap();
+    fs::rename(copy_of_tiny().path(), site.path().join("tiny")).unwrap();
+    site
+}
+
+fn serves_both(root: &str, variables: &[(&str, &str)]) {
+    conformance::check(&*Registry::with_variables(variables.iter().copied()).open(&format!("{root}/suite")).unwrap());
+    let user = User::new();
+    let command = |words: &str| {
+        let mut command = user.command(&format!("{words} --model {root}/tiny"));
+        command.envs(variables.iter().copied());
+        command
+    };
+    gives_the_reference(command);
+    command("pull --full").succeeds();
+    assert_published(&[user.store().join("checkpoint")]);
+}
+
+fn upload(site: &Path, remote: &str) -> Option<()> {
+    let mut rclone = program("rclone")?;
+    let output = rclone
+        .args(["copy", "--config=/dev/null", "--retries=30", "--retries-sleep=1s"])
+        .arg(site)
+        .arg(remote)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(())
+}
+
+#[test]
+fn nginx() {
+    let Some(mut nginx) = program("nginx") else { return };
+    let (site, port) = (site(), free_port());
+    let paths =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;")).concat();
+    let config = format!(
+        "daemon off; master_process off; pid pid; events {{}}
+        http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; root .; }} }}"
+    );
+    fs::write(site.path().join("nginx.conf"), config).unwrap();
+    let _server = Server::start(nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(site.path()), port);
+    serves_both(&format!("http://127.0.0.1:{port}"), &[]);
+}
+
+#[test]
+fn s3_on_seaweedfs_with_signed_requests() {
+    let Some(mut weed) = program("weed") else { return };
+    let (site, data, port) = (site(), tempfile::tempdir().unwrap(), free_port());
+    let identity = r#"{"name": "test", "credentials": [{"accessKey": "id", "secretKey": "secret"}], "actions": ["Admin", "Read", "List", "Write"]}"#;
+    fs::write(data.path().join("s3.json"), format!(r#"{{"identities": [{identity}]}}"#)).unwrap();
+    weed.current_dir(data.path())
+        .args("server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.config=s3.json".split(' '));
+    weed.args(["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", &format!("-s3.port={port}")]);
+    let others = [
+        "master.port",
+        "volume.port",
+        "filer.port",
+        "master.port.grpc",
+        "volume.port.grpc",
+        "filer.port.grpc",
+        "s3.port.grpc",
+    ];
+    let _server = Server::start(weed.args(others.map(|option| format!("-{option}={}", free_port()))), port);
+    let endpoint = format!("http://127.0.0.1:{port}");
+    let remote =
+        format!(":s3,provider=SeaweedFS,access_key_id=id,secret_access_key=secret,endpoint='{endpoint}':bucket");
+    let Some(()) = upload(site.path(), &remote) else { return };
+    serves_both(
+        "s3://bucket",
+        &[("AWS_ENDPOINT_URL", &endpoint), ("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")],
+    );
+
+    let user = User::new();
+    user.run("--model s3://bucket/tiny")
+        .env("AWS_ENDPOINT_URL", &endpoint)
+        .fails_with(&["denies access", "check the keys"]);
+    fs::create_dir(user.home.path().join(".aws")).unwrap();
+    fs::write(user.home.path().join(".aws/credentials"), "[work]\naws_access_key_id=id\naws_secret_access_key=secret")
+        .unwrap();
+    fs::write(user.home.path().join(".aws/config"), format!("[profile work]\nendpoint_url={endpoint}")).unwrap();
+    user.run("--model s3://bucket/tiny").env("AWS_PROFILE", "work").is_right();
+}
+
+#[test]
+fn azure_on_azurite_with_signed_requests() {
+    let Some(mut azurite) = program("azurite-blob") else { return };
+    let (site, port, key) = (site(), free_port(), "c2VjcmV0");
+    azurite.env("AZURITE_ACCOUNTS", format!("account:{key}")).args([
+        "--blobHost",
+        "127.0.0.1",
+        "--blobPort",
+        &port.to_string(),
+    ]);
+    let _server = Server::start(
+        azurite.args(["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]),
+        port,
+    );
+    let endpoint = format!("http://127.0.0.1:{port}/account");
+    let Some(()) =
+        upload(site.path(), &format!(":azureblob,account=account,key={key},endpoint='{endpoint}':container"))
+    else {
+        return;
+    };
+    let connection = format!("AccountName=account;AccountKey={key};BlobEndpoint={endpoint}");
+    serves_both("az://container", &[("AZURE_STORAGE_CONNECTION_STRING", &connection)]);
+}
+
+#[test]
+fn the_hubs_own_client_accepts_the_mock_and_we_accept_its_cache() {
+    let Some(mut hf) = program("hf") else { return };
+    let user = User::new();
+    hf.env("HOME", user.home.path()).env("HF_ENDPOINT", user.hub.endpoint());
+    hf.envs(["HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"].map(|name| (name, "1")));
+    let output = hf.args(["download", "owner/model"]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_published(&[user.home.path().join(".cache/huggingface/hub/models--owner--model/snapshots")]);
+    assert!(user.hub.requests().iter().any(|request| request.is_cdn));
+    user.run("--model owner/model").is_right();
+    assert!(user.hub.requests().is_empty());
+}
