@@ -1,5 +1,6 @@
 //! Tests of the built binary, as people and scripts use it.
 
+mod demo;
 mod harness;
 mod options;
 mod reference;

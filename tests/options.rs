@@ -36,7 +36,9 @@ fn deltafins_variables_have_their_effects() {
 fn only_asking_for_the_gpu_takes_a_software_one() {
     let Some(()) = has_gpu() else { return };
     assert!(!said(&[("K3_DEV", "mps")], "").contains("on CPU"));
-    assert!(!said(&[], "--device auto").contains("llvmpipe"));
+    assert!(said(&[], "--device auto").contains("on CPU"), "a small model is quicker there");
+    let Some(large) = crate::support::checkpoint("k3-deep") else { return };
+    assert!(!crate::harness::run(large, "Hi --max-new 0 --device auto").succeeds().err.contains("llvmpipe"));
 }
 
 #[test]

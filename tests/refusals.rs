@@ -34,7 +34,7 @@ fn missing_files_are_named() {
     }
     run("no such folder", WORDS).fails_with(&["no such folder", "check the path"]);
     run(fixture("k3-tiny").join(FIRST), WORDS).fails_with(&["it is a file", "name the folder"]);
-    moonwell().args(["run", "Hi"]).fails_with(&["--model"]);
+    moonwell().arg("verify").fails_with(&["--model"]);
 }
 
 #[test]

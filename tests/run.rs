@@ -17,7 +17,7 @@ fn json_has_the_documented_fields_and_agrees_with_the_text() {
     );
 
     let keys = |value: &serde_json::Value| value.as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ");
-    assert_eq!(keys(&output), "prompt_tokens tokens logprobs text finish_reason stats");
+    assert_eq!(keys(&output), "prompt_tokens tokens logprobs text finish_reason stats model");
     assert_eq!(
         keys(&output["stats"]),
         "device load_seconds prefill_seconds decode_seconds sweeps bytes_read peak_memory"

@@ -29,7 +29,7 @@ pub fn k3_data() -> Option<PathBuf> {
 
 /// A checkpoint that is committed.
 pub fn fixture(preset: &str) -> PathBuf {
-    tests_folder().join("fixtures").join(preset)
+    tests_folder().join(if preset == "demo" { "../engine" } else { "fixtures" }).join(preset)
 }
 
 /// A committed checkpoint, or one that is too large to commit and has been generated.

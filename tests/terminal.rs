@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, ioctl_tiocsctty, kill_process, setsid};
 use rustix::pty;
 
 use crate::harness::{Finish, run, tiny_stopping_at};
@@ -13,6 +14,13 @@ pub struct Terminal {
     pub child: Child,
     keyboard_and_screen: File,
     emulator: vt100::Parser,
+}
+
+#[allow(unsafe_code)]
+fn in_own_session(command: &mut Command) -> &mut Command {
+    let take_terminal = || Ok(setsid().and_then(|_| ioctl_tiocsctty(rustix::stdio::stdin()))?);
+    // SAFETY: between fork and exec it makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(take_terminal) }
 }
 
 impl Terminal {
@@ -26,7 +34,8 @@ impl Terminal {
         command.env("TERM", "xterm").env_remove("NO_COLOR").stdin(theirs()).stdout(theirs()).stderr(theirs());
         let size = rustix::termios::Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
         rustix::termios::tcsetwinsize(theirs(), size).unwrap();
-        let child = command.spawn().unwrap();
+        // In a session of its own, so that the terminal controls it and turns Ctrl-C into a signal.
+        let child = in_own_session(&mut command).spawn().unwrap();
         Self { child, keyboard_and_screen: ours.into(), emulator: vt100::Parser::new(rows, columns, 0) }
     }
 
@@ -46,6 +55,23 @@ impl Terminal {
         while !self.emulator.screen().contents().contains(text) {
             assert!(self.advance(), "it ended without showing {text:?}:\n{}", self.emulator.screen().contents());
         }
+    }
+
+    /// Waits for a fresh prompt, types at it, and waits for some text.
+    pub fn ask(&mut self, keys: &str, text: &str) {
+        let is_prompting =
+            |screen: &vt100::Screen| screen.bracketed_paste() && screen.contents().trim_end().ends_with("\n>");
+        while !is_prompting(self.emulator.screen()) {
+            assert!(self.advance(), "it ended without a prompt:\n{}", self.emulator.screen().contents());
+        }
+        self.type_in(keys);
+        self.wait_for(text);
+    }
+
+    pub fn is_dim(&self, text: &str) -> bool {
+        let screen = self.emulator.screen();
+        let place = screen.rows(0, 400).zip(0..).find_map(|(line, row)| Some((row, line.find(text)? as u16)));
+        place.and_then(|(row, column)| screen.cell(row, column)).unwrap().dim()
     }
 
     /// The screen once the program has exited.

@@ -115,7 +115,9 @@ class Bench:
         log = self.scratch / "ranges.log"
         ranges = re.findall(r"(\S+) bytes=(\d+)-(\d+)", log.read_text())
         self.clear()
-        jobs = [f'url="{address}{path}"\nrange={a}-{b}\noutput="{self.home}/{i}"' for i, (path, a, b) in enumerate(ranges)]
+        jobs = [
+            f'url="{address}{path}"\nrange={a}-{b}\noutput="{self.home}/{i}"' for i, (path, a, b) in enumerate(ranges)
+        ]
         command = f"curl --parallel --parallel-immediate --parallel-max {CONNECTIONS} --no-progress-meter --config -"
         start = time.perf_counter()
         subprocess.run(command.split(), input="\nnext\n".join(jobs), text=True, check=True)

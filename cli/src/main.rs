@@ -1,6 +1,7 @@
 //! The `moonwell` command: flags, progress and printing. Text goes to standard output, all else to standard error.
 
 mod bench;
+mod chat;
 mod deltafin;
 mod input;
 mod meter;
@@ -8,6 +9,7 @@ mod models;
 mod options;
 mod progress;
 mod pull;
+mod reply;
 mod run;
 mod tokenize;
 mod transcript;
@@ -25,6 +27,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Complete raw text, or with --chat answer it
     Run(Box<run::Run>),
+    /// Hold a conversation in the terminal
+    Chat(chat::Chat),
     /// Download a model into the store; K3 unless another is named
     Pull(pull::Pull),
     /// Make a model and its mirrors the default, copying nothing
@@ -72,6 +76,7 @@ fn dispatch() -> Result<ExitCode> {
     let matches = deltafin::add_defaults(Command::command())?.get_matches();
     match Command::from_arg_matches(&matches)? {
         Command::Run(run) => return run.execute(),
+        Command::Chat(command) => command.execute(),
         Command::Pull(command) => command.execute(),
         Command::Use(command) => command.execute(),
         Command::Status(command) => command.execute(),

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use moonwell_engine::{Install, Location, Model};
+use moonwell_engine::{DEMO, Install, Location, Model, registry};
+use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home};
-use moonwell_storage::{Registry, size};
 
 use crate::options::{parse_rate, parse_size};
 use crate::{deltafin, say};
@@ -21,8 +21,8 @@ const SMALL_DOWNLOAD: u64 = 10_000_000_000;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// A folder, owner/repo on Hugging Face, or an hf, http, https, s3, gs or az address [default: the last one pulled
-    /// or used]
+    /// A folder, owner/repo on Hugging Face, or an hf, http, https, s3, gs or az address, or demo [default: the last one
+    /// pulled or used, else demo]
     #[arg(long, env = "MOONWELL_MODEL", hide_env_values = true, value_name = "SOURCE")]
     model: Option<String>,
     /// Another copy, whole or partial; repeatable [env: MOONWELL_MIRROR, with commas between them]
@@ -95,11 +95,15 @@ impl ModelOptions {
         location.home = home().path().into();
         (location.cache_size, location.keep_free) = (self.cache_size, self.keep_free);
         (location.limit_rate, location.deltafin) = (self.limit_rate, deltafin::root());
-        Ok(Install::open(&Registry::default(), &location)?)
+        Ok(Install::open(&registry(), &location)?)
     }
 
+    /// With nothing named or pulled, the built-in model.
     pub fn install(&self) -> Result<Install> {
-        self.open(&self.required_choice()?)
+        self.open(&self.choice()?.unwrap_or_else(|| {
+            say(format_args!("this is {DEMO}, a tiny built-in model, not K3; `moonwell pull` gets K3"));
+            Choice { model: DEMO.into(), mirrors: Vec::new() }
+        }))
     }
 
     /// The model, for generating: the user hears what it will download, and the first time must agree.
@@ -145,7 +149,7 @@ impl ModelOptions {
 
 /// Makes a choice the default, with its folders named in a way that works from anywhere.
 pub fn remember(choice: &Choice) -> Result<()> {
-    let registry = Registry::default();
+    let registry = registry();
     let anchored = |address: &String| match registry.folder(address) {
         Some(folder) => Ok(std::path::absolute(folder)?.to_string_lossy().into_owned()),
         None => Ok(address.trim().to_owned()),

@@ -39,7 +39,7 @@ impl SweepProgress {
         let Some(progress) = self.latest.as_ref().filter(|_| self.sweep_began.elapsed() >= SLOW) else { return };
         let what = match progress.positions.end.checked_sub(self.prompt_tokens + 1) {
             Some(generated) => format!("token {}", generated + 2),
-            None if progress.positions.len() == self.prompt_tokens => "prompt".into(),
+            None if progress.positions.end == self.prompt_tokens => "prompt".into(),
             None => format!("prompt, up to token {} of {}", progress.positions.end, self.prompt_tokens),
         };
         if !io::stderr().is_terminal() || std::env::var_os("TERM").is_none_or(|name| name == "dumb") {

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use moonwell_engine::registry;
+use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Recorded};
-use moonwell_storage::{Registry, size};
 use serde_json::json;
 
 use crate::meter::Meter;
@@ -28,7 +29,7 @@ impl Use {
 
 /// A choice's addresses, without their secrets, even if their drives are unplugged.
 fn shown(choice: &Choice) -> Vec<String> {
-    let registry = Registry::default();
+    let registry = registry();
     let show = |address: &String| match registry.open(address) {
         Ok(source) => source.to_string(),
         Err(error) => format!("a source that fails ({error})"),
@@ -94,7 +95,7 @@ pub struct Verify {
 
 impl Verify {
     pub fn execute(self) -> Result<()> {
-        let (install, meter) = (self.model.install()?, Meter::new());
+        let (install, meter) = (self.model.open(&self.model.required_choice()?)?, Meter::new());
         let report = install.verify(self.record, |bytes, total| meter.advance(bytes, total))?;
         drop(meter);
         print(format_args!("checked {}", size(report.checked)))?;
@@ -136,7 +137,7 @@ pub struct Remove {
 
 impl Remove {
     pub fn execute(self) -> Result<()> {
-        let (choice, home, registry) = (self.model.required_choice()?, home(), Registry::default());
+        let (choice, home, registry) = (self.model.required_choice()?, home(), registry());
         let (mut stores, mut folders) = (Vec::new(), Vec::new());
         for address in [&choice.model].into_iter().chain(&choice.mirrors).map(|address| deltafin::redirect(address)) {
             match registry.folder(&address) {

@@ -14,6 +14,9 @@ use crate::scheduler::{Generation, Scheduler};
 use crate::settings::{Device, Settings};
 use crate::weights::Plan;
 
+/// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
+const SMALL_MODEL: usize = 32 << 20;
+
 /// A model on a device, served by a thread of its own. Dropping it waits for the replies that are still wanted.
 pub struct Engine {
     model: Arc<Model>,
@@ -89,6 +92,8 @@ impl Drop for Engine {
 
 fn prepare(model: Arc<Model>, settings: &Settings) -> Result<(Scheduler, Setup)> {
     let mut warnings = Vec::new();
+    let is_small = settings.device == Device::Auto && model.catalog.bytes() < SMALL_MODEL;
+    let settings = &Settings { device: if is_small { Device::Cpu } else { settings.device }, ..settings.clone() };
     let backend = open_backend(&shapes(&model.config), settings, &mut warnings)?;
     let device = backend.info().name.clone();
     let (pass, plan) = model.load(backend, settings)?;
@@ -144,7 +149,7 @@ fn summary(model: &Model, device: &str, plan: &Plan) -> String {
         memory += &format!(" and {} on the GPU", size(budget));
     }
     let resident = plan.spine_in(Some(Tier::Device)) + plan.spine_in(Some(Tier::Host));
-    let experts: usize = model.catalog.experts.iter().map(Vec::len).sum();
+    let experts = model.catalog.expert_count();
     let parts = [
         Some(format!("{} on {device}", model.source)),
         Some(memory),

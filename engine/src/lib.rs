@@ -1,10 +1,9 @@
 //! Runs Kimi K3 exactly on one machine, streaming the weights that do not fit its memory.
 //!
-//! ```no_run
+//! ```
 //! use moonwell_engine::{Engine, Event, Install, Location, Piece, Request, Settings};
-//! use moonwell_storage::Registry;
 //!
-//! let model = Install::open(&Registry::default(), &Location::new("Kimi-K3"))?.model()?;
+//! let model = Install::open(&moonwell_engine::registry(), &Location::new("demo"))?.model()?;
 //! let prompt = model.tokenizer().chat(r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#)?;
 //! let engine = Engine::start(model, &Settings::default())?;
 //! let mut reply = engine.submit(Request::new(prompt))?;
@@ -22,6 +21,7 @@ mod backend;
 #[doc(hidden)]
 pub mod bench;
 mod checkpoint;
+mod demo;
 mod engine;
 mod error;
 #[doc(hidden)]
@@ -38,6 +38,7 @@ mod support;
 mod text;
 mod weights;
 
+pub use demo::{DEMO, registry};
 pub use engine::{Engine, Setup};
 pub use error::{Error, Result};
 pub use install::{Install, Location};

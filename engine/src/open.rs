@@ -39,6 +39,11 @@ impl Model {
         Ok(Self { source, config, tokenizer, network, catalog: Arc::new(catalog) })
     }
 
+    /// Its source's address, with no secret in it.
+    pub fn name(&self) -> String {
+        self.source.to_string()
+    }
+
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }

@@ -85,6 +85,8 @@ pub struct Stats {
     /// Up to and including the first token.
     pub prefill: Duration,
     pub decode: Duration,
+    /// The tokens of the prompt that needed no prefill.
+    pub cached_tokens: usize,
     pub sweeps: usize,
     pub bytes_read: u64,
     pub profile: Vec<Timing>,

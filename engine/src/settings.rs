@@ -6,13 +6,17 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// A real GPU if there is one that works, else the CPU.
+    /// A real GPU if there is one that works, else the CPU. A model of a few megabytes is quicker on the CPU.
     #[default]
     Auto,
     /// Any GPU, even a software one.
     Gpu,
     Cpu,
 }
+
+/// The last request is kept at the end of the prompt, and as far as the reply has come. A reply that is sent back may be tokenized otherwise
+/// than it was sampled, or have lost its thinking; then the first still fits.
+pub(crate) const SNAPSHOTS: usize = 2;
 
 /// The one request that an engine will be given, so that it sets aside no more memory than that needs.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +45,8 @@ pub struct Settings {
     pub sweep_rows: Option<usize>,
     /// How many requests may share a sweep.
     pub sequences: usize,
+    /// Keeps the last request's state, so that a request that goes on from it prefills only what is new.
+    pub keeps_last_request: bool,
     /// Fills [`Stats::profile`](crate::Stats::profile), at some cost in speed on a GPU.
     pub profile: bool,
     /// Receives a line of JSON for each sweep and MoE layer.
@@ -64,6 +70,7 @@ impl Default for Settings {
             context: None,
             sweep_rows: None,
             sequences: 1,
+            keeps_last_request: false,
             profile: false,
             trace: None,
             workload: None,

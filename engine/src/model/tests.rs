@@ -135,6 +135,14 @@ fn tiny_models_match_the_reference_on_the_gpu() {
 }
 
 #[test]
+fn the_demo_matches_the_reference_on_both_back_ends() {
+    [cpu(2)]
+        .into_iter()
+        .chain(gpu().map(|gpu| Rc::new(gpu) as _))
+        .for_each(|backend| matches_the_reference("demo", backend, PAGES[0]));
+}
+
+#[test]
 fn the_deep_model_matches_the_reference_on_the_cpu() {
     matches_the_reference("k3-deep", cpu(2), 1024);
 }
@@ -309,13 +317,13 @@ fn the_footprint_covers_what_a_sweep_allocates() {
     }
 }
 
-fn collect(mut reply: Reply) -> (Vec<(u32, u32)>, Finish, usize) {
+fn collect(mut reply: Reply) -> (Vec<(u32, u32)>, Finish, usize, crate::Stats) {
     let (mut tokens, mut layers) = (Vec::new(), 0);
     loop {
         match reply.wait().unwrap() {
             Event::Token { id, logprob } => tokens.push((id, logprob.to_bits())),
             Event::Progress(_) => layers += 1,
-            Event::Finished(finish, _) => return (tokens, finish, layers),
+            Event::Finished(finish, stats) => return (tokens, finish, layers, stats),
             Event::Piece(_) => {}
         }
     }
@@ -347,6 +355,26 @@ fn requests_that_share_sweeps_get_what_they_would_alone() {
     while leaver.events.try_recv().is_ok() {}
     leaver.cancel();
     drop(stall);
-    assert!(matches!(collect(leaver), (_, Finish::Cancelled, 0 | 1)), "it must stop within a layer");
+    assert!(matches!(collect(leaver), (_, Finish::Cancelled, 0 | 1, _)), "it must stop within a layer");
     assert_eq!(replies.into_iter().map(|reply| collect(reply).0).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_request_that_goes_on_from_the_last_gets_the_bits_of_a_cold_one() {
+    let (model, _) = open(&support::fixture("k3-tiny"));
+    let start =
+        |keeps_last_request| Engine::start(model.clone(), &Settings { keeps_last_request, ..Settings::default() });
+    let (warm, cold) = (start(true).unwrap(), start(false).unwrap());
+    let ask = |tokens: &[u32]| {
+        let request = Request { max_tokens: Some(5), is_endless: true, ..Request::new(Prompt::raw(tokens.into())) };
+        let [(ours, .., stats), (expected, ..)] =
+            [&warm, &cold].map(|engine| collect(engine.submit(request.clone()).unwrap()));
+        assert_eq!(ours, expected);
+        (ours.iter().map(|(token, _)| *token).collect::<Vec<_>>(), stats.cached_tokens)
+    };
+    let first: Vec<_> = (10..30).collect();
+    let second = [&first[..], &ask(&first).0, &[7, 8]].concat();
+    assert_eq!(ask(&second).1, 24);
+    assert_eq!(ask(&[&second[..], &[9]].concat()).1, 27, "with the reply changed");
+    assert_eq!(ask(&first).1, 0);
 }

@@ -18,7 +18,7 @@ pub struct Generation {
     pub tokens: Vec<u32>,
     parser: ReplyParser,
     has_called: bool,
-    stats: Stats,
+    pub stats: Stats,
     events: UnboundedSender<Result<Event>>,
     is_cancelled: Arc<AtomicBool>,
 }
@@ -87,8 +87,12 @@ impl Generation {
         }
     }
 
+    pub fn prompt_len(&self) -> usize {
+        self.request.prompt.tokens.len()
+    }
+
     fn generated(&self) -> usize {
-        self.tokens.len() - self.request.prompt.tokens.len()
+        self.tokens.len() - self.prompt_len()
     }
 
     fn is_stop(&self, model: &Model, id: u32) -> bool {

@@ -2,6 +2,7 @@
 
 mod generation;
 mod sampling;
+mod snapshots;
 
 use std::fs::File;
 use std::io::Write;
@@ -11,6 +12,7 @@ use std::sync::mpsc::Receiver;
 
 pub use generation::Generation;
 
+use self::snapshots::Snapshots;
 use crate::error::{Error, Result};
 use crate::model::{Lap, Pass, Routes, Segment, Sequence, Sweep};
 use crate::open::Model;
@@ -25,6 +27,7 @@ pub struct Scheduler {
     sequences: usize,
     trace: Option<Arc<File>>,
     sweeps: usize,
+    snapshots: Option<Snapshots>,
     /// The requests that are between sweeps, oldest first.
     live: Vec<(Generation, Sequence)>,
 }
@@ -41,6 +44,7 @@ impl Scheduler {
             sequences: settings.sequences,
             trace: settings.trace.clone(),
             sweeps: 0,
+            snapshots: settings.keeps_last_request.then(Snapshots::default),
             live: Vec::new(),
         }
     }
@@ -50,17 +54,23 @@ impl Scheduler {
         loop {
             if self.live.is_empty() {
                 let Ok(first) = queue.recv() else { return };
-                self.keep_or_finish(first, Sequence::default());
+                self.admit(first);
             }
             while self.live.len() < self.sequences
                 && let Ok(generation) = queue.try_recv()
             {
-                self.keep_or_finish(generation, Sequence::default());
+                self.admit(generation);
             }
             if !self.live.is_empty() {
                 self.sweep();
             }
         }
+    }
+
+    fn admit(&mut self, mut generation: Generation) {
+        let sequence = self.snapshots.as_mut().map(|kept| kept.resume(&generation.tokens)).unwrap_or_default();
+        generation.stats.cached_tokens = sequence.len;
+        self.keep_or_finish(generation, sequence);
     }
 
     fn keep_or_finish(&mut self, generation: Generation, sequence: Sequence) {
@@ -92,6 +102,9 @@ impl Scheduler {
             Ok(outcomes) => {
                 for ((mut generation, _), (sequence, logits)) in riders.into_iter().zip(outcomes) {
                     self.account(&mut generation, &start);
+                    if let Some(snapshots) = &mut self.snapshots {
+                        snapshots.keep(&generation.tokens, &sequence, generation.prompt_len());
+                    }
                     if !logits.is_empty() {
                         generation.extend(&self.model, &logits);
                     }

@@ -46,6 +46,17 @@ pub struct Catalog {
     pub expert_bytes: usize,
 }
 
+impl Catalog {
+    pub fn expert_count(&self) -> usize {
+        self.experts.iter().map(Vec::len).sum()
+    }
+
+    /// Of the matrices and the experts.
+    pub fn bytes(&self) -> usize {
+        self.matrices.iter().map(|matrix| matrix.span.len).sum::<usize>() + self.expert_count() * self.expert_bytes
+    }
+}
+
 /// Fills a [`Catalog`] from the tensors under a prefix.
 pub struct Loader<'a> {
     pub config: &'a Config,

@@ -10,7 +10,7 @@ use super::supply::room_for;
 use crate::backend::{Memory, Tier};
 use crate::checkpoint::Span;
 use crate::error::{Error, Result, size};
-use crate::settings::Settings;
+use crate::settings::{SNAPSHOTS, Settings};
 
 /// For what the plan does not count one by one: the allocator's slack, the driver, a thread's stack and scratch.
 const HOST_MARGIN: u64 = 64 << 20;
@@ -129,7 +129,7 @@ impl Plan {
             let placed = spread(homeless, *tier, allowed.min(*left));
             (*left, allowed) = (*left - placed, allowed - placed);
         }
-        let mut homeless_experts = catalog.experts.iter().map(Vec::len).sum::<usize>() as u64;
+        let mut homeless_experts = catalog.expert_count() as u64;
         let [experts_on_device, experts_on_host] = pools.map(|(_, left)| {
             let count = homeless_experts.min(allowed.min(left) / expert_room as u64);
             (homeless_experts, allowed) = (homeless_experts - count, allowed - count * expert_room as u64);
@@ -206,8 +206,10 @@ impl Work {
         let passing = |bytes: usize| if is_gpu { bytes + lasting(bytes) } else { bytes };
         let vectors = catalog.vectors.iter().flat_map(|vector| &vector.parts);
         let vector_bytes: usize = vectors.map(|(span, dtype)| span.len * 32 / dtype.bitsize()).sum();
+        // Snapshots share all but their last pages with the sequence that they were taken of.
         let sequences = settings.sequences;
-        pool.taken += (lasting(vector_bytes + sequences * footprint.sequence) + passing(footprint.sweep)) as u64;
+        let states = sequences + if settings.keeps_last_request { SNAPSHOTS } else { 0 };
+        pool.taken += (lasting(vector_bytes + states * footprint.sequence) + passing(footprint.sweep)) as u64;
 
         let position = lasting(sequences * footprint.position);
         let longest = footprint.longest_context as u64;

@@ -145,6 +145,8 @@ pub struct Drive {
     pub id: u64,
     pub size: u64,
     pub free: u64,
+    /// What files are rounded up to: on exFAT, as much as a megabyte.
+    pub cluster: u64,
 }
 
 impl Drive {
@@ -154,7 +156,7 @@ impl Drive {
         let measure = || {
             let space = rustix::fs::statvfs(existing)?;
             let (size, free) = (space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize);
-            Ok(Self { id: existing.metadata()?.dev(), size, free })
+            Ok(Self { id: existing.metadata()?.dev(), size, free, cluster: space.f_frsize })
         };
         measure().map_err(Error::reading(existing))
     }

@@ -54,6 +54,11 @@ impl Home {
         }
     }
 
+    /// The path for a file of the caller's own.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        self.create().map(|()| self.0.join(name))
+    }
+
     pub fn default_choice(&self) -> Result<Option<Choice>> {
         disk::read_json(&self.0.join(DEFAULT))
     }

@@ -13,7 +13,7 @@ use super::checksums::Piece;
 use super::disk::{self, Drive};
 use super::holdings::{CHECKPOINT, PIECES};
 use super::{Stored, home};
-use crate::{Error, FileInfo, Result, Source, lock, parallel};
+use crate::{BLOCK, Error, FileInfo, Result, Source, lock, parallel};
 
 /// The most that is lost with each connection when a pull is killed.
 const LARGEST_PIECE: u64 = 32 << 20;
@@ -84,10 +84,11 @@ impl Stored {
         for want in wants {
             let holding = self.store.rescan(&want.file)?;
             let will_assemble = want.is_whole() && holding.whole().is_none();
-            largest_assembly = largest_assembly.max(if will_assemble { want.info.size } else { 0 });
+            let mut rounding = 0;
             for range in &want.ranges {
                 let gaps = holding.gaps(range.clone());
                 let missing: u64 = gaps.iter().map(len).sum();
+                rounding += gaps.iter().cloned().flat_map(cut).count() as u64 * (drive.cluster + BLOCK as u64);
                 cost.wanted += len(range);
                 cost.missing += missing;
                 cost.download +=
@@ -95,6 +96,10 @@ impl Stored {
                 cost.space += if will_assemble { len(range) - holding.bytes(range.clone(), is_near) } else { missing };
                 evictable =
                     evictable.saturating_sub(holding.bytes(range.clone(), |piece| piece.is_cached && is_near(piece)));
+            }
+            match will_assemble {
+                true => largest_assembly = largest_assembly.max(want.info.size + rounding),
+                false => cost.space += rounding,
             }
         }
         // A file lies beside its pieces while it is assembled. Sums and the file system take under a thousandth.

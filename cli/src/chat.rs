@@ -1,0 +1,85 @@
+//! `moonwell chat`: a conversation in the terminal.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use moonwell_engine::{Engine, Prompt};
+use rustyline::error::ReadlineError;
+use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
+use serde_json::{Value, json};
+
+use crate::models::{self, ModelOptions};
+use crate::options::{Diagnostics, EngineOptions};
+use crate::reply::{Follower, ReplyOptions};
+use crate::say;
+
+const HELP: &str =
+    "Enter sends, and Alt-Enter starts a new line. Ctrl-C ends a reply; /new starts afresh; Ctrl-D or /exit leaves.";
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Chat {
+    /// Do not keep what you type for the Up key in later conversations
+    #[arg(long, env = "MOONWELL_NO_HISTORY", value_parser = clap::builder::BoolishValueParser::new())]
+    no_history: bool,
+    #[command(flatten)]
+    reply: ReplyOptions,
+    #[command(flatten)]
+    model: ModelOptions,
+    #[command(flatten)]
+    engine: EngineOptions,
+    #[command(flatten)]
+    diagnostics: Diagnostics,
+}
+
+impl Chat {
+    pub fn execute(self) -> Result<()> {
+        let (model, mut settings) = (self.model.model()?, self.engine.settings());
+        model.check(&self.reply.request(Prompt::raw(vec![0])))?;
+        settings.keeps_last_request = true;
+        self.diagnostics.apply(&mut settings)?;
+        let (engine, follower) = (Engine::start(model, &settings)?, Follower::new(true)?);
+        self.reply.announce(engine.setup());
+
+        let (mut editor, is_typed) = (DefaultEditor::new()?, io::stdin().is_terminal());
+        editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+        let history = (is_typed && !self.no_history).then(|| models::home().file("history").ok()).flatten();
+        // History is a convenience, and no reason to stop.
+        history.iter().for_each(|path| drop(editor.load_history(path)));
+        is_typed.then(|| say(HELP));
+        let mut messages = Vec::new();
+        loop {
+            let text = match editor.readline(if is_typed { "> " } else { "" }) {
+                Err(ReadlineError::Interrupted) => continue,
+                Err(ReadlineError::Eof) => return Ok(()),
+                text => text?,
+            };
+            match text.trim() {
+                "" => {}
+                "/exit" | "/quit" => return Ok(()),
+                "/help" => say(HELP),
+                "/new" | "/clear" => messages.clear(),
+                _ => {
+                    editor.add_history_entry(&text)?;
+                    history.iter().for_each(|path| drop(editor.append_history(path)));
+                    let asked = [&messages[..], &[json!({"role": "user", "content": text})]].concat();
+                    match self.answer(&engine, &follower, &asked) {
+                        Ok(answer) => messages = [asked, vec![answer]].concat(),
+                        // The conversation so far is sound, and the Up key brings the message back.
+                        Err(error) if is_typed && error.is::<moonwell_engine::Error>() => {
+                            say(format_args!("error: {error}"))
+                        }
+                        Err(error) => return Err(error),
+                    }
+                    is_typed.then(|| crate::print("")).transpose()?;
+                }
+            }
+        }
+    }
+
+    fn answer(&self, engine: &Engine, follower: &Follower, messages: &[Value]) -> Result<Value> {
+        let request = self.reply.request(self.reply.chat(engine.model().tokenizer(), messages)?);
+        let outcome = follower.follow(engine, request, || ())?;
+        Ok(json!({"role": "assistant", "content": outcome.text, "reasoning_content": outcome.reasoning}))
+    }
+}
