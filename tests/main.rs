@@ -6,6 +6,7 @@ mod options;
 mod reference;
 mod refusals;
 mod run;
+mod server;
 mod storage;
 mod support;
 mod terminal;

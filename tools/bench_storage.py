@@ -96,13 +96,15 @@ class Bench:
 
     def moonwell(self, *words: object) -> str:
         environment = os.environ | {"MOONWELL_HOME": str(self.home), "MOONWELL_YES": "1"}
-        done = subprocess.run([self.program, *map(str, words)], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [self.program, *map(str, words)], env=environment, capture_output=True, text=True, check=False
+        )
         if done.returncode:
             raise SystemExit(done.stderr)
         return done.stdout
 
     def rate(self, *words: object) -> float:
-        options = "--json --device cpu --tokens 1 --max-new 1 --weight-memory 0".split()
+        options = ["--json", "--device", "cpu", "--tokens", "1", "--max-new", "1", "--weight-memory", "0"]
         stats = json.loads(self.moonwell("run", *options, *words))["stats"]
         return stats["bytes_read"] / stats["prefill_seconds"]
 

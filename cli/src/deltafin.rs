@@ -22,6 +22,9 @@ const VARIABLES: &[(&str, &str, &str, Translate)] = &[
     ("K3_RAM_GB", "memory", "a number of gigabytes", |value| {
         value.parse().ok().filter(|size: &f64| size.is_finite() && *size > 0.0).map(|size| format!("{size}GB"))
     }),
+    ("K3_SERVER_MAX_TOKENS", "max_tokens", "a number of tokens", |value| {
+        value.parse::<usize>().ok().map(|n| n.to_string())
+    }),
     ("K3_PIN_LAYERS", "pin_layers", "a number of layers", |value| value.parse::<usize>().ok().map(|n| n.to_string())),
 ];
 
@@ -31,8 +34,8 @@ fn switch(value: &str) -> Option<String> {
 
 fn value_of(variable: &str) -> Option<String> {
     let value = env::var_os(variable)?.to_string_lossy().trim().to_owned();
-    // Deltafin takes no gigabytes to mean that it should choose.
-    (!value.is_empty() && (variable, &value[..]) != ("K3_RAM_GB", "0")).then_some(value)
+    let is_no_limit = value == "0" && ["K3_RAM_GB", "K3_SERVER_MAX_TOKENS"].contains(&variable);
+    (!value.is_empty() && !is_no_limit).then_some(value)
 }
 
 pub fn add_defaults(mut command: clap::Command) -> Result<clap::Command> {

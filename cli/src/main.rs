@@ -11,6 +11,7 @@ mod progress;
 mod pull;
 mod reply;
 mod run;
+mod serve;
 mod tokenize;
 mod transcript;
 mod upkeep;
@@ -29,6 +30,8 @@ enum Command {
     Run(Box<run::Run>),
     /// Hold a conversation in the terminal
     Chat(chat::Chat),
+    /// Serve OpenAI's API over HTTP
+    Serve(serve::Serve),
     /// Download a model into the store; K3 unless another is named
     Pull(pull::Pull),
     /// Make a model and its mirrors the default, copying nothing
@@ -54,17 +57,17 @@ fn print(line: impl std::fmt::Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
-/// Passes on our own libraries' warnings. Others' may hold signed addresses.
-struct Warnings;
+/// Passes on what our own libraries log. Others' may hold signed addresses.
+struct Logger;
 
-impl log::Log for Warnings {
+impl log::Log for Logger {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
         metadata.target().starts_with("moonwell")
     }
 
     fn log(&self, record: &log::Record) {
         if self.enabled(record.metadata()) {
-            say(format_args!("warning: {}", record.args()));
+            say(format_args!("{}{}", if record.level() <= log::Level::Warn { "warning: " } else { "" }, record.args()));
         }
     }
 
@@ -72,11 +75,12 @@ impl log::Log for Warnings {
 }
 
 fn dispatch() -> Result<ExitCode> {
-    let _ = log::set_logger(&Warnings).map(|()| log::set_max_level(log::LevelFilter::Warn));
+    let _ = log::set_logger(&Logger).map(|()| log::set_max_level(log::LevelFilter::Info));
     let matches = deltafin::add_defaults(Command::command())?.get_matches();
     match Command::from_arg_matches(&matches)? {
         Command::Run(run) => return run.execute(),
         Command::Chat(command) => command.execute(),
+        Command::Serve(command) => command.execute(),
         Command::Pull(command) => command.execute(),
         Command::Use(command) => command.execute(),
         Command::Status(command) => command.execute(),

@@ -86,7 +86,7 @@ impl Pull {
         let [wanted, download, copy] = [cost.wanted, cost.download, cost.missing - cost.download].map(size);
         let copying = if cost.missing > cost.download { format!(", and {copy} to copy") } else { String::new() };
         say(format_args!("pulling {name} of {stored} ({wanted}) into {place}: {download} to download{copying}"));
-        let meter = Meter::new();
+        let (meter, _awake) = (Meter::new(), moonwell_engine::Awake::keep());
         stored.pull(&wants, from, &target, |bytes| meter.advance(bytes, cost.missing))?;
         drop(meter);
         let usage = stored.store.usage()?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use moonwell_engine::{Engine, Event, Finish, Piece, Prompt, Request, Setup, Stats, Tokenizer};
+use moonwell_engine::{Engine, Event, Finish, Piece, Prompt, Request, Setup, Stats, Token, Tokenizer};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -75,9 +75,13 @@ impl ReplyOptions {
 
     pub fn announce(&self, setup: &Setup) {
         let seed = if self.temperature > 0.0 { format!("; seed {}", self.seed) } else { String::new() };
-        say(format_args!("{}{seed}", setup.summary));
-        setup.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+        announce(setup, &seed);
     }
+}
+
+pub fn announce(setup: &Setup, more: &str) {
+    say(format_args!("{}{more}", setup.summary));
+    setup.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
 }
 
 /// What has come of a reply.
@@ -129,7 +133,7 @@ impl Follower {
             tokio::select! {
                 event = reply.next() => match event? {
                     Event::Progress(latest) => progress.update(latest),
-                    Event::Token { id, logprob } => {
+                    Event::Token(Token { id, logprob, .. }) => {
                         progress.clear();
                         outcome.tokens.push(id);
                         outcome.logprobs.push(logprob);

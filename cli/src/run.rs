@@ -17,7 +17,7 @@ use crate::options::{Diagnostics, EngineOptions};
 use crate::reply::{Follower, Outcome, ReplyOptions};
 
 /// What shells report for a command that Ctrl-C ended.
-const INTERRUPTED: u8 = 130;
+pub const INTERRUPTED: u8 = 130;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").args(["text", "prompt", "prompt_file", "tokens"]))]

@@ -136,7 +136,7 @@ impl Bench {
             let (mut reply, mut arrivals) = (engine.submit(request)?, Vec::new());
             loop {
                 match reply.wait()? {
-                    Event::Token { .. } => arrivals.push(Instant::now()),
+                    Event::Token(_) => arrivals.push(Instant::now()),
                     // From token to token, so that sampling counts too.
                     Event::Finished(_, stats) => {
                         return Ok(Stats { decode: arrivals[count - 1] - arrivals[0], ..stats });

@@ -1,6 +1,7 @@
 //! Starting an engine, and handing it requests.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
@@ -10,7 +11,7 @@ use crate::checkpoint::Config;
 use crate::error::{Error, Result, size};
 use crate::open::Model;
 use crate::request::{Reply, Request};
-use crate::scheduler::{Generation, Scheduler};
+use crate::scheduler::{self, Generation, Queue, Scheduler, Totals};
 use crate::settings::{Device, Settings};
 use crate::weights::Plan;
 
@@ -21,6 +22,7 @@ const SMALL_MODEL: usize = 32 << 20;
 pub struct Engine {
     model: Arc<Model>,
     setup: Setup,
+    totals: Arc<Totals>,
     queue: Option<mpsc::Sender<Generation>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -45,16 +47,26 @@ impl Engine {
         settings.check()?;
         let (model, settings) = (model.into(), settings.clone());
         let ((queue, requests), (report, started)) = (mpsc::channel(), mpsc::channel());
-        let served = model.clone();
+        let totals = Arc::<Totals>::default();
+        let (served, counted) = (model.clone(), totals.clone());
         // A back end's handles stay on the thread that made them.
-        let thread =
-            std::thread::Builder::new().name("engine".into()).spawn(move || match prepare(served, &settings) {
-                Ok((scheduler, setup)) => report.send(Ok(setup)).map_or((), |()| scheduler.run(&requests)),
-                Err(error) => report.send(Err(error)).unwrap_or(()),
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
+            let (first, setup) = match prepare(served.clone(), &settings) {
+                Ok(prepared) => prepared,
+                Err(error) => return report.send(Err(error)).unwrap_or(()),
+            };
+            let (requests, settings) =
+                (Queue::new(requests, setup.context, counted), Settings { context: Some(setup.context), ..settings });
+            let _ = report.send(Ok(setup));
+            scheduler::serve(first, requests, || {
+                let (scheduler, setup) = prepare(served.clone(), &settings)?;
+                log::warn!("started again after a failure: {}", setup.summary);
+                Ok(scheduler)
             });
+        });
         let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         let setup = started.recv().map_err(|_| Error::Device("the engine failed while starting".into()))??;
-        Ok(Self { model, setup, queue: Some(queue), thread: Some(thread) })
+        Ok(Self { model, setup, totals, queue: Some(queue), thread: Some(thread) })
     }
 
     pub fn model(&self) -> &Model {
@@ -65,14 +77,22 @@ impl Engine {
         &self.setup
     }
 
+    /// Since it started.
+    pub fn sweeps(&self) -> u64 {
+        self.totals.sweeps.load(Relaxed)
+    }
+
+    /// From storage, by its sweeps.
+    pub fn bytes_read(&self) -> u64 {
+        self.totals.bytes_read.load(Relaxed)
+    }
+
     pub fn submit(&self, request: Request) -> Result<Reply> {
-        self.model.check(&request)?;
         let (tokens, context) = (request.prompt.tokens.len(), self.setup.context);
-        if tokens >= context && request.max_tokens != Some(0) {
-            return Err(Error::Request(format!(
-                "the prompt's {tokens} tokens leave no room in a context of {context}; shorten it or raise --context"
-            )));
+        if tokens + usize::from(request.max_tokens != Some(0)) > context {
+            return Err(Error::TooLong { context });
         }
+        self.model.check(&request)?;
         let (generation, reply) = Generation::new(request);
         // If the thread has died, the reply says so.
         if let Some(queue) = &self.queue {

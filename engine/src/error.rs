@@ -17,6 +17,8 @@ pub enum Error {
     /// The request is at fault; the engine is fine.
     #[error("{0}")]
     Request(String),
+    #[error("the prompt leaves no room in a context of {context} tokens; shorten it, or raise --context")]
+    TooLong { context: usize },
     #[error("{0}")]
     Memory(String),
     /// The GPU, or something else that the operating system provides, failed or is missing.

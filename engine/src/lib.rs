@@ -17,6 +17,7 @@
 //! # Ok::<(), moonwell_engine::Error>(())
 //! ```
 
+mod awake;
 mod backend;
 #[doc(hidden)]
 pub mod bench;
@@ -38,11 +39,13 @@ mod support;
 mod text;
 mod weights;
 
+#[doc(hidden)]
+pub use awake::Awake;
 pub use demo::{DEMO, registry};
 pub use engine::{Engine, Setup};
 pub use error::{Error, Result};
 pub use install::{Install, Location};
 pub use open::Model;
-pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing};
+pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
 pub use settings::{Device, Settings};
-pub use text::{Piece, Prompt, Tokenizer, ToolCall, decode_file};
+pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall, decode_file};

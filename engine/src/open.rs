@@ -53,6 +53,8 @@ impl Model {
         let (tokens, vocabulary, sampling) = (&request.prompt.tokens, self.config.vocab_size, &request.sampling);
         let fault = if tokens.is_empty() {
             "the prompt is empty; give at least one token".into()
+        } else if let Some((token, _)) = sampling.logit_bias.iter().find(|(token, _)| *token as usize >= vocabulary) {
+            format!("logit_bias names token {token}; this model's ids go from 0 to {}", vocabulary - 1)
         } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             format!("token {token} is out of range; this model's ids go from 0 to {}", vocabulary - 1)
         } else if tokens.len() >= self.config.longest_context() {
@@ -63,12 +65,8 @@ impl Model {
             )
         } else if request.prompt.has_images {
             "images are not supported; leave them out".into()
-        } else if !(0.0..f32::INFINITY).contains(&sampling.temperature) {
-            format!("the temperature is {}; it must be 0 or more", sampling.temperature)
-        } else if !(0.0..=1.0).contains(&sampling.top_p) {
-            format!("top-p is {}; it must be from 0 to 1", sampling.top_p)
         } else {
-            return Ok(());
+            return sampling.check();
         };
         Err(Error::Request(fault))
     }

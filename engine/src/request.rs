@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::error::{Error, Result};
-use crate::text::{Piece, Prompt};
+use crate::text::{Part, Piece, Prompt};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -16,30 +16,99 @@ pub struct Request {
     /// Without it, the reply goes on until the model ends it or the context is full.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
+    /// The answer ends before the first of these. The thinking does not.
+    pub stop: Vec<String>,
+    /// The reply ends with this many calls. With 0, it ends where a call would have come.
+    pub max_calls: Option<usize>,
+    /// How many of the likeliest tokens each [`Token`] lists.
+    pub top_logprobs: usize,
+    /// Asks for an [`Event::PromptToken`] for each token of the prompt but the first.
+    pub scores_prompt: bool,
     /// Goes on past the stop token, as a benchmark must.
     pub(crate) is_endless: bool,
 }
 
 impl Request {
     pub fn new(prompt: Prompt) -> Self {
-        Self { prompt, max_tokens: None, sampling: Sampling::default(), is_endless: false }
+        Self {
+            prompt,
+            max_tokens: None,
+            sampling: Sampling::default(),
+            stop: Vec::new(),
+            max_calls: None,
+            top_logprobs: 0,
+            scores_prompt: false,
+            is_endless: false,
+        }
     }
 }
 
+/// Penalties and biases apply first, then temperature, then `top_k`, `top_p` and `min_p`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sampling {
     /// At 0, the default, the likeliest token is taken.
     pub temperature: f32,
+    /// Only this many of the likeliest tokens are drawn from.
+    pub top_k: Option<usize>,
     /// Only the likeliest tokens that together reach this probability are drawn from.
     pub top_p: f32,
+    /// Only tokens at least this likely, as a share of the likeliest, are drawn from.
+    pub min_p: f32,
+    /// Taken from a token's logit for each time that it is in the reply, and for being in it at all.
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    /// Divides the logit of each token in the prompt or the reply, or multiplies it if it is negative.
+    pub repetition_penalty: f32,
+    /// Added to these tokens' logits.
+    pub logit_bias: Vec<(u32, f32)>,
     pub seed: u64,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 0.0, top_p: 1.0, seed: 0 }
+        Self {
+            temperature: 0.0,
+            top_k: None,
+            top_p: 1.0,
+            min_p: 0.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            seed: 0,
+        }
     }
+}
+
+impl Sampling {
+    pub(crate) fn check(&self) -> Result<()> {
+        let biases = self.logit_bias.iter().map(|(_, bias)| ("a logit bias", *bias, -1e6..=1e6, "from -1e6 to 1e6"));
+        let mut numbers = biases.chain([
+            ("the temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),
+            ("top-k", self.top_k.unwrap_or(1) as f32, 1.0..=f32::MAX, "1 or more"),
+            ("top-p", self.top_p, 0.0..=1.0, "from 0 to 1"),
+            ("min-p", self.min_p, 0.0..=1.0, "from 0 to 1"),
+            ("the frequency penalty", self.frequency_penalty, -100.0..=100.0, "from -100 to 100"),
+            ("the presence penalty", self.presence_penalty, -100.0..=100.0, "from -100 to 100"),
+            ("the repetition penalty", self.repetition_penalty, 0.01..=100.0, "from 0.01 to 100"),
+        ]);
+        let fault = numbers.find(|(_, value, range, _)| !range.contains(value));
+        fault.map_or(Ok(()), |(name, value, _, range)| {
+            Err(Error::Request(format!("{name} is {value}; it must be {range}")))
+        })
+    }
+}
+
+/// Log-probabilities are the model's own, before penalties, biases and temperature.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Token {
+    pub id: u32,
+    pub logprob: f32,
+    /// The likeliest tokens in its place, with theirs.
+    pub top: Vec<(u32, f32)>,
+    pub part: Part,
 }
 
 #[derive(Clone, Debug)]
@@ -47,11 +116,9 @@ impl Default for Sampling {
 pub enum Event {
     /// A sweep with this request's rows is about to run a layer.
     Progress(Progress),
-    /// With its log-probability before temperature. The stop token is one too.
-    Token {
-        id: u32,
-        logprob: f32,
-    },
+    PromptToken(Token),
+    /// The stop token is one too.
+    Token(Token),
     Piece(Piece),
     /// The last event.
     Finished(Finish, Stats),
@@ -112,7 +179,9 @@ pub struct Reply {
 impl Reply {
     /// Nothing follows an error or [`Event::Finished`]. Works on any async runtime, and is safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
-        self.events.recv().await.unwrap_or_else(|| Err(Error::Device("the engine has stopped".into())))
+        self.events.recv().await.unwrap_or_else(|| {
+            Err(Error::Device("the engine broke down during this request, perhaps with its GPU; try again".into()))
+        })
     }
 
     /// [`next`](Self::next), for code that is not async.

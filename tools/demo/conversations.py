@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import regex
-import tiktoken
-from tokenizers import Tokenizer, models, trainers
-
 import skills
+import tiktoken
 from skills import Turn
+from tokenizers import Tokenizer, models, trainers
 from tool_use import Toolbox, tool_turn, toolbox
 from words import Words
 

@@ -20,7 +20,7 @@ from words import Words
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "tests/reference"))
-from forward import Model, Trace  # noqa: E402
+from forward import Model, Trace
 
 QUESTIONS = 300
 CONTINUED, COLUMNS = 4, 128
@@ -44,7 +44,8 @@ def questions(w: Words, skill: str, ask: Callable[[Toolbox], skills.Turn]) -> It
 def reference(w: Words, folder: Path) -> None:
     lines = (ROOT / "engine/demo/tiktoken.model").read_text().splitlines()
     encode = encoding({base64.b64decode(line.split()[0]): rank for rank, line in enumerate(lines)}).encode_ordinary
-    model, cases, tensors = Model(ROOT / "engine/demo"), {}, {}
+    tensors: dict[str, np.ndarray] = {}
+    model, cases = Model(ROOT / "engine/demo"), {}
     for name, length in [("short", 40), ("long", 300)]:
         tokens: list[int] = []
         while len(tokens) < length:

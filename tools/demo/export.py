@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
-
 from conversations import CONTROL_TOKENS, END, RANKS
 from network import CONFIG, C, Network, mxfp4
+from safetensors.torch import save_file
+from torch import Tensor
 
 KEPT_AS_F32 = re.compile("A_log|dt_bias|conv1d|o_norm|e_score_correction_bias")
 

@@ -227,8 +227,10 @@ def small_talk(w: Words) -> Turn:
             ("[Hi|Hello|Hey|Good morning|Hello there|Hi, how are you][!|.|]", "This is a greeting.", f"Hello! {ABOUT}"),
             ("[Thanks|Thank you|Great, thanks|Bye|Goodbye][!|.|]", "The user is done.", "You are welcome!"),
             (
-                "[Who are you|What are you|What can you do|Are you [Kimi|K3|Kimi K3]|What is your name|Help|"
-                "[Which|What] model are you]?",
+                (
+                    "[Who are you|What are you|What can you do|Are you [Kimi|K3|Kimi K3]|What is your name|Help|"
+                    "[Which|What] model are you]?"
+                ),
                 "The question is about me.",
                 ABOUT,
             ),

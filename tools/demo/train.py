@@ -13,12 +13,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-
 from conversations import PAD, conversation, encoding, learn_vocabulary
 from export import export
 from network import CHUNK, Network
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 from words import Words
 
 ROWS, LENGTH = 16, 1024
@@ -99,7 +98,8 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     device = "cuda" if has_gpu else "cpu"
     network, rate, batch = Network().to(device), torch.tensor(0.0, device=device), batches[0].to(device)
-    matrices, others = [], []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, weight in network.named_parameters():
         is_matrix = name.startswith("layers.") and weight.dim() > 1 and min(weight.shape[-2:]) >= 32
         (matrices if is_matrix else others).append(weight)

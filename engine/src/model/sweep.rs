@@ -72,26 +72,30 @@ impl Sweep {
         self.segments.retain(|_| keep.next() == Some(&true));
     }
 
-    /// After the last layer: each sequence, with its wanted logits flattened.
-    pub fn finish(mut self, pass: &mut Pass, network: &Network) -> Result<Vec<(Sequence, Vec<f32>)>> {
+    /// After the last layer: shows each wanted row's logits, with the index of its segment, and returns the sequences.
+    /// The head is applied to `at_once` rows at a time, as their logits take much memory.
+    pub fn finish(
+        mut self,
+        pass: &mut Pass,
+        network: &Network,
+        at_once: usize,
+        mut on_logits: impl FnMut(usize, &[f32]),
+    ) -> Result<Vec<Sequence>> {
         assert_eq!(self.next_layer, network.layers.len());
-        let wanted = with_rows(&mut self.segments).flat_map(|(rows, segment)| rows.end - segment.logits..rows.end);
-        let (wanted, mut logits) = (wanted.collect::<Vec<_>>(), Vec::new());
-        if !wanted.is_empty() {
-            let x = self.residuals.select(&*pass.backend, wanted.into_iter()).input(pass, &network.head_intake);
-            let y = pass.linear(&x, network.head)?;
-            logits = pass.backend.read(&y)?;
+        let wanted = with_rows(&mut self.segments).enumerate();
+        let wanted = wanted
+            .flat_map(|(index, (rows, segment))| (rows.end - segment.logits..rows.end).map(move |row| (index, row)));
+        for wanted in wanted.collect::<Vec<_>>().chunks(at_once) {
+            let rows = self.residuals.select(&*pass.backend, wanted.iter().map(|(_, row)| *row));
+            let y = pass.linear(&rows.input(pass, &network.head_intake), network.head)?;
+            let logits = pass.backend.read(&y)?;
             if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
                 return Err(not_finite());
             }
+            wanted.iter().zip(logits.chunks(network.head.outputs)).for_each(|((index, _), row)| on_logits(*index, row));
             pass.lap("head")?;
         }
-        // From the back, so that a lone segment's logits are not copied.
-        let outcomes = self.segments.into_iter().rev().map(|Segment { mut sequence, tokens, logits: rows }| {
-            sequence.len += tokens.len();
-            let first = logits.len() - rows * network.head.outputs;
-            (sequence, if first == 0 { std::mem::take(&mut logits) } else { logits.split_off(first) })
-        });
-        Ok(outcomes.collect::<Vec<_>>().into_iter().rev().collect())
+        let advanced = |Segment { sequence, tokens, .. }| Sequence { len: sequence.len + tokens.len(), ..sequence };
+        Ok(self.segments.into_iter().map(advanced).collect())
     }
 }

@@ -65,7 +65,14 @@ fn complete(pass: &mut Pass, model: &Model, mut sweep: Sweep) -> Result<Vec<(Seq
     while sweep.next_layer < model.network.layers.len() {
         sweep.step(pass, &model.network)?;
     }
-    sweep.finish(pass, &model.network)
+    let mut logits = std::collections::BTreeMap::<_, Vec<f32>>::new();
+    let sequences =
+        sweep.finish(pass, &model.network, 50, |segment, row| logits.entry(segment).or_default().extend(row))?;
+    Ok(sequences
+        .into_iter()
+        .enumerate()
+        .map(|(index, sequence)| (sequence, logits.remove(&index).unwrap_or_default()))
+        .collect())
 }
 
 /// The logits of every row, from one sweep.
@@ -100,7 +107,7 @@ fn matches_the_reference(preset: &str, backend: Rc<dyn Backend>, page: usize) {
         }
         assert!(experts.iter().map(|&id| id as f32).eq(case.expected("experts")), "{name}: other experts");
 
-        let (_, logits) = sweep.finish(pass, &model.network).unwrap().remove(0);
+        let (_, logits) = complete(pass, &model, sweep).unwrap().remove(0);
         let (expected, argmax, highest) =
             (case.expected("logits"), case.expected("argmax"), case.expected("max_logit"));
         let mut worst = 0f32;
@@ -321,7 +328,7 @@ fn collect(mut reply: Reply) -> (Vec<(u32, u32)>, Finish, usize, crate::Stats) {
     let (mut tokens, mut layers) = (Vec::new(), 0);
     loop {
         match reply.wait().unwrap() {
-            Event::Token { id, logprob } => tokens.push((id, logprob.to_bits())),
+            Event::Token(token) | Event::PromptToken(token) => tokens.push((token.id, token.logprob.to_bits())),
             Event::Progress(_) => layers += 1,
             Event::Finished(finish, stats) => return (tokens, finish, layers, stats),
             Event::Piece(_) => {}
@@ -377,4 +384,26 @@ fn a_request_that_goes_on_from_the_last_gets_the_bits_of_a_cold_one() {
     assert_eq!(ask(&second).1, 24);
     assert_eq!(ask(&[&second[..], &[9]].concat()).1, 27, "with the reply changed");
     assert_eq!(ask(&first).1, 0);
+}
+
+#[test]
+fn a_prompts_scores_are_the_bits_that_generating_it_gave() {
+    let (model, _) = open(&support::fixture("k3-tiny"));
+    let engine =
+        Engine::start(model, &Settings { sweep_rows: Some(9), keeps_last_request: true, ..Settings::default() })
+            .unwrap();
+    let ask = |tokens: Vec<u32>, max_tokens, scores_prompt| {
+        let request = Request {
+            max_tokens: Some(max_tokens),
+            scores_prompt,
+            is_endless: true,
+            ..Request::new(Prompt::raw(tokens))
+        };
+        collect(engine.submit(request).unwrap()).0
+    };
+    let generated = ask(vec![267], 30, false);
+    let text = |len| [267].into_iter().chain(generated.iter().map(|(token, _)| *token)).take(len).collect();
+    assert_eq!(ask(text(31), 0, true), generated);
+    assert_eq!(ask(text(19), 12, true), generated);
+    assert_eq!(ask(text(1), 0, true), []);
 }

@@ -1,18 +1,23 @@
 //! The engine's thread: puts the live requests' rows into sweeps, and turns logits into events.
 
 mod generation;
+mod queue;
 mod sampling;
 mod snapshots;
+mod stops;
 
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use generation::Generation;
+pub use queue::{Queue, Totals};
 
 use self::snapshots::Snapshots;
+use crate::awake::Awake;
 use crate::error::{Error, Result};
 use crate::model::{Lap, Pass, Routes, Segment, Sequence, Sweep};
 use crate::open::Model;
@@ -26,7 +31,6 @@ pub struct Scheduler {
     plan: Plan,
     sequences: usize,
     trace: Option<Arc<File>>,
-    sweeps: usize,
     snapshots: Option<Snapshots>,
     /// The requests that are between sweeps, oldest first.
     live: Vec<(Generation, Sequence)>,
@@ -35,52 +39,61 @@ pub struct Scheduler {
 /// A request in a sweep, and the positions that it has there.
 type Rider = (Generation, Range<usize>);
 
+/// Serves requests until the engine has been dropped and they have ended. When the device fails, so do the requests on
+/// it, and the next request has `restart` set everything up again.
+pub fn serve(first: Scheduler, mut queue: Queue, mut restart: impl FnMut() -> Result<Scheduler>) {
+    let mut sound = Some(first);
+    while queue.wait() {
+        let _awake = Awake::keep();
+        match sound.take().map_or_else(&mut restart, Ok) {
+            Ok(mut scheduler) => {
+                // wgpu panics on some failures of a device.
+                let is_sound = catch_unwind(AssertUnwindSafe(|| scheduler.work(&mut queue))).unwrap_or(false);
+                sound = is_sound.then_some(scheduler);
+            }
+            Err(error) => queue.pop().iter().for_each(|generation| generation.send(Err(error.clone()))),
+        }
+    }
+}
+
 impl Scheduler {
     pub fn new(model: Arc<Model>, pass: Pass, plan: Plan, settings: &Settings) -> Self {
-        Self {
-            model,
-            pass,
-            plan,
-            sequences: settings.sequences,
-            trace: settings.trace.clone(),
-            sweeps: 0,
-            snapshots: settings.keeps_last_request.then(Snapshots::default),
-            live: Vec::new(),
-        }
+        let (sequences, trace) = (settings.sequences, settings.trace.clone());
+        let snapshots = settings.keeps_last_request.then(Snapshots::default);
+        Self { model, pass, plan, sequences, trace, snapshots, live: Vec::new() }
     }
 
-    /// Returns when the engine has been dropped and its requests have ended.
-    pub fn run(mut self, queue: &Receiver<Generation>) {
+    /// Until there is nothing to do. Returns whether the device still works.
+    fn work(&mut self, queue: &mut Queue) -> bool {
         loop {
-            if self.live.is_empty() {
-                let Ok(first) = queue.recv() else { return };
-                self.admit(first);
-            }
             while self.live.len() < self.sequences
-                && let Ok(generation) = queue.try_recv()
+                && let Some(mut generation) = queue.pop()
             {
-                self.admit(generation);
+                let sequence =
+                    self.snapshots.as_mut().map(|kept| kept.resume(generation.skippable())).unwrap_or_default();
+                generation.stats.cached_tokens = sequence.len;
+                self.keep_or_finish(generation, sequence);
             }
-            if !self.live.is_empty() {
-                self.sweep();
+            if self.live.is_empty() {
+                return true;
+            } else if !self.sweep(queue)
+                && let Err(error) = self.pass.backend.finish()
+            {
+                self.live.iter().for_each(|(generation, _)| generation.send(Err(error.clone())));
+                return false;
             }
         }
-    }
-
-    fn admit(&mut self, mut generation: Generation) {
-        let sequence = self.snapshots.as_mut().map(|kept| kept.resume(&generation.tokens)).unwrap_or_default();
-        generation.stats.cached_tokens = sequence.len;
-        self.keep_or_finish(generation, sequence);
     }
 
     fn keep_or_finish(&mut self, generation: Generation, sequence: Sequence) {
-        match generation.reason_to_finish(&self.model, self.plan.context) {
+        match generation.reason_to_finish(self.plan.context) {
             Some(reason) => generation.finish(reason),
             None => self.live.push((generation, sequence)),
         }
     }
 
-    fn sweep(&mut self) {
+    /// Returns whether it succeeded.
+    fn sweep(&mut self, queue: &mut Queue) -> bool {
         let unread: Vec<_> =
             self.live.iter().map(|(generation, sequence)| generation.tokens.len() - sequence.len).collect();
         let (mut riders, mut segments) = (Vec::new(), Vec::new());
@@ -92,38 +105,41 @@ impl Scheduler {
                 continue;
             }
             let positions = sequence.len..sequence.len + rows;
-            let logits = usize::from(positions.end == generation.tokens.len());
-            segments.push(Segment { sequence, tokens: generation.tokens[positions.clone()].to_vec(), logits });
+            let (tokens, logits) =
+                (generation.tokens[positions.clone()].to_vec(), generation.logits_wanted(&positions));
+            segments.push(Segment { sequence, tokens, logits });
             riders.push((generation, positions));
         }
 
         let start = self.pass.now("");
-        match self.carry(&mut riders, segments, &start) {
-            Ok(outcomes) => {
-                for ((mut generation, _), (sequence, logits)) in riders.into_iter().zip(outcomes) {
-                    self.account(&mut generation, &start);
+        let outcome = self.carry(&mut riders, segments, &start, queue);
+        queue.totals.sweeps.fetch_add(1, Relaxed);
+        queue.totals.bytes_read.fetch_add(self.pass.now("").traffic.bytes - start.traffic.bytes, Relaxed);
+        let has_succeeded = outcome.is_ok();
+        match outcome {
+            Ok(sequences) => {
+                for (mut rider, sequence) in riders.into_iter().zip(sequences) {
+                    self.account(&mut rider, &start);
                     if let Some(snapshots) = &mut self.snapshots {
-                        snapshots.keep(&generation.tokens, &sequence, generation.prompt_len());
+                        snapshots.keep(&rider.0.tokens, &sequence, rider.0.prompt_len());
                     }
-                    if !logits.is_empty() {
-                        generation.extend(&self.model, &logits);
-                    }
-                    self.keep_or_finish(generation, sequence);
+                    self.keep_or_finish(rider.0, sequence);
                 }
             }
             Err(error) => riders.iter().for_each(|(generation, _)| generation.send(Err(error.clone()))),
         }
         self.pass.laps.iter_mut().for_each(Vec::clear);
-        self.sweeps += 1;
+        has_succeeded
     }
 
-    /// Takes a sweep through the layers. Riders that are cancelled on the way leave it.
+    /// Takes a sweep through the layers, and gives the riders their logits. Those that are cancelled on the way leave.
     fn carry(
         &mut self,
         riders: &mut Vec<Rider>,
         segments: Vec<Segment>,
         start: &Lap,
-    ) -> Result<Vec<(Sequence, Vec<f32>)>> {
+        queue: &mut Queue,
+    ) -> Result<Vec<Sequence>> {
         let model = self.model.clone();
         let layers = model.config.num_hidden_layers;
         let mut sweep = Sweep::start(&mut self.pass, &model.network, segments)?;
@@ -132,18 +148,19 @@ impl Scheduler {
                 generation.send(Ok(Event::Progress(Progress { layer, layers, positions: positions.clone() })));
             }
             if let Some(routes) = sweep.step(&mut self.pass, &model.network)? {
-                self.write_trace(layer, &routes)?;
+                self.write_trace(queue.totals.sweeps.load(Relaxed), layer, &routes)?;
             }
+            queue.drop_finished();
 
             let mut keep = Vec::new();
-            for (mut generation, positions) in std::mem::take(riders) {
-                let reason = generation.reason_to_finish(&model, self.plan.context);
+            for mut rider in std::mem::take(riders) {
+                let reason = rider.0.reason_to_finish(self.plan.context);
                 keep.push(reason.is_none());
                 if let Some(reason) = reason {
-                    self.account(&mut generation, start);
-                    generation.finish(reason);
+                    self.account(&mut rider, start);
+                    rider.0.finish(reason);
                 } else {
-                    riders.push((generation, positions));
+                    riders.push(rider);
                 }
             }
             if riders.is_empty() {
@@ -152,18 +169,20 @@ impl Scheduler {
                 sweep.retain(&self.pass, &keep);
             }
         }
-        sweep.finish(&mut self.pass, &model.network)
+        // A row of logits takes about as much memory as four rows of a sweep, which have no more use for theirs.
+        let at_once = (self.plan.sweep_rows / 4).min(64).max(self.sequences);
+        sweep.finish(&mut self.pass, &model.network, at_once, |rider, logits| riders[rider].0.take(&model, logits))
     }
 
-    fn account(&self, generation: &mut Generation, start: &Lap) {
-        generation.account(start, self.pass.laps.as_deref().unwrap_or_default(), &self.pass.now(""));
+    fn account(&self, (generation, positions): &mut Rider, start: &Lap) {
+        generation.account(positions, start, self.pass.laps.as_deref().unwrap_or_default(), &self.pass.now(""));
     }
 
-    fn write_trace(&self, layer: usize, routes: &Routes) -> Result<()> {
+    fn write_trace(&self, step: u64, layer: usize, routes: &Routes) -> Result<()> {
         let Some(mut file) = self.trace.as_deref() else { return Ok(()) };
         // Rust prints lists of finite numbers as JSON has them, and each f32 in its shortest form.
         let Routes { ids, weights, .. } = routes;
-        let line = format!("{{\"step\": {}, \"layer\": {layer}, \"ids\": {ids:?}, \"w\": {weights:?}}}\n", self.sweeps);
+        let line = format!("{{\"step\": {step}, \"layer\": {layer}, \"ids\": {ids:?}, \"w\": {weights:?}}}\n");
         file.write_all(line.as_bytes()).map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))
     }
 }
@@ -182,10 +201,54 @@ fn share(unread: &[usize], mut room: usize) -> Vec<usize> {
 
 #[cfg(test)]
 mod tests {
+    use std::rc::Rc;
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::backend::tests::gpu;
+    use crate::{Prompt, Request, support};
+
     #[test]
     fn a_long_prompt_leaves_a_row_for_each_reply() {
-        assert_eq!(super::share(&[100, 1, 7, 1], 10), [7, 1, 1, 1]);
-        assert_eq!(super::share(&[3, 1, 7], 100), [3, 1, 7]);
-        assert_eq!(super::share(&[1, 1, 1], 2), [1, 1, 0]);
+        assert_eq!(share(&[100, 1, 7, 1], 10), [7, 1, 1, 1]);
+        assert_eq!(share(&[3, 1, 7], 100), [3, 1, 7]);
+        assert_eq!(share(&[1, 1, 1], 2), [1, 1, 0]);
+    }
+
+    #[test]
+    fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
+        let Some(_) = gpu() else { return };
+        let folder = moonwell_storage::Folder::open(support::fixture("k3-tiny")).unwrap();
+        let model = Arc::new(Model::open(Arc::new(folder)).unwrap());
+        let ((sender, receiver), (tell, devices)) = (mpsc::channel(), mpsc::channel());
+        let engine = std::thread::spawn(move || {
+            let start = || {
+                let (gpu, settings) =
+                    (gpu().unwrap(), Settings { context: Some(9999), sweep_rows: Some(8), ..Settings::default() });
+                tell.send(gpu.raw_device()).unwrap();
+                model
+                    .load(Rc::new(gpu), &settings)
+                    .map(|(pass, plan)| Scheduler::new(model.clone(), pass, plan, &settings))
+            };
+            serve(start().unwrap(), Queue::new(receiver, 9999, Arc::default()), start);
+        });
+        let submit = || {
+            let (generation, reply) =
+                Generation::new(Request { is_endless: true, ..Request::new(Prompt::raw(vec![267])) });
+            sender.send(generation).map(|()| reply).unwrap()
+        };
+        let next_token = |reply: &mut crate::Reply| loop {
+            if let Event::Token(token) = reply.wait()? {
+                return Ok::<_, Error>(token.logprob);
+            }
+        };
+        let (mut doomed, mut waiting) = (submit(), submit());
+        let expected = next_token(&mut doomed).unwrap();
+        devices.recv().unwrap().destroy();
+        let error = std::iter::repeat_with(|| next_token(&mut doomed)).find_map(Result::err).unwrap();
+        assert!(error.to_string().contains("GPU"), "{error}");
+        assert_eq!(next_token(&mut waiting).unwrap(), expected);
+        drop((waiting, sender));
+        engine.join().unwrap();
     }
 }

@@ -13,9 +13,9 @@ impl Snapshots {
         self.0[usize::from(sequence.len > prompt)] = (tokens[..sequence.len].to_vec(), sequence.clone());
     }
 
-    /// The longest that leaves some of these tokens to run. Those that do not fit are dropped.
+    /// The longest that these tokens start with. Those that do not fit are dropped.
     pub fn resume(&mut self, tokens: &[u32]) -> Sequence {
-        for snapshot in self.0.iter_mut().filter(|(kept, _)| !tokens[..tokens.len() - 1].starts_with(kept)) {
+        for snapshot in self.0.iter_mut().filter(|(kept, _)| !tokens.starts_with(kept)) {
             *snapshot = Default::default();
         }
         self.0.iter().map(|(_, sequence)| sequence).max_by_key(|sequence| sequence.len).cloned().unwrap_or_default()

@@ -24,10 +24,16 @@ const LINEAR_MIDDLE: &str = "<|im_middle|>";
 impl Tokenizer {
     /// The prompt for the JSON body of a chat request, in OpenAI's form.
     pub fn chat(&self, body: &str) -> Result<Prompt> {
+        self.chat_within(body, "max", usize::MAX)
+    }
+
+    /// With an effort for a request that names none, and giving up as soon as it is known not to fit a context.
+    #[doc(hidden)]
+    pub fn chat_within(&self, body: &str, effort: &str, context: usize) -> Result<Prompt> {
         let request = ChatRequest::parse(body)?;
-        let mut chat = Chat { out: Writer::default(), effort: request.effort()?, has_images: false };
+        let mut chat = Chat { out: Writer::default(), effort: request.effort(effort)?, has_images: false };
         let reply = if self.control(LINEAR_MIDDLE).is_some() { chat.linear(&request)? } else { chat.k3(&request)? };
-        Ok(Prompt { tokens: chat.out.encode(self)?, reply, has_images: chat.has_images })
+        Ok(Prompt { tokens: chat.out.encode(self, context)?, reply, has_images: chat.has_images })
     }
 }
 

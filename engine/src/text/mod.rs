@@ -8,9 +8,9 @@ mod request;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
-mod xtml;
+pub(crate) mod xtml;
 
-pub use reply::{Piece, ReplyForm, ReplyParser, ToolCall};
+pub use reply::{Part, Piece, ReplyForm, ReplyParser, ToolCall};
 pub use tokenizer::Tokenizer;
 
 use crate::error::{Error, Result};

@@ -31,6 +31,16 @@ pub enum Piece {
     Call(ToolCall),
 }
 
+/// What a token of a reply belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Part {
+    Reasoning,
+    Text,
+    /// A tag, a call, or the stop token.
+    Markup,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Channel {
     Think,
@@ -66,6 +76,17 @@ impl ReplyParser {
     pub fn new(form: ReplyForm) -> Self {
         let channel = if form == (ReplyForm::Chat { thinking: true }) { Channel::Think } else { Channel::Response };
         Self { form, channel, held: Vec::new(), tag: None, call: None }
+    }
+
+    /// For the token that is about to be pushed.
+    pub fn part_of(&self, tokenizer: &Tokenizer, id: u32) -> Part {
+        let is_markup =
+            (tokenizer.is_control(id) && self.form != ReplyForm::Raw) || self.tag.is_some() || self.call.is_some();
+        match self.channel {
+            Channel::Think if !is_markup => Part::Reasoning,
+            Channel::Response if !is_markup => Part::Text,
+            _ => Part::Markup,
+        }
     }
 
     /// Takes any token but the one that stops the reply.

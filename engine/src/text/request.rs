@@ -106,16 +106,16 @@ impl<'a> ChatRequest<'a> {
     }
 
     /// `None` when thinking is off.
-    pub fn effort(&self) -> Result<Option<&'static str>> {
+    pub fn effort(&self, default: &str) -> Result<Option<&'static str>> {
         let (kind, effort) = self.thinking.as_ref().map_or((None, None), |t| (t.kind.as_deref(), t.effort.as_deref()));
-        match (kind, self.reasoning_effort.as_deref()) {
+        match (kind, self.reasoning_effort.as_deref().or(effort).or(Some(default))) {
             (Some("disabled"), _) | (None, Some("none")) => Ok(None),
             (None | Some("enabled"), fallback) => match effort.or(fallback.filter(|&e| e != "none")).unwrap_or("max") {
                 "minimal" | "low" => Ok(Some("low")),
                 "medium" | "high" => Ok(Some("high")),
                 "xhigh" | "max" => Ok(Some("max")),
                 other => Err(invalid(format!(
-                    "the reasoning effort is {other:?}, not none, minimal, low, medium, high, xhigh or max"
+                    "reasoning_effort is {other:?}, not none, minimal, low, medium, high, xhigh or max"
                 ))),
             },
             (Some(other), _) => Err(invalid(format!("thinking.type is {other:?}, not enabled or disabled"))),

@@ -96,7 +96,7 @@ fn every_real_reply_case_parses() {
 fn no_marker_leaks_wherever_a_reply_is_cut() {
     let (tokenizer, mut reply) = (tiny(), Writer::default());
     reply.text("hm 月").close("think").open("response", &[]).text("so 🌙").close("response").close("message");
-    let tokens = reply.encode(&tokenizer).unwrap();
+    let tokens = reply.encode(&tokenizer, usize::MAX).unwrap();
     for cut in 0..=tokens.len() {
         let message = parse(&tokenizer, true, &tokens[..cut]);
         for (field, whole) in [("reasoning_content", "hm 月"), ("content", "so 🌙")] {
@@ -117,7 +117,7 @@ fn calls_are_delivered_even_if_thinking_was_never_closed() {
     }
     let call = |name, value| json!({"type": "function", "function": {"name": name, "arguments": json!({"k": value}).to_string()}});
     let calls = [call("a b=\"", &long[..]), call("second", "x")];
-    let message = parse(&tokenizer, true, &reply.encode(&tokenizer).unwrap());
+    let message = parse(&tokenizer, true, &reply.encode(&tokenizer, usize::MAX).unwrap());
     assert!(message == json!({"reasoning_content": "go", "content": "", "tool_calls": calls}));
 }
 

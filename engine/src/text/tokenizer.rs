@@ -73,19 +73,32 @@ impl Tokenizer {
 
     /// Plain text. It never yields a control token, whatever it spells.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let fail = |cause| Error::Request(format!("cannot tokenize the text: {cause}"));
+        self.encode_within(text, usize::MAX)
+    }
+
+    /// Gives up as soon as the text is known not to fit a context.
+    #[doc(hidden)]
+    pub fn encode_within(&self, text: &str, context: usize) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
+        self.append(text, &mut ids, context).map(|()| ids)
+    }
+
+    pub(super) fn append(&self, text: &str, ids: &mut Vec<u32>, context: usize) -> Result<()> {
+        let fail = |cause| Error::Request(format!("cannot tokenize the text: {cause}"));
         for chunk in chunks(text) {
             for ((start, end), _) in (&self.split.regex).find_matches(chunk).map_err(fail)? {
                 let tokens = self.bpe.tokenize(&spell(&chunk.as_bytes()[start..end])).map_err(fail)?;
                 ids.extend(tokens.iter().map(|token| token.id));
+                if ids.len() > context {
+                    return Err(Error::TooLong { context });
+                }
             }
         }
-        Ok(ids)
+        Ok(())
     }
 
-    /// Empty for an id that the tokenizer does not have.
-    pub(crate) fn bytes(&self, id: u32) -> &[u8] {
+    /// A token's bytes, which need not be whole characters. Empty for an id that the tokenizer does not have.
+    pub fn bytes(&self, id: u32) -> &[u8] {
         self.spans.get(id as usize).map_or(&[], |span| &self.bytes[span.start as usize..span.end as usize])
     }
 

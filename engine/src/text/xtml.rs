@@ -41,11 +41,11 @@ impl Writer {
         self.control(CLOSE).text(tag).control(SEPARATOR)
     }
 
-    pub fn encode(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    pub fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         for segment in &self.0 {
             match segment {
-                Segment::Text(text) => tokens.extend(tokenizer.encode(text)?),
+                Segment::Text(text) => tokenizer.append(text, &mut tokens, context)?,
                 Segment::Control(name) => tokens.push(tokenizer.control(name).ok_or_else(|| {
                     Error::Unsupported(format!(
                         "this model's tokenizer has no {name}, so it can only complete raw text"

@@ -35,6 +35,13 @@ pub struct Gpu {
     recorder: RefCell<Recorder>,
 }
 
+#[cfg(test)]
+impl Gpu {
+    pub fn raw_device(&self) -> wgpu::Device {
+        self.device.raw.clone()
+    }
+}
+
 /// The fast paths that the self-check can turn off.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Paths {

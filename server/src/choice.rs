@@ -1,0 +1,127 @@
+//! One reply as far as it has come.
+
+use moonwell_engine::{Event, Finish, Part, Piece, Token, Tokenizer, ToolCall};
+use serde_json::{Value, json};
+
+use crate::Server;
+use crate::error::Result;
+use crate::fields::{Fields, random};
+
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:016x}{:08x}", random(), random() as u32)
+}
+
+#[derive(Default)]
+pub struct Choice {
+    pub prompt: Vec<u32>,
+    /// Of the prompt's tokens but its first, if they were asked for.
+    pub prompt_scores: Vec<Token>,
+    pub tokens: Vec<Token>,
+    pub reasoning: String,
+    pub text: String,
+    /// With their ids.
+    pub calls: Vec<(String, ToolCall)>,
+    pub finish: Option<Finish>,
+    pub cached_tokens: usize,
+}
+
+impl Choice {
+    pub fn take(&mut self, event: &Event) {
+        match event {
+            Event::PromptToken(token) => self.prompt_scores.push(token.clone()),
+            Event::Token(token) => self.tokens.push(token.clone()),
+            Event::Piece(Piece::Reasoning(text)) => self.reasoning += text,
+            Event::Piece(Piece::Text(text)) => self.text += text,
+            Event::Piece(Piece::Call(call)) => self.calls.push((new_id("call_"), call.clone())),
+            Event::Finished(finish, stats) => (self.finish, self.cached_tokens) = (Some(*finish), stats.cached_tokens),
+            _ => {}
+        }
+    }
+
+    pub fn finish_reason(&self) -> Option<&'static str> {
+        self.finish.map(|finish| match finish {
+            Finish::Stop => "stop",
+            Finish::ToolCalls => "tool_calls",
+            _ => "length",
+        })
+    }
+
+    /// The answer's own tokens from one on, as a chat's `logprobs.content` has them.
+    pub fn logprobs(&self, tokenizer: &Tokenizer, from: usize) -> Vec<Value> {
+        let entry = |id, logprob| json!({"token": spelling(tokenizer, id), "logprob": number(logprob), "bytes": tokenizer.bytes(id)});
+        let entries = self.tokens[from..].iter().filter(|token| token.part == Part::Text).map(|token| {
+            let mut own = entry(token.id, token.logprob);
+            own["top_logprobs"] = token.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
+            own
+        });
+        entries.collect()
+    }
+}
+
+/// With the digits that an f32 needs, and no more.
+pub fn number(value: f32) -> Value {
+    value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
+}
+
+/// A token that is part of a character is spelt as OpenAI spells it, so that no two look alike.
+pub fn spelling(tokenizer: &Tokenizer, id: u32) -> String {
+    let (bytes, escape) = (tokenizer.bytes(id), |byte| format!("\\x{byte:02x}"));
+    str::from_utf8(bytes)
+        .map_or_else(|_| format!("bytes:{}", bytes.iter().map(escape).collect::<String>()), String::from)
+}
+
+/// Tokens. A prompt counts once, however many choices it has.
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub generated: usize,
+    pub reasoning: usize,
+}
+
+impl Usage {
+    pub fn of(choices: &[Choice], n: usize) -> Self {
+        let (firsts, tokens) = (|| choices.iter().step_by(n), || choices.iter().flat_map(|choice| &choice.tokens));
+        Self {
+            prompt: firsts().map(|choice| choice.prompt.len()).sum(),
+            cached: firsts().map(|choice| choice.cached_tokens).sum(),
+            generated: tokens().count(),
+            reasoning: tokens().filter(|token| token.part == Part::Reasoning).count(),
+        }
+    }
+}
+
+/// What chats and completions put around their choices.
+pub struct Envelope {
+    id: String,
+    created: u64,
+    model: String,
+    streams_usage: bool,
+}
+
+impl Envelope {
+    pub fn new(prefix: &str, fields: &Fields, server: &Server) -> Result<Self> {
+        let streams_usage = fields.flag("stream_options.include_usage")? == Some(true);
+        Ok(Self { id: new_id(prefix), created: crate::now(), model: server.engine.model().name(), streams_usage })
+    }
+
+    pub fn around(&self, object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
+        let mut whole =
+            json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices});
+        if usage.is_some() || self.streams_usage {
+            whole["usage"] = json!(usage.map(|usage| json!({
+                "prompt_tokens": usage.prompt,
+                "completion_tokens": usage.generated,
+                "total_tokens": usage.prompt + usage.generated,
+                "prompt_tokens_details": {"cached_tokens": usage.cached},
+                "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            })));
+        }
+        whole
+    }
+
+    pub fn last_frames(&self, object: &str, usage: Usage) -> Vec<Value> {
+        let usage = self.streams_usage.then(|| self.around(object, Vec::new(), Some(usage)));
+        usage.into_iter().chain([json!("[DONE]")]).collect()
+    }
+}

@@ -1,0 +1,234 @@
+//! `/v1/responses`, with no state: each request carries its whole conversation.
+
+mod input;
+
+use std::collections::HashMap;
+
+use moonwell_engine::{Event, Finish, Piece, Request, Tokenizer, ToolCall};
+use serde_json::{Value, json};
+
+use self::input::Declared;
+use crate::Server;
+use crate::chat::{self, NOT_ENFORCED};
+use crate::choice::{Choice, Usage, new_id, number};
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+use crate::job::Dialect;
+
+const STATELESS: &str = "this server stores nothing, so send the whole conversation in `input`";
+
+pub struct Responses {
+    /// The response object, with the items that are done.
+    response: Value,
+    tools: HashMap<String, Declared>,
+    open: Option<OpenItem>,
+    /// If they were asked for, how many tokens have had their log-probabilities sent.
+    logprobs: Option<usize>,
+    frames: Vec<Value>,
+    sequence: usize,
+}
+
+/// Reasoning or a message, while its text is coming.
+struct OpenItem {
+    id: String,
+    is_reasoning: bool,
+    text: String,
+    logprobs: Vec<Value>,
+}
+
+impl OpenItem {
+    fn kind(&self) -> &'static str {
+        if self.is_reasoning { "reasoning_text" } else { "output_text" }
+    }
+
+    fn part(&self) -> Value {
+        match self.is_reasoning {
+            true => json!({"type": self.kind(), "text": self.text}),
+            false => json!({"type": self.kind(), "text": self.text, "annotations": [], "logprobs": self.logprobs}),
+        }
+    }
+
+    fn item(&self, status: &str, content: &[Value]) -> Value {
+        match self.is_reasoning {
+            true => json!({"type": "reasoning", "id": self.id, "status": status, "summary": [], "content": content}),
+            false => {
+                json!({"type": "message", "id": self.id, "status": status, "role": "assistant", "content": content})
+            }
+        }
+    }
+}
+
+fn merged(mut object: Value, more: Value) -> Value {
+    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
+        object.extend(more);
+    }
+    object
+}
+
+impl Responses {
+    fn emit(&mut self, kind: &str, fields: Value) {
+        self.frames.push(merged(json!({"type": format!("response.{kind}"), "sequence_number": self.sequence}), fields));
+        self.sequence += 1;
+    }
+
+    fn emit_response(&mut self, kind: &str) -> Vec<Value> {
+        self.emit(kind, json!({"response": self.response}));
+        std::mem::take(&mut self.frames)
+    }
+
+    /// About the item that comes next in the output.
+    fn emit_item(&mut self, kind: &str, fields: Value) {
+        self.emit(kind, merged(json!({"output_index": self.response["output"].as_array().map(Vec::len)}), fields));
+    }
+
+    fn emit_part(&mut self, kind: &str, open: &OpenItem, fields: Value) {
+        self.emit_item(kind, merged(json!({"item_id": open.id, "content_index": 0}), fields));
+    }
+
+    fn add_item(&mut self, item: Value) {
+        self.emit_item("output_item.done", json!({"item": item}));
+        self.response["output"].as_array_mut().into_iter().for_each(|output| output.push(item.clone()));
+    }
+
+    fn write(&mut self, is_reasoning: bool, text: &str, logprobs: Vec<Value>) {
+        let mut open = self.open.take_if(|open| open.is_reasoning == is_reasoning).unwrap_or_else(|| {
+            self.close("completed");
+            let id = new_id(if is_reasoning { "rs_" } else { "msg_" });
+            let open = OpenItem { id, is_reasoning, text: String::new(), logprobs: Vec::new() };
+            self.emit_item("output_item.added", json!({"item": open.item("in_progress", &[])}));
+            self.emit_part("content_part.added", &open, json!({"part": open.part()}));
+            open
+        });
+        self.emit_part(&format!("{}.delta", open.kind()), &open, json!({"delta": text, "logprobs": logprobs}));
+        open.text += text;
+        open.logprobs.extend(logprobs);
+        self.open = Some(open);
+    }
+
+    fn close(&mut self, status: &str) {
+        let Some(open) = self.open.take() else { return };
+        self.emit_part(&format!("{}.done", open.kind()), &open, json!({"text": open.text, "logprobs": open.logprobs}));
+        self.emit_part("content_part.done", &open, json!({"part": open.part()}));
+        self.add_item(open.item(status, &[open.part()]));
+    }
+
+    fn call(&mut self, (call_id, call): &(String, ToolCall)) {
+        self.close("completed");
+        let tool =
+            self.tools.get(&call.name).cloned().unwrap_or(Declared { name: json!(call.name), ..Declared::default() });
+        let (kind, field, text) = if tool.is_custom {
+            let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
+            ("custom_tool_call", "input", arguments["input"].as_str().unwrap_or(&call.arguments).into())
+        } else {
+            ("function_call", "arguments", call.arguments.clone())
+        };
+        let id = new_id("fc_");
+        let mut item =
+            json!({"type": kind, "id": id, "call_id": call_id, "name": tool.name, field: "", "status": "in_progress"});
+        if !tool.namespace.is_null() {
+            item["namespace"] = tool.namespace;
+        }
+        self.emit_item("output_item.added", json!({"item": item}));
+        self.emit_item(&format!("{kind}_{field}.delta"), json!({"item_id": id, "delta": text}));
+        self.emit_item(&format!("{kind}_{field}.done"), json!({"item_id": id, "name": tool.name, field: text}));
+        self.add_item(merged(item, json!({field: text, "status": "completed"})));
+    }
+
+    fn finished(&self, usage: Usage) -> Value {
+        let usage = json!({
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.generated,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.generated,
+        });
+        merged(self.response.clone(), json!({"usage": usage}))
+    }
+}
+
+impl Dialect for Responses {
+    const NAME: &str = "response";
+
+    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {
+        fields.refuse(&[
+            ("previous_response_id", &[], STATELESS),
+            ("conversation", &[], STATELESS),
+            ("prompt", &[], STATELESS),
+            ("context_management", &[], STATELESS),
+            ("background", &[], "stream instead"),
+            ("truncation", &[json!("disabled")], "shorten the input yourself"),
+            ("moderation", &[], "leave it out"),
+            ("n", &[json!(1)], "send several requests"),
+            ("text.format", &[json!({"type": "text"})], NOT_ENFORCED),
+            ("tool_choice", &[json!("auto"), json!("none")], NOT_ENFORCED),
+        ])?;
+        let ((functions, tools), given) = (input::tools(fields)?, |name| fields.at(name).clone());
+        let body = json!({
+            "messages": input::messages(fields)?, "tools": functions,
+            "tool_choice": given("tool_choice"), "reasoning_effort": given("reasoning.effort"),
+        });
+        let prompt = chat::prompt(&body.to_string(), &functions, server)?;
+        let top_logprobs = fields.top_logprobs("top_logprobs")?.unwrap_or(0);
+        let requests = fields.requests(server, vec![prompt], |request| request.top_logprobs = top_logprobs)?;
+        let included: Vec<&str> = fields.get("include", "a list of texts")?.unwrap_or_default();
+        let logprobs = (top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);
+
+        let (request, or) =
+            (&requests[0], |name, default| Some(given(name)).filter(|value| !value.is_null()).unwrap_or(default));
+        let response = json!({
+            "id": new_id("resp_"), "object": "response", "created_at": crate::now(), "model": server.engine.model().name(),
+            "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null, "store": false,
+            "instructions": given("instructions"), "metadata": given("metadata"), "reasoning": given("reasoning"),
+            "tools": or("tools", json!([])), "tool_choice": or("tool_choice", json!("auto")),
+            "parallel_tool_calls": or("parallel_tool_calls", json!(true)), "max_output_tokens": request.max_tokens,
+            "temperature": number(request.sampling.temperature), "top_p": number(request.sampling.top_p),
+        });
+        Ok((Self { response, tools, open: None, logprobs, frames: Vec::new(), sequence: 0 }, requests))
+    }
+
+    fn first_frames(&mut self, _: &[Choice]) -> Vec<Value> {
+        ["created", "in_progress"].into_iter().flat_map(|kind| self.emit_response(kind)).collect()
+    }
+
+    fn frames(&mut self, _: usize, choice: &Choice, event: &Event, tokenizer: &Tokenizer) -> Vec<Value> {
+        match event {
+            Event::Piece(Piece::Reasoning(text)) => self.write(true, text, Vec::new()),
+            Event::Piece(Piece::Text(text)) => {
+                let unsent = self.logprobs.as_mut().map(|sent| std::mem::replace(sent, choice.tokens.len()));
+                self.write(false, text, unsent.map(|from| choice.logprobs(tokenizer, from)).unwrap_or_default());
+            }
+            Event::Piece(Piece::Call(_)) => choice.calls.last().into_iter().for_each(|call| self.call(call)),
+            Event::Finished(finish, _) => {
+                let is_cut = !matches!(finish, Finish::Stop | Finish::ToolCalls);
+                let status = if is_cut { "incomplete" } else { "completed" };
+                self.close(status);
+                self.response["status"] = json!(status);
+                self.response["incomplete_details"] = json!(is_cut.then(|| json!({"reason": "max_output_tokens"})));
+            }
+            _ => {}
+        }
+        std::mem::take(&mut self.frames)
+    }
+
+    /// Without the request's own fields, which may be long.
+    fn idle_frames(&mut self) -> Vec<Value> {
+        let brief = merged(self.response.clone(), json!({"instructions": null, "tools": [], "output": []}));
+        self.emit("in_progress", json!({"response": brief}));
+        std::mem::take(&mut self.frames)
+    }
+
+    fn last_frames(&mut self, usage: Usage) -> Vec<Value> {
+        self.response = self.finished(usage);
+        self.emit_response(if self.response["status"] == "completed" { "completed" } else { "incomplete" })
+    }
+
+    fn error_frames(&mut self, error: &ApiError) -> Vec<Value> {
+        self.response["status"] = json!("failed");
+        self.response["error"] = json!({"code": "server_error", "message": error.message});
+        self.emit_response("failed")
+    }
+
+    fn whole(&self, _: &[Choice], usage: Usage, _: &Tokenizer) -> Value {
+        self.finished(usage)
+    }
+}

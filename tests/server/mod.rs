@@ -1,0 +1,156 @@
+//! `moonwell serve`, over real sockets.
+
+mod api;
+mod guards;
+mod waiting;
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use std::thread::JoinHandle;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::harness::{Server, moonwell};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+
+pub struct Served {
+    process: Server,
+    address: String,
+    log: JoinHandle<String>,
+}
+
+/// With `demo`, unless the words name a model.
+fn serve(words: &str) -> Served {
+    Served::start(moonwell().arg("serve").args(words.split_whitespace()))
+}
+
+fn ask(question: &str, more: Value) -> Value {
+    with(json!({"model": "any", "messages": [{"role": "user", "content": question}]}), more)
+}
+
+fn with(mut body: Value, more: Value) -> Value {
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    body
+}
+
+/// A completion that never ends by itself: no token is likelier than the one that is favoured.
+fn endless(more: Value) -> Value {
+    with(json!({"prompt": [1], "max_tokens": 100_000, "logit_bias": {"97": 100}, "stream": true}), more)
+}
+
+impl Served {
+    fn start(command: &mut Command) -> Self {
+        let mut process = Server(command.args(["--port", "0"]).spawn().unwrap());
+        let (mut lines, mut log) = (BufReader::new(process.0.stderr.take().unwrap()), String::new());
+        while !log.ends_with("/v1\n") {
+            assert!(lines.read_line(&mut log).unwrap() > 0, "{log}");
+        }
+        let address = log.rsplit_once("http://").unwrap().1.trim_end_matches("/v1\n").to_owned();
+        Self { process, address, log: std::thread::spawn(move || lines.read_to_string(&mut log).map(|_| log).unwrap()) }
+    }
+
+    /// In HTTP/1.0, whose bodies simply run to the end of the connection.
+    fn send(&self, line: &str, headers: &[&str], body: &[u8]) -> BufReader<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        let defaults = [format!("Host: {}", self.address), format!("Content-Length: {}", body.len())];
+        let defaults =
+            defaults.iter().filter(|default| !headers.iter().any(|header| header.starts_with(&default[..5])));
+        let headers: String =
+            defaults.map(String::as_str).chain(headers.iter().copied()).map(|header| format!("{header}\r\n")).collect();
+        stream.write_all(&[format!("{line} HTTP/1.0\r\n{headers}\r\n").as_bytes(), body].concat()).unwrap();
+        BufReader::new(stream)
+    }
+
+    fn request(&self, line: &str, headers: &[&str], body: &[u8]) -> Answer {
+        Answer::read(self.send(line, headers, body))
+    }
+
+    fn post(&self, route: &str, body: &Value) -> Answer {
+        self.request(&format!("POST {route}"), &[], body.to_string().as_bytes())
+    }
+
+    fn whole(&self, route: &str, body: &Value) -> Value {
+        let answer = self.post(route, body);
+        assert_eq!(answer.status, 200, "{body}");
+        answer.json()
+    }
+
+    fn streamed(&self, route: &str, body: &Value) -> Vec<Value> {
+        self.post(route, &with(body.clone(), json!({"stream": true}))).frames()
+    }
+
+    fn metric(&self, name: &str) -> u64 {
+        let text = self.request("GET /metrics", &[], b"").text();
+        text.lines().find_map(|line| line.strip_prefix(&format!("moonwell_{name} "))?.parse().ok()).unwrap()
+    }
+
+    fn wait_for(&self, name: &str, value: u64) {
+        while self.metric(name) != value {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+
+    fn signal(&self) {
+        kill_process(Pid::from_child(&self.process.0), Signal::TERM).unwrap();
+    }
+
+    /// Waits for it to exit by itself, and returns its log.
+    fn ended(mut self) -> String {
+        assert!(self.process.0.wait().unwrap().success());
+        self.log.join().unwrap()
+    }
+}
+
+struct Answer {
+    status: u16,
+    /// In lower case.
+    headers: String,
+    body: BufReader<TcpStream>,
+}
+
+impl Answer {
+    fn read(mut body: BufReader<TcpStream>) -> Self {
+        let mut headers = String::new();
+        while !headers.ends_with("\r\n\r\n") {
+            assert!(body.read_line(&mut headers).unwrap() > 0, "no answer");
+        }
+        Self { status: headers[9..12].parse().unwrap(), headers: headers.to_lowercase(), body }
+    }
+
+    fn text(self) -> String {
+        std::io::read_to_string(self.body).unwrap()
+    }
+
+    fn json(self) -> Value {
+        serde_json::from_str(&self.text()).unwrap()
+    }
+
+    fn frames(self) -> Vec<Value> {
+        assert!(self.status == 200 && self.headers.contains("text/event-stream"), "{}", self.text());
+        let text = self.text();
+        let frames = text.lines().filter_map(|line| line.strip_prefix("data: "));
+        frames.map(|frame| serde_json::from_str(frame).unwrap_or(json!(frame))).collect()
+    }
+
+    /// Reads up to a line that has this text.
+    fn until(&mut self, text: &str) -> String {
+        (&mut self.body).lines().map(Result::unwrap).find(|line| line.contains(text)).expect(text)
+    }
+
+    fn fails(self, status: u16, phrase: &str) -> Value {
+        let (actual, error) = (self.status, self.json()["error"].take());
+        assert!(actual == status && error["message"].as_str().unwrap().contains(phrase), "{actual} {error}");
+        assert!(["type", "param", "code"].iter().all(|key| error.get(key).is_some()));
+        error
+    }
+}
+
+/// One field of the first choice, joined over a stream's frames.
+fn joined(frames: &[Value], path: &str) -> String {
+    frames.iter().filter_map(|frame| frame["choices"][0].pointer(path)?.as_str()).collect()
+}
