@@ -67,11 +67,11 @@ pub fn has_k3() -> bool {
 
 /// An address, or for K3 on the hub whatever server the user has put in its place.
 pub fn redirect(address: &str) -> String {
-    let (host, path) = (value_of("K3_HF_HOST"), value_of("K3_HF_PATH"));
-    if address.trim_start_matches("hf://") != K3 || (host.is_none() && path.is_none()) {
+    let (name, host, path) = (K3.trim_start_matches("hf://"), value_of("K3_HF_HOST"), value_of("K3_HF_PATH"));
+    if address.trim_start_matches("hf://") != name || (host.is_none() && path.is_none()) {
         return address.into();
     }
-    let (host, path) = (host.unwrap_or("huggingface.co".into()), path.unwrap_or(format!("/{K3}/resolve/main/")));
+    let (host, path) = (host.unwrap_or("huggingface.co".into()), path.unwrap_or(format!("/{name}/resolve/main/")));
     let scheme = if host.contains("://") { "" } else { "https://" };
     format!("{scheme}{}/{}", host.trim_end_matches('/'), path.trim_start_matches('/'))
 }

@@ -14,7 +14,7 @@ use moonwell_storage::store::{Choice, Home};
 use crate::options::{parse_rate, parse_size};
 use crate::{deltafin, say};
 
-pub const K3: &str = "moonshotai/Kimi-K3";
+pub const K3: &str = "hf://moonshotai/Kimi-K3";
 /// Nobody is asked about a download of up to this.
 const SMALL_DOWNLOAD: u64 = 10_000_000_000;
 
@@ -74,11 +74,17 @@ impl ModelOptions {
         let choice = match self.model.as_deref().filter(|model| !model.is_empty()) {
             Some(model) => {
                 let default = home().default_choice().ok().flatten();
-                default.filter(|default| default.model == model).or(Some(alone(model)))
+                default.filter(|default| default.model == anchored(model)).or(Some(alone(model)))
             }
             None => default_choice()?.or_else(|| (deltafin::has_k3() || !mirrors.is_empty()).then(|| alone(K3))),
         };
         Ok(choice.map(|choice| if mirrors.is_empty() { choice } else { Choice { mirrors, ..choice } }))
+    }
+
+    /// Like [`required_choice`](Self::required_choice), but a model that is named has only the mirrors that are.
+    pub fn fresh_choice(&self) -> Result<Choice> {
+        let choice = self.required_choice()?;
+        Ok(if self.model.is_some() { Choice { mirrors: self.mirrors(), ..choice } } else { choice })
     }
 
     pub fn choice_or(&self, model: &str) -> Result<Choice> {
@@ -113,15 +119,26 @@ impl ModelOptions {
         let Some(coverage) = install.coverage(&model) else { return Ok(model) };
         let [total, missing, spine, token] =
             [coverage.total, coverage.missing, coverage.missing_spine, coverage.each_token].map(size);
+        let room = install
+            .stored()
+            .map(|stored| stored.cache.room())
+            .transpose()?
+            .filter(|&room| room < coverage.missing_spine);
+        let catch = room.map(|room| {
+            format!(", but the drive has room for only {}, so the rest may be downloaded for every token", size(room))
+        });
         let (identity, is_pooled) = (install.identity(), install.stored().is_none());
         if (if is_pooled { coverage.total } else { coverage.missing }) > SMALL_DOWNLOAD
             && !install.home().allows(&identity)
         {
             self.confirm(&match is_pooled {
                 true => format!("reads of the {total} of {identity} will be shared with remote mirrors, at every token"),
-                false => format!("running {identity} will download {spine} up front, then about {token} a token, up to {missing} in all"),
+                false => format!("running {identity} will download {spine} up front, then about {token} a token, up to {missing} in all{}", catch.unwrap_or_default()),
             })?;
             install.home().allow(&identity, true)?;
+        }
+        if let Some(cache) = install.stored().map(|stored| &stored.cache) {
+            cache.trim()?;
         }
         if coverage.missing > 0 {
             let local = size(coverage.total - coverage.missing);
@@ -147,13 +164,22 @@ impl ModelOptions {
     }
 }
 
-/// Makes a choice the default, with its folders named in a way that works from anywhere.
-pub fn remember(choice: &Choice) -> Result<()> {
+/// An address in a form that means the same from any folder.
+fn anchored(address: &str) -> String {
     let registry = registry();
-    let anchored = |address: &String| match registry.folder(address) {
-        Some(folder) => Ok(std::path::absolute(folder)?.to_string_lossy().into_owned()),
-        None => Ok(address.trim().to_owned()),
-    };
-    let mirrors = choice.mirrors.iter().map(anchored).collect::<io::Result<_>>()?;
-    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model)?, mirrors }))?)
+    match registry.folder(address) {
+        Some(folder) => std::path::absolute(&folder).unwrap_or(folder).to_string_lossy().into_owned(),
+        None if address.contains("://") => address.trim().into(),
+        None => registry
+            .open(address)
+            .ok()
+            .map(|source| source.to_string())
+            .filter(|shown| shown.starts_with("hf://"))
+            .unwrap_or(address.into()),
+    }
+}
+
+pub fn remember(choice: &Choice) -> Result<()> {
+    let mirrors = choice.mirrors.iter().map(|mirror| anchored(mirror)).collect();
+    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors }))?)
 }

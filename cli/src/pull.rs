@@ -58,6 +58,7 @@ impl Pull {
         let Some(stored) = install.stored() else { return self.skip(&choice, &install.identity()) };
         if !self.dry_run {
             stored.forget_absences()?;
+            install.check_mirrors()?;
         }
         let (from, target) = (install.source(&model), stored.target(self.to.as_deref())?);
         let [full, stream] = [true, false].map(|has_experts| -> Result<_> {

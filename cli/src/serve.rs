@@ -105,24 +105,33 @@ impl Serve {
             .max_blocking_threads(4)
             .enable_all()
             .build()?;
+        let shutdown = on_signal()?;
         runtime.block_on(async {
-            let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-            let (shut_down, shutdown) = tokio::sync::oneshot::channel::<()>();
-            tokio::spawn(async move {
-                let mut next_signal = async || tokio::select! { _ = interrupt.recv() => {} _ = terminate.recv() => {} };
-                next_signal().await;
-                say("shutting down once the replies under way end; a second signal does not wait");
-                drop(shut_down);
-                next_signal().await;
-                std::process::exit(crate::run::INTERRUPTED.into());
-            });
             say(format_args!("serving {} at http://{address}/v1", engine.model().name()));
             let listener = tokio::net::TcpListener::from_std(listener)?;
-            moonwell_server::serve(engine.clone(), listener, options, async { _ = shutdown.await }).await;
-            anyhow::Ok(())
-        })?;
-        // While signals are still heard: this waits for the engine to end its layer.
-        drop(engine);
-        Ok(())
+            moonwell_server::serve(engine, listener, options, shutdown).await;
+            Ok(())
+        })
     }
+}
+
+/// Comes with the first signal. The second exits, from a thread of its own, whatever the others are waiting for.
+fn on_signal() -> Result<impl Future<Output = ()>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listen = |kind| runtime.block_on(async { signal(kind) });
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let (shut_down, shutdown) = tokio::sync::oneshot::channel::<()>();
+    std::thread::Builder::new().spawn(move || {
+        let mut wait = || {
+            runtime.block_on(async {
+                tokio::select! { _ = interrupt.recv() => {} _ = terminate.recv() => {} }
+            })
+        };
+        wait();
+        say("shutting down once the replies under way end; a second signal does not wait");
+        drop(shut_down);
+        wait();
+        std::process::exit(crate::run::INTERRUPTED.into());
+    })?;
+    Ok(async { _ = shutdown.await })
 }

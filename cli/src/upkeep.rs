@@ -19,8 +19,10 @@ pub struct Use {
 
 impl Use {
     pub fn execute(self) -> Result<()> {
-        let choice = self.model.required_choice()?;
-        self.model.open(&choice)?.model()?;
+        let choice = self.model.fresh_choice()?;
+        let install = self.model.open(&choice)?;
+        install.model()?;
+        install.check_mirrors()?;
         remember(&choice)?;
         say(format_args!("the default model is now {}", shown(&choice).join(", with ")));
         Ok(())

@@ -60,7 +60,10 @@ impl Engine {
             let _ = report.send(Ok(setup));
             scheduler::serve(first, requests, || {
                 let (scheduler, setup) = prepare(served.clone(), &settings)?;
-                log::warn!("started again after a failure: {}", setup.summary);
+                log::warn!(
+                    "started again after a failure: {}",
+                    [vec![setup.summary], setup.warnings].concat().join("; ")
+                );
                 Ok(scheduler)
             });
         });
@@ -87,12 +90,17 @@ impl Engine {
         self.totals.bytes_read.load(Relaxed)
     }
 
-    pub fn submit(&self, request: Request) -> Result<Reply> {
+    /// Refuses what [`submit`](Self::submit) would.
+    pub fn check(&self, request: &Request) -> Result<()> {
         let (tokens, context) = (request.prompt.tokens.len(), self.setup.context);
         if tokens + usize::from(request.max_tokens != Some(0)) > context {
             return Err(Error::TooLong { context });
         }
-        self.model.check(&request)?;
+        self.model.check(request)
+    }
+
+    pub fn submit(&self, request: Request) -> Result<Reply> {
+        self.check(&request)?;
         let (generation, reply) = Generation::new(request);
         // If the thread has died, the reply says so.
         if let Some(queue) = &self.queue {

@@ -14,6 +14,7 @@ use crate::error::{ApiError, Result};
 
 /// Prompts times `n`.
 pub const MOST_CHOICES: usize = 256;
+const MOST_TOKENS: usize = 2_000_000;
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1000;
 const MOST_TOP_LOGPROBS: usize = 20;
@@ -93,6 +94,21 @@ impl Fields {
         adjust(&mut base);
         base.max_tokens = base.max_tokens.into_iter().chain(server.options.max_tokens).min();
         let n = self.count("n", 1..=MOST_CHOICES / prompts.len())?.unwrap_or(1);
+        // Before anything is copied `n` times.
+        for prompt in &prompts {
+            base.prompt = prompt.clone();
+            server.engine.check(&base)?;
+        }
+        if n * prompts.iter().map(|prompt| prompt.tokens().len()).sum::<usize>()
+            + n * prompts.len() * base.sampling.logit_bias.len()
+            > MOST_TOKENS
+        {
+            return Err(ApiError::field(
+                "n",
+                format!("must be lower: all choices together may have {MOST_TOKENS} prompt tokens and biases"),
+            ));
+        }
+        base.prompt = Prompt::raw(Vec::new());
         let choices = prompts.iter().flat_map(|prompt| (0..n as u64).map(move |index| (prompt, index)));
         let requests = choices.map(|(prompt, index)| {
             let mut request = base.clone();

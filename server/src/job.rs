@@ -13,7 +13,8 @@ use axum::response::{IntoResponse, Response, Sse, sse};
 use futures_util::stream::{self, StreamExt};
 use moonwell_engine::{Event, Progress, Reply, Request, Tokenizer};
 use serde_json::Value;
-use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::choice::{Choice, Usage};
 use crate::error::{ApiError, Result};
@@ -23,7 +24,10 @@ use crate::{Server, Shared};
 
 /// Several times the text of K3's million tokens.
 const LARGEST_BODY: usize = 32_000_000;
+/// The bytes of all the bodies that are being read. More wait their turn.
+pub const ALL_BODIES: usize = 8 * LARGEST_BODY;
 const SLOWEST_BODY: Duration = Duration::from_secs(120);
+const SLOWEST_READER: Duration = Duration::from_secs(600);
 
 /// A route's wire format. A frame is one event of a stream: an object, or a string to be sent bare.
 pub trait Dialect: Sized + Send + 'static {
@@ -54,10 +58,10 @@ pub trait Dialect: Sized + Send + 'static {
 }
 
 pub async fn handle<D: Dialect>(State(server): Shared, body: Body) -> Result<Response> {
-    let body = read_body(body).await?;
+    let (body, room) = read_body(body, &server.room_for_bodies).await?;
     let ticket = server.tickets.take()?;
     // Parsing and tokenizing a large body would hold up every other connection.
-    let started = tokio::task::spawn_blocking(move || Job::<D>::start(server, ticket, &body)).await;
+    let started = tokio::task::spawn_blocking(move || (Job::<D>::start(server, ticket, &body), room).0).await;
     let (mut job, replies, is_streamed) =
         started.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))??;
     if !is_streamed {
@@ -65,7 +69,8 @@ pub async fn handle<D: Dialect>(State(server): Shared, body: Body) -> Result<Res
         return Ok(Json(job.dialect.whole(&job.choices, usage, job.server.engine.model().tokenizer())).into_response());
     }
     // The job goes at the engine's pace, so a client that reads slowly keeps nothing but its own text waiting.
-    let (sender, mut frames) = mpsc::unbounded_channel();
+    let ((sender, backlog), (to_client, mut frames)) = (mpsc::unbounded_channel(), mpsc::channel(64));
+    tokio::spawn(forward(backlog, to_client));
     job.sender = Some(sender.clone());
     tokio::spawn(async move {
         let last = tokio::select! {
@@ -82,15 +87,32 @@ pub async fn handle<D: Dialect>(State(server): Shared, body: Body) -> Result<Res
     Ok(([("x-accel-buffering", "no")], Sse::new(frames)).into_response())
 }
 
-async fn read_body(body: Body) -> Result<String> {
+/// Ends when the client leaves or has long stopped reading, which frees its backlog and ends its job.
+async fn forward(mut backlog: UnboundedReceiver<sse::Event>, client: mpsc::Sender<sse::Event>) {
+    loop {
+        let frame = tokio::select! {
+            frame = backlog.recv() => frame,
+            () = client.closed() => None,
+        };
+        let Some(frame) = frame else { return };
+        if client.send_timeout(frame, SLOWEST_READER).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// With the room that it takes, to be given back once it has been parsed.
+async fn read_body(body: Body, room: &Arc<Semaphore>) -> Result<(String, OwnedSemaphorePermit)> {
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over the limit of 32 MB; shorten it");
-    if body.size_hint().lower() > LARGEST_BODY as u64 {
+    let size = body.size_hint().exact().unwrap_or(LARGEST_BODY as u64);
+    if size > LARGEST_BODY as u64 {
         return Err(too_large());
     }
+    let room = room.clone().acquire_many_owned(size as u32).await.expect("it is never closed");
     let bytes = tokio::time::timeout(SLOWEST_BODY, axum::body::to_bytes(body, LARGEST_BODY)).await;
     let bytes =
         bytes.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took over two minutes to arrive"))?;
-    Ok(moonwell_engine::decode_file(&bytes.map_err(|_| too_large())?)?)
+    Ok((moonwell_engine::decode_file(&bytes.map_err(|_| too_large())?)?, room))
 }
 
 struct Job<D: Dialect> {

@@ -24,7 +24,7 @@ use axum::{Json, Router, middleware};
 use moonwell_engine::Engine;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use self::error::ApiError;
 use self::metrics::Metrics;
@@ -52,6 +52,7 @@ struct Server {
     engine: Arc<Engine>,
     options: Options,
     tickets: Tickets,
+    room_for_bodies: Arc<Semaphore>,
     metrics: Metrics,
     started: u64,
     /// Set once a shutdown will wait no longer.
@@ -67,7 +68,16 @@ fn now() -> u64 {
 /// Serves until `shutdown` comes, and the requests under way have ended or been told why they will not.
 pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options, shutdown: impl Future<Output = ()>) {
     let (tickets, is_closing) = (Tickets::new(options.parallel + options.queue), watch::Sender::new(false));
-    let server = Arc::new(Server { engine, options, tickets, metrics: Metrics::default(), started: now(), is_closing });
+    let room_for_bodies = Semaphore::new(job::ALL_BODIES).into();
+    let server = Arc::new(Server {
+        engine,
+        options,
+        tickets,
+        room_for_bodies,
+        metrics: Metrics::default(),
+        started: now(),
+        is_closing,
+    });
     let router = Router::new()
         .route("/v1/chat/completions", post(job::handle::<chat::Chat>))
         .route("/v1/completions", post(job::handle::<completions::Completions>))

@@ -27,6 +27,10 @@ impl Pace {
 
     /// The seconds in which a read that began now should end.
     pub fn forecast(&self, len: usize, now: Instant) -> f64 {
+        if self.failures > 0 && self.queued > 0 {
+            // It is on trial, with one read.
+            return f64::INFINITY;
+        }
         let rate = if self.bytes > 0.0 { self.bytes / self.seconds } else { HOPE };
         let seconds = (self.queued + len) as f64 / rate;
         // A copy that has been passed over for long gets another chance, which costs a fiftieth of the time at most.

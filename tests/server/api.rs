@@ -233,6 +233,7 @@ fn responses_carry_namespaces_and_free_text_tools_through() {
         {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
         {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "So."}]},
         {"type": "custom_tool_call", "call_id": "1", "name": "patch", "input": "text"},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": " Yes."}]},
         {"type": "function_call", "call_id": "2", "namespace": "get", "name": "weather", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "2", "output": "sunny"},
         {"type": "custom_tool_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "done"}]},
@@ -250,7 +251,7 @@ fn responses_carry_namespaces_and_free_text_tools_through() {
         ],
         "messages": [
             {"role": "system", "content": "Be brief."},
-            {"role": "assistant", "reasoning_content": "Hm.", "content": "So.", "tool_calls": [call("1", "patch", r#"{"input":"text"}"#), call("2", "get__weather", "{}")]},
+            {"role": "assistant", "reasoning_content": "Hm. Yes.", "content": "So.", "tool_calls": [call("1", "patch", r#"{"input":"text"}"#), call("2", "get__weather", "{}")]},
             {"role": "tool", "tool_call_id": "1", "content": "done"},
             {"role": "tool", "tool_call_id": "2", "content": "sunny"},
         ],
@@ -267,7 +268,10 @@ fn official_client(interpreter: &str, script: &str) {
     let Some(packages) = std::env::var_os("MOONWELL_OPENAI_SDKS") else {
         return skip("set MOONWELL_OPENAI_SDKS (see docs/testing.md)").unwrap_or(());
     };
-    let (Some(mut client), server) = (program(interpreter), serve("--api-key secret --context 2000")) else { return };
+    let (Some(mut client), server) = (program(interpreter), serve("--api-key secret --context 2000 --keep-alive 0.01"))
+    else {
+        return;
+    };
     client
         .env("NODE_PATH", packages)
         .env("OPENAI_API_KEY", "secret")

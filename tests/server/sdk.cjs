@@ -34,7 +34,11 @@ async function chatToolLoop() {
 }
 
 async function responses() {
-  const request = { model, input: user("What is the weather in Oslo and Lima?"), tools: [{ type: "function", ...weather }] };
+  const request = {
+    model,
+    input: user("What is the weather in Oslo and Lima?"),
+    tools: [{ type: "function", ...weather }],
+  };
   const { output } = await client.responses.stream(request).finalResponse();
   assert.equal(output.map((item) => item.type).join(), "reasoning,function_call,function_call");
   const result = (call) => ({ type: "function_call_output", call_id: call.call_id, output: forecast(call.arguments) });
@@ -50,7 +54,8 @@ async function completions() {
   const request = { model, prompt: "The capital of", max_tokens: 4, logprobs: 1, echo: true };
   const [whole] = (await client.completions.create(request)).choices;
   const chunks = [];
-  for await (const chunk of await client.completions.create({ ...request, stream: true })) chunks.push(chunk.choices[0]);
+  for await (const chunk of await client.completions.create({ ...request, stream: true }))
+    chunks.push(chunk.choices[0]);
   assert.equal(chunks.map((chunk) => chunk.text).join(""), whole.text);
   assert.deepEqual(
     chunks.flatMap((chunk) => chunk.logprobs.token_logprobs),
@@ -59,7 +64,10 @@ async function completions() {
 }
 
 async function errors() {
-  await assert.rejects(client.chat.completions.create({ model, messages: user("Hi"), n: 0 }), { status: 400, param: "n" });
+  await assert.rejects(client.chat.completions.create({ model, messages: user("Hi"), n: 0 }), {
+    status: 400,
+    param: "n",
+  });
   await assert.rejects(new OpenAI({ apiKey: "wrong" }).models.list(), OpenAI.AuthenticationError);
 }
 

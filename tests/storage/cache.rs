@@ -35,10 +35,13 @@ fn the_cache_never_passes_its_cap_even_with_two_processes() {
 #[test]
 fn the_cache_leaves_room_on_the_drive() {
     let user = User::new();
+    assert!(user.run("--model owner/model --keep-free 900TB").is_right().contains("too full for the spine"));
     user.command("pull --stream --model owner/model").succeeds();
     user.run("--keep-free 900TB").is_right();
     assert_eq!(user.status()["cached"], 0);
     user.run("").is_right();
+    assert_ne!(user.status()["cached"], 0);
+    user.command("pull --dry-run --cache-size 0").succeeds();
     assert_ne!(user.status()["cached"], 0);
     let pulled = user.status()["pulled"].take();
     user.command("remove --cache").succeeds();

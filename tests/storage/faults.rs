@@ -208,5 +208,10 @@ fn the_cache_leaves_a_tenth_of_the_drive_free_and_gives_way_to_a_pull() {
         text.contains("the full install does not fit") && json[1]["full"]["space"].as_u64() > Some(free[1]),
         "{text}"
     );
-    assert!(json[2]["models"][0]["cached"].as_u64() < Some(10_000), "{text}");
+    let held =
+        |status: &Value| ["pulled", "cached"].iter().flat_map(|field| status["models"][0][field].as_u64()).sum::<u64>();
+    assert!(
+        held(&json[2]) < held(&json[0]) + json[1]["full"]["download"].as_u64().unwrap(),
+        "some was evicted: {text}"
+    );
 }

@@ -21,7 +21,12 @@ fn every_source_and_wrapper_conforms() {
     let files: Vec<_> =
         conformance::files().iter().map(|(name, _)| (name.to_string(), local.describe(name).unwrap())).collect();
     Recorded::open(&home, folder.path().into()).unwrap().verify(&files, true, |_| ()).unwrap();
-    let stored = Stored::new(home.store_for(&*hub, None).unwrap(), vec![hub.clone(), web.clone()], Limits::default());
+    let stored = Stored::new(
+        home.store_for(&*hub, None).unwrap(),
+        vec![hub.clone(), web.clone()],
+        Limits::default(),
+        Duration::ZERO,
+    );
     let stored: Arc<dyn Source> = Arc::new(stored.unwrap());
     let sources = [
         Arc::new(Recorded::open(&home, folder.path().into()).unwrap()),
@@ -96,6 +101,7 @@ fn a_copy_of_another_model_is_refused() {
     // One that is added later is held to what the store has recorded, with the first source gone.
     let user = User::new();
     user.command("pull --stream --model owner/model").succeeds();
+    user.command("use --mirror").arg(other_mock.plain()).fails_with(&["another model"]);
     let outcome = user.run("--mirror").arg(other_mock.plain()).env("HF_HUB_OFFLINE", "1").with_input(b"");
     assert!(outcome.code == Some(1) && outcome.err.contains("another model"), "{}", outcome.err);
 }

@@ -146,3 +146,30 @@ fn wrong_bytes_from_the_server_never_become_a_shard() {
     user.command("pull --full").succeeds();
     assert_published(&[user.store().join("checkpoint")]);
 }
+
+#[test]
+fn losing_the_description_and_then_failing_to_open_loses_no_data() {
+    let (user, other) = (User::new(), fine_tuned());
+    user.command("pull --full --model owner/model").succeeds();
+    fs::remove_file(user.store().join("model.json")).unwrap();
+    user.run("--mirror").arg(other.path()).fails_with(&["another model"]);
+    assert_published(&[user.store().join("checkpoint")]);
+    user.run("").is_right();
+}
+
+#[test]
+fn mirrors_that_are_down_unplugged_or_damaged_do_not_stop_a_pull() {
+    let (user, down, drive) = (User::new(), mock::Mock::serve(fixture("k3-tiny")), copy_of_tiny());
+    down.inject(|_| Fault::Answer(503, &[]));
+    // Where no sample falls.
+    flip(&drive.path().join(THIRD), |len| len - 1);
+    let words = format!("pull --full --model {} --mirror {}", user.hub.plain(), down.plain());
+    User::new().command(&words).succeeds();
+    let said = user.command("pull --full --model owner/model --mirror").arg(drive.path()).succeeds().err;
+    assert!(said.contains("leaving out local copies"), "{said}");
+    assert_published(&[user.store().join("checkpoint")]);
+    drop(drive);
+    assert!(user.run("").is_right().contains("without a mirror"));
+    user.command("use --model owner/model").succeeds();
+    assert!(!user.run("").is_right().contains("warning"));
+}

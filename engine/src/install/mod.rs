@@ -107,7 +107,13 @@ impl Install {
         let mut copies = Copies::default();
         copies.add(&location.model, registry, &home)?;
         let is_local = copies.remote.is_empty();
-        location.mirrors.iter().try_for_each(|mirror| copies.add(mirror, registry, &home))?;
+        for mirror in &location.mirrors {
+            // Its drive may be unplugged, and the other copies enough.
+            match copies.add(mirror, registry, &home) {
+                Err(error) if registry.folder(mirror).is_some() => log::warn!("going on without a mirror: {error}"),
+                outcome => outcome?,
+            }
+        }
         let Copies { folders, mut local, remote } = copies;
         let (mut remote, mut pins): (Vec<_>, Vec<_>) = remote.into_iter().unzip();
 
@@ -119,7 +125,7 @@ impl Install {
                 remote[0] = registry.open(&pinned)?;
             }
             let limits = Limits { cache_size: location.cache_size, keep_free: location.keep_free };
-            let stored = Arc::new(Stored::new(store, remote, limits)?);
+            let stored = Arc::new(Stored::new(store, remote, limits, first_pause)?);
             local.insert(if is_local { local.len() } else { 0 }, stored.clone());
             (Mirrors::local_first(local), Some(stored))
         };

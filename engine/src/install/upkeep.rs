@@ -88,6 +88,16 @@ impl Install {
         &*model.source
     }
 
+    /// Opening asks the remote copies nothing that the store knows, so a new one has not yet been matched.
+    pub fn check_mirrors(&self) -> Result<()> {
+        let Some((stored, layout)) = self.stored().zip(self.layout.get()).filter(|_| !self.location.mirrors.is_empty())
+        else {
+            return Ok(());
+        };
+        Ok(stored
+            .check_copies(&Vec::from_iter(files::NEEDED.into_iter().chain(layout.0.keys().map(|shard| &shard[..]))))?)
+    }
+
     /// The parts of a selection that a remote copy has.
     pub fn wants(&self, model: &Model, selection: &Selection) -> Result<Vec<Want>> {
         let layers = model.config.num_hidden_layers as u32;
@@ -95,10 +105,20 @@ impl Install {
             return Err(Error::Request(format!("this model's layers go from 0 to {}; name some of those", layers - 1)));
         }
         let Some((stored, layout)) = self.stored.clone().zip(self.layout.get()) else { return Ok(Vec::new()) };
-        let stored = self.patient(stored);
-        let mut names: Vec<_> = names(&*stored)?.into_iter().filter(|name| !layout.0.contains_key(&name[..])).collect();
-        names.extend(layout.0.keys().map(|shard| shard.to_string()));
-        let wants = describe(&*stored, names)?.into_iter().filter_map(|(file, info)| {
+        let patient = self.patient(stored.clone());
+        let mut names: BTreeSet<_> = patient.list()?.into_iter().filter(|name| !name.starts_with("._")).collect();
+        // With no list, some names are guesses, and a mirror that cannot say whether it has one must not stop us.
+        let guesses = files::USUAL.into_iter().filter(|_| names.is_empty()).filter(|name| {
+            let outcome = files::optional(stored.describe(name));
+            outcome.inspect_err(|error| log::warn!("leaving out {name}, if there is one: {error}")).is_ok()
+        });
+        let guesses: Vec<_> = guesses.collect();
+        names.extend(
+            guesses.into_iter().chain(files::NEEDED).chain(layout.0.keys().map(|shard| &shard[..])).map(String::from),
+        );
+        let mut names = Vec::from_iter(names);
+        names.sort_by_key(|name| layout.0.contains_key(&name[..]));
+        let wants = describe(&*patient, names)?.into_iter().filter_map(|(file, info)| {
             let ranges = match layout.0.get(&file[..]) {
                 Some(parts) => selection.ranges(parts),
                 None if info.size <= files::LARGEST => std::iter::once(0..info.size).collect(),
@@ -134,11 +154,6 @@ impl Install {
         }
         Ok(report)
     }
-}
-
-fn names(source: &dyn Source) -> Result<BTreeSet<String>> {
-    let listed = source.list()?.into_iter().filter(|name| !name.starts_with("._"));
-    Ok(listed.chain(files::NEEDED.into_iter().chain(files::USUAL).map(String::from)).collect())
 }
 
 /// Those of some files that are there.

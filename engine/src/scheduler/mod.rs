@@ -42,14 +42,16 @@ type Rider = (Generation, Range<usize>);
 /// Serves requests until the engine has been dropped and they have ended. When the device fails, so do the requests on
 /// it, and the next request has `restart` set everything up again.
 pub fn serve(first: Scheduler, mut queue: Queue, mut restart: impl FnMut() -> Result<Scheduler>) {
-    let mut sound = Some(first);
+    let (mut sound, broken) = (Some(first), |_| Err(Error::Device("the GPU cannot be opened again; restart".into())));
     while queue.wait() {
         let _awake = Awake::keep();
-        match sound.take().map_or_else(&mut restart, Ok) {
+        // wgpu panics on some failures of a device: in using it, in closing it, and in opening it again.
+        let scheduler =
+            sound.take().map_or_else(|| catch_unwind(AssertUnwindSafe(&mut restart)).unwrap_or_else(broken), Ok);
+        match scheduler {
             Ok(mut scheduler) => {
-                // wgpu panics on some failures of a device.
-                let is_sound = catch_unwind(AssertUnwindSafe(|| scheduler.work(&mut queue))).unwrap_or(false);
-                sound = is_sound.then_some(scheduler);
+                let work = AssertUnwindSafe(|| if scheduler.work(&mut queue) { Some(scheduler) } else { None });
+                sound = catch_unwind(work).unwrap_or(None);
             }
             Err(error) => queue.pop().iter().for_each(|generation| generation.send(Err(error.clone()))),
         }

@@ -18,6 +18,8 @@ const MUST_NOT_CALL: &str =
     "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.";
 const RAW_JSON: &str =
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting.";
+/// A call's name is repeated in each of its results, so a long one could fill any memory.
+const LONGEST_TOOL_NAME: usize = 1024;
 /// Only Kimi-Linear's tokenizer has this.
 const LINEAR_MIDDLE: &str = "<|im_middle|>";
 
@@ -156,6 +158,9 @@ impl Chat {
             let name = call.and_then(called).or(message.name()).or(called(index));
             let name =
                 name.ok_or_else(|| invalid("a tool message answers no call: give it a tool_call_id or a name"))?;
+            if name.len() > LONGEST_TOOL_NAME {
+                return Err(invalid(format!("a tool's name is over {LONGEST_TOOL_NAME} bytes long")));
+            }
             self.out.open("message", &[("role", "tool"), ("tool", name), ("index", &(index + 1).to_string())]);
             self.body(message)?.end();
         }

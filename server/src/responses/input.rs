@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 
+const LONGEST_NAME: usize = 256;
+
 /// The model knows only functions, each by one name. This is what the client declared under that name.
 #[derive(Clone, Default)]
 pub struct Declared {
@@ -33,8 +35,8 @@ pub fn tools(fields: &Fields) -> Result<(Vec<Value>, HashMap<String, Declared>)>
         false => vec![(&Value::Null, tool)],
     });
     for (namespace, tool) in grouped.filter(|(_, tool)| tool["type"] == "function" || tool["type"] == "custom") {
-        if !tool["name"].is_string() {
-            return Err(ApiError::field("tools", "must each have a name, beside their type"));
+        if tool["name"].as_str().is_none_or(|name| name.len() + namespace.as_str().map_or(0, str::len) > LONGEST_NAME) {
+            return Err(ApiError::field("tools", format!("must each have a name, of at most {LONGEST_NAME} bytes")));
         }
         let (name, is_custom) = (flat_name(namespace, &tool["name"]), tool["type"] == "custom");
         let given = ["description", "parameters", "strict"].into_iter().filter(|key| !tool[key].is_null());
@@ -52,7 +54,11 @@ pub fn tools(fields: &Fields) -> Result<(Vec<Value>, HashMap<String, Declared>)>
 }
 
 fn content(value: &Value) -> Result<Value> {
-    let Some(parts) = value.as_array() else { return Ok(value.clone()) };
+    let parts = match value {
+        Value::String(text) => return Ok(json!([{"type": "text", "text": text}])),
+        Value::Array(parts) => parts,
+        other => return Ok(other.clone()),
+    };
     let parts = parts.iter().map(|part| match part["type"].as_str() {
         Some("input_text" | "output_text" | "text") => Ok(json!({"type": "text", "text": part["text"]})),
         Some("refusal") => Ok(json!({"type": "text", "text": part["refusal"]})),
@@ -74,7 +80,7 @@ pub fn messages(fields: &Fields) -> Result<Vec<Value>> {
     for item in items {
         let call = |arguments: Value| {
             let function = json!({"name": flat_name(&item["namespace"], &item["name"]), "arguments": arguments});
-            json!({"id": item["call_id"], "function": function})
+            json!([{"id": item["call_id"], "function": function}])
         };
         let (field, value) = match item["type"].as_str().unwrap_or("message") {
             "message" if item["role"] == "assistant" => ("content", content(&item["content"])?),
@@ -99,17 +105,19 @@ pub fn messages(fields: &Fields) -> Result<Vec<Value>> {
                 return Err(ApiError::field("input", format!("has an item of type {other:?}, which is not supported")));
             }
         };
-        let fits = |last: &Value| match field {
-            "reasoning_content" => false,
-            "content" => last["role"] == "assistant" && last["content"].is_null(),
-            _ => last["role"] == "assistant",
+        // Results answer the calls of the message before them, so nothing may come between.
+        let fits = |last: &Value| {
+            let is_open = field == "tool_calls" || (field == "content" && last["content"].is_null());
+            last["role"] == "assistant" && (is_open || !list(&last["tool_calls"]).is_empty())
         };
         if !messages.last().is_some_and(fits) {
-            messages.push(json!({"role": "assistant", "tool_calls": []}));
+            messages.push(json!({"role": "assistant"}));
         }
-        match messages.last_mut().map(|last| &mut last[field]) {
-            Some(Value::Array(calls)) => calls.push(value),
-            place => place.into_iter().for_each(|place| *place = value.clone()),
+        let last = messages.len() - 1;
+        match (&mut messages[last][field], value) {
+            (Value::Array(known), Value::Array(more)) => known.extend(more),
+            (Value::String(known), Value::String(more)) => *known += &more,
+            (place, value) => *place = value,
         }
     }
     Ok(messages)

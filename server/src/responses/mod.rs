@@ -210,9 +210,11 @@ impl Dialect for Responses {
         std::mem::take(&mut self.frames)
     }
 
-    /// Without the request's own fields, which may be long.
+    /// Clients take this for the response so far. The request's own fields, which may be long, are left out.
     fn idle_frames(&mut self) -> Vec<Value> {
-        let brief = merged(self.response.clone(), json!({"instructions": null, "tools": [], "output": []}));
+        let open = self.open.iter().map(|open| open.item("in_progress", &[open.part()]));
+        let output = Value::from_iter(self.response["output"].as_array().into_iter().flatten().cloned().chain(open));
+        let brief = merged(self.response.clone(), json!({"instructions": null, "tools": [], "output": output}));
         self.emit("in_progress", json!({"response": brief}));
         std::mem::take(&mut self.frames)
     }

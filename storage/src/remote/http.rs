@@ -45,19 +45,25 @@ pub trait Site {
     /// One lookup serves all threads, until it is old or they name it as `stale`.
     fn located(&self, file: &str, stale: Option<&Arc<Located>>) -> Result<Arc<Located>> {
         check_name(file)?;
-        let slot = lock(&self.http().files).entry(file.into()).or_default().clone();
-        let mut slot = lock(&slot);
+        let (slot, asked) = (lock(&self.http().files).entry(file.into()).or_default().clone(), Instant::now());
+        let Lookups { last, failure } = &mut *lock(&slot);
         let is_fresh = |known: &&Arc<Located>| {
             stale.is_none_or(|stale| !Arc::ptr_eq(stale, known)) && known.renew_at.is_none_or(|at| Instant::now() < at)
         };
-        if let Some(known) = slot.as_ref().filter(is_fresh) {
+        if let Some(known) = last.as_ref().filter(is_fresh) {
             return Ok(known.clone());
+        } else if let Some((_, reason, wait)) = failure.clone().filter(|(when, ..)| *when > asked) {
+            return Err(Error::Unavailable { place: self.http().place.clone(), reason, wait });
         }
-        let located = self.locate(file)?;
-        if slot.as_ref().is_some_and(|earlier| earlier.info != located.info) {
+        let located = self.locate(file).inspect_err(|error| {
+            if let Error::Unavailable { reason, wait, .. } = error {
+                *failure = Some((Instant::now(), reason.clone(), *wait));
+            }
+        })?;
+        if last.as_ref().is_some_and(|earlier| earlier.info != located.info) {
             return Err(Error::changed(&self.http().place, file));
         }
-        Ok(slot.insert(Arc::new(located)).clone())
+        Ok(last.insert(Arc::new(located)).clone())
     }
 
     fn info(&self, file: &str) -> Result<FileInfo> {
@@ -115,10 +121,15 @@ pub struct Http {
     /// The credential goes to this address's origin, and nowhere that it redirects to.
     home: Url,
     credential: Option<HeaderValue>,
-    files: Mutex<HashMap<String, Arc<Slot>>>,
+    files: Mutex<HashMap<String, Arc<Mutex<Lookups>>>>,
 }
 
-type Slot = Mutex<Option<Arc<Located>>>;
+#[derive(Default)]
+struct Lookups {
+    last: Option<Arc<Located>>,
+    /// Shared with the threads that were waiting, or each would sit out a timeout of its own in turn.
+    failure: Option<(Instant, String, Option<Duration>)>,
+}
 
 pub fn header<'a>(answer: &'a Response, name: &str) -> Option<&'a str> {
     answer.headers().get(name)?.to_str().ok()

@@ -1,7 +1,7 @@
 //! A model's repository on the Hugging Face hub, at one commit.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::OnceLock;
 use std::{fmt, fs};
 
 use reqwest::{Response, Url};
@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::block_on;
 use super::http::{Http, Located, Site, header, joined, redirect};
 use crate::variables::Variables;
-use crate::{Error, FileInfo, Result, Source, lock};
+use crate::{Error, FileInfo, Result, Source};
 
 const MOST_PAGES: usize = 100;
 const LARGEST_PAGE: usize = 16 << 20;
@@ -89,7 +89,7 @@ pub struct Hub {
     repository: Repository,
     endpoint: Url,
     http: Http,
-    commit: Mutex<Option<String>>,
+    commit: OnceLock<String>,
     is_offline: bool,
 }
 
@@ -107,7 +107,10 @@ impl Hub {
         let credential = token.map(|token| format!("Bearer {token}"));
         Ok(Self {
             http: Http::new(repository.to_string(), endpoint.clone(), credential, variables)?,
-            commit: Some(repository.revision.clone()).filter(|revision| is_hexadecimal(revision, 40)).into(),
+            commit: Some(repository.revision.clone())
+                .filter(|revision| is_hexadecimal(revision, 40))
+                .map(OnceLock::from)
+                .unwrap_or_default(),
             is_offline: variables.is_on("HF_HUB_OFFLINE"),
             repository,
             endpoint,
@@ -137,12 +140,11 @@ impl Hub {
     fn commit(&self) -> Result<String> {
         // The answer names the commit whether or not the file is there.
         const ANY_FILE: &str = "config.json";
-        let mut known = lock(&self.commit);
-        if let Some(commit) = &*known {
+        if let Some(commit) = self.commit.get() {
             return Ok(commit.clone());
         }
         match self.resolve(&self.repository.revision, ANY_FILE)? {
-            (_, Some(commit)) if is_hexadecimal(&commit, 40) => Ok(known.insert(commit).clone()),
+            (_, Some(commit)) if is_hexadecimal(&commit, 40) => Ok(self.commit.get_or_init(|| commit).clone()),
             (answer, _) => Err(match self.explain(ANY_FILE, &answer) {
                 error if answer.status().as_u16() >= 400 && !matches!(error, Error::NotFound { .. }) => error,
                 _ => Error::refused(self, "the server names no commit for it; check the name, and HF_ENDPOINT"),

@@ -91,11 +91,11 @@ impl Cache {
         Self { store, limits, state: Mutex::default() }
     }
 
-    /// Calls `write` if there is room, or room can be made. Only an expert counts towards the cap.
-    pub fn admit(&self, size: u64, is_expert: bool, write: impl FnOnce() -> Result<PathBuf>) -> Result<()> {
+    /// Calls `write` if there is room or room can be made, and returns whether it did. Only an expert counts towards the cap.
+    pub fn admit(&self, size: u64, is_expert: bool, write: impl FnOnce() -> Result<PathBuf>) -> Result<bool> {
         let mut state = lock(&self.state);
         if !self.make_room(&mut state, size, is_expert)? {
-            return Ok(());
+            return Ok(false);
         }
         state.promised += size;
         drop(state);
@@ -104,7 +104,17 @@ impl Cache {
         state.promised -= size;
         let path = written?;
         state.turn.iter_mut().filter(|_| is_expert).for_each(|(_, ranking)| ranking.add(path.clone()));
-        Ok(())
+        Ok(true)
+    }
+
+    /// How much more the drive can take on demand.
+    pub fn room(&self) -> Result<u64> {
+        let drive = Drive::of(&self.store)?;
+        Ok(drive.free.saturating_sub(self.floor(&drive)))
+    }
+
+    fn floor(&self, drive: &Drive) -> u64 {
+        self.limits.keep_free.unwrap_or(drive.size / 10)
     }
 
     /// Applies a cap that may be lower than the last run's.
@@ -120,8 +130,7 @@ impl Cache {
     fn make_room(&self, state: &mut State, size: u64, is_expert: bool) -> Result<bool> {
         let (drive, cap) = (Drive::of(&self.store)?, self.limits.cache_size.filter(|_| is_expert).unwrap_or(u64::MAX));
         let needed = state.promised + size;
-        let mut lacking =
-            self.limits.keep_free.unwrap_or(drive.size / 10).saturating_add(needed).saturating_sub(drive.free);
+        let mut lacking = self.floor(&drive).saturating_add(needed).saturating_sub(drive.free);
         if needed > cap || (!is_expert && lacking == 0) {
             return Ok(needed <= cap);
         }

@@ -97,6 +97,7 @@ impl Store {
 
     /// Looks in the order in which data moves, so that what is moving is not missed in both places.
     pub(super) fn rescan(&self, file: &str) -> Result<Arc<Holding>> {
+        self.notice_drives();
         self.check_drives()?;
         let Some(size) = self.record(file)?.and_then(|record| record.size) else { return Ok(Arc::default()) };
         let (roots, mut pieces) = (self.roots(), Vec::new());

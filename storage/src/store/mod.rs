@@ -117,6 +117,14 @@ impl Store {
         [self.folder.clone()].into_iter().chain(lock(&self.model).drives.clone()).collect()
     }
 
+    /// Another process's pull may have moved data to a new drive.
+    fn notice_drives(&self) {
+        let mut known = lock(&self.model);
+        if let Ok(Some(model)) = disk::read_json::<Model>(&self.folder.join(MODEL)) {
+            known.drives = model.drives;
+        }
+    }
+
     /// What was on a drive that is unplugged must not be taken for missing, and downloaded again.
     pub fn check_drives(&self) -> Result<()> {
         match self.roots().into_iter().find(|root| !root.is_dir()) {

@@ -183,7 +183,13 @@ impl Stored {
     }
 
     fn finish(&self, Want { file, info, .. }: &Want, target: &Path) -> Result<()> {
-        if self.store.assemble(target, (file, info), |offset, into| self.fill(file, offset, into, |_, _| ()))? {
+        let afresh = |offset, into: &mut [u8]| self.patient.read(file, offset, into);
+        let pieced = |offset, into: &mut [u8]| self.fill(file, offset, into, afresh);
+        if self.store.assemble(target, (file, info), pieced)? {
+            return Ok(());
+        }
+        log::warn!("{file} does not have its published sha256; fetching it whole, leaving out local copies");
+        if self.store.assemble(target, (file, info), afresh)? {
             return Ok(());
         }
         // There is no telling which piece is wrong.

@@ -5,17 +5,23 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once, OnceLock};
+use std::time::Duration;
 
 use super::cache::{Cache, Limits};
-use super::holdings::{CACHE, PIECES, part};
+use super::holdings::{CACHE, CHECKPOINT, PIECES, part};
 use super::witness::Witness;
 use super::{MODEL, Model, Record, Store, checksums, disk};
-use crate::{Error, FileInfo, Mirrors, Result, Source, lock, uncached};
+use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
+
+/// Several times the headers and small files of K3.
+const LARGEST_OPENING: u64 = 500_000_000;
 
 pub struct Stored {
     pub store: Arc<Store>,
-    pub(super) remote: Arc<dyn Source>,
-    cache: Cache,
+    remote: Arc<dyn Source>,
+    /// The same with retries, for work that is too long to start over.
+    pub(super) patient: Arc<dyn Source>,
+    pub cache: Cache,
     /// By file, in order.
     experts: OnceLock<HashMap<String, Vec<Range<u64>>>>,
     pub(super) is_pulling: AtomicBool,
@@ -24,15 +30,24 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn new(store: Arc<Store>, copies: Vec<Arc<dyn Source>>, limits: Limits) -> Result<Self> {
+    pub fn new(store: Arc<Store>, copies: Vec<Arc<dyn Source>>, limits: Limits, first_pause: Duration) -> Result<Self> {
         store.check_drives()?;
         store.roots().iter().for_each(|root| disk::sweep(root));
         let witness = |source| Arc::new(Witness { source, store: store.clone() }) as Arc<dyn Source>;
         let (remote, cache) =
             (Mirrors::of(copies.into_iter().map(witness).collect()), Cache::new(store.folder.clone(), limits));
-        cache.trim()?;
+        let patient = retrying(remote.clone(), first_pause);
         let (is_pulling, fell_back) = (false.into(), false.into());
-        Ok(Self { store, remote, cache, experts: OnceLock::new(), is_pulling, fell_back, warning: Once::new() })
+        Ok(Self {
+            store,
+            remote,
+            patient,
+            cache,
+            experts: OnceLock::new(),
+            is_pulling,
+            fell_back,
+            warning: Once::new(),
+        })
     }
 
     /// Once the model has opened, says which ranges may be evicted. All else that is fetched is kept as if pulled.
@@ -44,7 +59,15 @@ impl Stored {
     /// After the model has failed to open, so that mending its source is enough to make it work.
     pub fn retract(&self) -> Result<()> {
         let model = disk::read_json::<Model>(&self.store.folder.join(MODEL))?;
-        if model.is_none_or(|model| model.has_opened) { self.forget_absences() } else { self.store.remove() }
+        // Only ever what opening fetches: never anything that a pull has made.
+        let has_more =
+            self.store.roots().iter().any(|root| root.join(CHECKPOINT).exists() || root.join(CACHE).exists());
+        let has_more = has_more || self.store.usage()?.pulled > LARGEST_OPENING;
+        if has_more || model.is_none_or(|model| model.has_opened) {
+            self.forget_absences()
+        } else {
+            self.store.remove()
+        }
     }
 
     /// Asks the sources again about the files that they lacked.
@@ -59,15 +82,28 @@ impl Stored {
         self.store.update(|model| model.listing = None)
     }
 
-    /// Reads, and shows each range that had to be fetched to `on_fetch`.
-    pub(super) fn fill(&self, file: &str, offset: u64, into: &mut [u8], on_fetch: impl Fn(u64, &[u8])) -> Result<()> {
+    /// Holds every remote copy that answers to what is recorded of these files.
+    pub fn check_copies(&self, files: &[&str]) -> Result<()> {
+        let outcomes = parallel::map(self.remote.parallelism(), files, |file| match self.remote.describe(file) {
+            Err(Error::NotFound { .. }) => Ok(()),
+            outcome => outcome.map(drop),
+        });
+        outcomes.map(drop).or_else(|error| if matches!(error, Error::OtherModel { .. }) { Err(error) } else { Ok(()) })
+    }
+
+    /// Reads, and calls `fetch` for each range that the store lacks.
+    pub(super) fn fill(
+        &self,
+        file: &str,
+        offset: u64,
+        into: &mut [u8],
+        fetch: impl Fn(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let on_read = |is_direct: bool| _ = self.fell_back.fetch_or(!is_direct, Relaxed);
-        for gap in self.store.read(file, offset, into, on_read)? {
-            let bytes = part(into, offset, &gap);
-            self.remote.read(file, gap.start, bytes)?;
-            on_fetch(gap.start, bytes);
-        }
-        Ok(())
+        self.store
+            .read(file, offset, into, on_read)?
+            .iter()
+            .try_for_each(|gap| fetch(gap.start, part(into, offset, gap)))
     }
 
     fn keep(&self, file: &str, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -82,7 +118,12 @@ impl Stored {
             .get(experts.partition_point(|expert| expert.end <= offset))
             .is_some_and(|expert| expert.contains(&offset));
         let size = checksums::piece_size(&(offset..offset + bytes.len() as u64));
-        self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))
+        match self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))? {
+            false if !is_expert => {
+                Err(Error::Store("the drive is too full for the spine; free some space, or lower --keep-free".into()))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -107,9 +148,11 @@ impl Source for Stored {
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
         self.describe(file)?.range(file, offset, into.len())?;
         self.fill(file, offset, into, |offset, bytes| {
+            self.remote.read(file, offset, bytes)?;
             if let Err(error) = self.keep(file, offset, bytes) {
                 self.warning.call_once(|| log::warn!("going on without keeping what is downloaded: {error}"));
             }
+            Ok(())
         })
     }
 

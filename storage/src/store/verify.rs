@@ -100,7 +100,7 @@ impl Stored {
         let as_it_is: Read =
             &|offset, into| uncached::read_path(&path, offset, into).map(drop).map_err(Error::reading(&path));
         let mended: Read = &|offset, into| from.read(file, offset, into);
-        let afresh: Read = &|offset, into| self.remote.read(file, offset, into);
+        let afresh: Read = &|offset, into| self.patient.read(file, offset, into);
         if (info.sha256.is_some() && assemble(as_it_is).unwrap_or(false)) || assemble(mended)? || assemble(afresh)? {
             return Ok(());
         }
