@@ -22,6 +22,8 @@ from pathlib import Path
 
 MB = 1e6
 CONNECTIONS = 16
+# For measuring the network alone, where the disk might write more slowly.
+KEEP_NOTHING = ["--keep-free", "900TB"]
 
 
 def emulated_server(folder: Path, rate: float, delay: float = 0) -> str:
@@ -72,7 +74,7 @@ def nginx(folder: Path, scratch: Path) -> Iterator[str]:
     paths = "".join(f"{kind}_temp_path temp;" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"])
     (scratch / "nginx.conf").write_text(
         f"""daemon off; master_process off; pid pid; events {{}}
-        http {{ sendfile on; log_format ranges '$uri $http_range'; access_log ranges.log ranges; {paths}
+        http {{ sendfile on; log_not_found off; log_format ranges '$uri $http_range'; access_log ranges.log ranges; {paths}
         server {{ listen 127.0.0.1:{port}; root "{folder}"; }} }}"""
     )
     with subprocess.Popen(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p", scratch]) as server:
@@ -95,7 +97,7 @@ class Bench:
         os.sync()
 
     def moonwell(self, *words: object) -> str:
-        environment = os.environ | {"MOONWELL_HOME": str(self.home), "MOONWELL_YES": "1"}
+        environment = os.environ | {"MOONWELL_HOME": str(self.home), "MOONWELL_YES": "1", "MOONWELL_KEEP_FREE": "0"}
         done = subprocess.run(
             [self.program, *map(str, words)], env=environment, capture_output=True, text=True, check=False
         )
@@ -137,12 +139,16 @@ class Bench:
 
     def mirrors(self) -> None:
         a, b, c = (emulated_server(self.model, rate * MB) for rate in (100, 200, 300))
-        copies = ["--model", a, "--mirror", b, "--mirror", c]
+        copies = ["--model", a, "--mirror", b, "--mirror", c, *KEEP_NOTHING]
         self.report("Three copies, against their sum", lambda: self.streamed(*copies), lambda: 600 * MB)
 
     def latency(self) -> None:
         address = emulated_server(self.model, 200 * MB, 0.05)
-        self.report("50 ms a request, against the cap", lambda: self.streamed("--model", address), lambda: 200 * MB)
+        self.report(
+            "50 ms a request, against the cap",
+            lambda: self.streamed("--model", address, *KEEP_NOTHING),
+            lambda: 200 * MB,
+        )
 
     def checksums(self) -> None:
         self.clear()

@@ -115,8 +115,8 @@ impl Pull {
         }
         print(format_args!("{model}\n{:10}{:>12}{:>12}{:>12}{:>12}", "", "size", "download", "needs", "drive has"))?;
         for (name, cost, is_chosen) in [("--full", full, is_full), ("--stream", stream, !is_full)] {
-            let columns = [cost.wanted, cost.download, cost.space, cost.free]
-                .map(|bytes| format!("{:>12}", size(bytes).to_string()));
+            let columns =
+                [cost.wanted, cost.download, cost.space, cost.free].map(|bytes| format!("{:>12}", size(bytes)));
             let verdict = if cost.shortfall() > 0 { to_free(&cost) } else { "fits".into() };
             print(format_args!("{name:10}{}  {verdict}{}", columns.concat(), if is_chosen { "; chosen" } else { "" }))?;
         }

@@ -138,6 +138,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 /// A number of bytes as people read it, in powers of 1000.
 #[doc(hidden)]
-pub fn size(bytes: u64) -> impl std::fmt::Display {
-    bytesize::ByteSize(bytes).display().si()
+pub fn size(bytes: u64) -> String {
+    let decimals = if bytes >= bytesize::TB { 2 } else { 1 };
+    format!("{:.decimals$}", bytesize::ByteSize(bytes).display().si())
 }

@@ -33,7 +33,7 @@ fn a_bare_pull_picks_by_free_space_and_a_dry_run_only_counts() {
     let folder = inflated(15_000_000_000_000);
     let user = User::with_hub(folder.path());
     let table = user.command("pull --dry-run --model owner/model").succeeds().out;
-    assert!(table.contains("15.0 TB") && table.contains("free "), "{table}");
+    assert!(table.contains("15.00 TB") && table.contains("free "), "{table}");
     assert!(user.command("status --json").json()["default"].is_null());
     let outcome = user.command("pull --model owner/model").with_input(b"");
     assert!(

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use moonwell_storage::store::cover;
 use moonwell_storage::{FileInfo, Folder, Result, Source, parallel};
 
 use super::layout::{Content, Layout, Part};
@@ -69,15 +70,10 @@ impl Deltafin {
     fn stretches(&self, file: &str, range: Range<u64>) -> Vec<(Range<u64>, Option<&Held>)> {
         let held = self.held.get(file).map_or(&[][..], Vec::as_slice);
         let from = held.partition_point(|(part, _)| part.end <= range.start);
-        let (mut stretches, mut at) = (Vec::new(), range.start);
-        for held @ (part, _) in held[from..].iter().take_while(|(part, _)| part.start < range.end) {
-            let (start, end) = (part.start.max(at), part.end.min(range.end));
-            stretches.extend([(at..start, None), (start..end, Some(held))]);
-            at = end;
-        }
-        stretches.push((at..range.end, None));
-        stretches.retain(|(stretch, _)| !stretch.is_empty());
-        stretches
+        cover(
+            range.clone(),
+            held[from..].iter().take_while(|(part, _)| part.start < range.end).map(|held| (&held.0, held)),
+        )
     }
 }
 

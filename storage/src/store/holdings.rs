@@ -45,17 +45,8 @@ impl Holding {
         near.filter(move |piece| piece.range.end > range.start)
     }
 
-    /// A range cut into stretches, each with the piece that has it, if one that counts does.
     fn cover(&self, range: Range<u64>, counts: impl Fn(&Piece) -> bool) -> Vec<(Range<u64>, Option<&Piece>)> {
-        let (mut stretches, mut at) = (Vec::new(), range.start);
-        for piece in self.touching(range.clone()).filter(|piece| counts(piece)) {
-            let (start, end) = (piece.range.start.max(at), piece.range.end.clamp(at, range.end));
-            stretches.extend([(at..start, None), (start..end, Some(piece))]);
-            at = end;
-        }
-        stretches.push((at..range.end, None));
-        stretches.retain(|(stretch, _)| !stretch.is_empty());
-        stretches
+        cover(range.clone(), self.touching(range).filter(|piece| counts(piece)).map(|piece| (&piece.range, piece)))
     }
 
     pub fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
@@ -73,6 +64,22 @@ impl Holding {
             .map(|(part, _)| part.end - part.start)
             .sum()
     }
+}
+
+/// A range cut into stretches, each with the holder that has it, if one does. They touch it, and come by their starts.
+pub fn cover<'a, T>(
+    range: Range<u64>,
+    holders: impl Iterator<Item = (&'a Range<u64>, T)>,
+) -> Vec<(Range<u64>, Option<T>)> {
+    let (mut stretches, mut at) = (Vec::new(), range.start);
+    for (held, holder) in holders {
+        let (start, end) = (held.start.max(at), held.end.clamp(at, range.end));
+        stretches.extend([(at..start, None), (start..end, Some(holder))]);
+        at = end;
+    }
+    stretches.push((at..range.end, None));
+    stretches.retain(|(stretch, _)| !stretch.is_empty());
+    stretches
 }
 
 pub fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> PathBuf {
