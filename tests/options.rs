@@ -51,5 +51,5 @@ fn without_a_driver_auto_takes_the_cpu_and_gpu_is_refused() {
 
 #[test]
 fn a_budget_over_the_machines_is_obeyed_with_a_warning() {
-    assert!(said(&[], "--memory 900TB").contains("warning: --memory 900.0 TB is over"));
+    assert!(said(&[], "--memory 900TB").contains("warning: --memory 900.00 TB is over"));
 }

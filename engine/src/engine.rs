@@ -94,7 +94,7 @@ impl Engine {
     pub fn check(&self, request: &Request) -> Result<()> {
         let (tokens, context) = (request.prompt.tokens.len(), self.setup.context);
         if tokens + usize::from(request.max_tokens != Some(0)) > context {
-            return Err(Error::TooLong { context });
+            return Err(Error::TooLong { tokens, context });
         }
         self.model.check(request)
     }

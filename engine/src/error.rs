@@ -17,8 +17,9 @@ pub enum Error {
     /// The request is at fault; the engine is fine.
     #[error("{0}")]
     Request(String),
-    #[error("the prompt leaves no room in a context of {context} tokens; shorten it, or raise --context")]
-    TooLong { context: usize },
+    /// Tokenizing gives up early, so there may be more.
+    #[error("a prompt of {tokens} tokens or more leaves no room in {context} tokens; shorten it, or raise --context")]
+    TooLong { tokens: usize, context: usize },
     #[error("{0}")]
     Memory(String),
     /// The GPU, or something else that the operating system provides, failed or is missing.

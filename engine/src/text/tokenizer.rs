@@ -90,7 +90,7 @@ impl Tokenizer {
                 let tokens = self.bpe.tokenize(&spell(&chunk.as_bytes()[start..end])).map_err(fail)?;
                 ids.extend(tokens.iter().map(|token| token.id));
                 if ids.len() > context {
-                    return Err(Error::TooLong { context });
+                    return Err(Error::TooLong { tokens: ids.len(), context });
                 }
             }
         }

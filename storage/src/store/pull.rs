@@ -150,6 +150,7 @@ impl Stored {
             on_progress(len(range));
             if left[*index].fetch_sub(1, SeqCst) == 1 && want.is_whole() {
                 let _one_at_a_time = lock(&assembling);
+                self.make_room(target, reserve, &mut lock(&caches))?;
                 self.finish(want, target)?;
             }
             Ok(())
