@@ -2,7 +2,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
@@ -111,6 +111,15 @@ pub fn edit_header(path: &Path, shift: usize, edit: impl FnOnce(&mut serde_json:
         text.resize(text.len().next_multiple_of(8) + shift, b' ');
         bytes.splice(..end, (text.len() as u64).to_le_bytes().into_iter().chain(text));
     });
+}
+
+/// Sorted.
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> =
+        paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
+    files.sort();
+    files
 }
 
 pub fn list(tokens: &[u32]) -> String {

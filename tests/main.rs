@@ -7,6 +7,7 @@ mod reference;
 mod refusals;
 mod run;
 mod server;
+mod spines;
 mod storage;
 mod support;
 mod terminal;

@@ -23,6 +23,8 @@ fn deltafins_variables_have_their_effects() {
     assert!(said(&[("K3_PROFILE", "1")], "").contains("decode: routed experts"));
     assert_eq!(said(&[("K3_PROFILE", "0"), ("K3_TEMPLATES", "0"), ("K3_RAM_GB", "0")], "").lines().count(), 1);
     assert!(said(&[("K3_PRELOAD", "0")], "").contains("no reading ahead"));
+    let guesses = |value| said(&[("K3_PREFETCH", value)], "--weight-memory 3MB").contains("guessing experts");
+    assert!(guesses("1") && !guesses("0"));
     tiny("Hi").env("K3_DEV", "tpu").fails_with(&["K3_DEV", "mps, cuda or cpu"]);
 
     let root = tempfile::tempdir().unwrap();

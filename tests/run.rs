@@ -136,8 +136,5 @@ fn bench_gives_each_result_beside_its_limit() {
     let rows = output["measurements"].as_array().unwrap();
     assert!(rows.iter().all(|row| row["result"].as_f64().unwrap() > 0.0 && row["limit"].as_f64().unwrap() > 0.0));
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
-    assert_eq!(
-        names[2..],
-        ["MXFP4, 4 experts, 1 row", "decode, 2 tokens, all resident", "prefill, 4 tokens, all resident"]
-    );
+    assert_eq!(names[2..], ["MXFP4, 4 experts, 1 row", "decode, 2 tokens", "prefill, 4 tokens, 1 sweep"]);
 }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use moonwell_engine::bench::{Measurement, Pipes, Trial};
+use moonwell_storage::size;
 use serde_json::json;
 
-use crate::models::ModelOptions;
-use crate::options::EngineOptions;
+use crate::models::RunModelOptions;
+use crate::options::{Diagnostics, EngineOptions};
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -17,9 +19,12 @@ enum Part {
     Kernels,
     /// Decoding and prefill
     Model,
+    Decode,
+    Prefill,
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Example, with no download: moonwell bench --model synthetic:k3@/a/folder --spine packed")]
 pub struct Bench {
     /// Measure one part alone
     #[arg(long)]
@@ -30,49 +35,82 @@ pub struct Bench {
     /// Tokens in the timed reply
     #[arg(long, value_name = "TOKENS", default_value = "16", value_parser = count())]
     decode: usize,
-    /// Each figure is the median of this many
-    #[arg(long, value_name = "N", default_value = "5", value_parser = count())]
-    rounds: usize,
+    /// Tokens of the reply before the timed ones, to fill the cache of experts
+    #[arg(long, value_name = "TOKENS", default_value = "0")]
+    warm_up: u16,
+    /// Replies decoded at once, each to a prompt of its own
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
+    streams: usize,
+    /// Each figure is the median of this many [default: 5, or as many as begin in a minute]
+    #[arg(long, value_name = "N", value_parser = count())]
+    rounds: Option<usize>,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: ModelOptions,
+    model: RunModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
+    #[command(flatten)]
+    diagnostics: Diagnostics,
 }
 
-fn count() -> RangedU64ValueParser<usize> {
-    (1..=1 << 20).into()
+pub fn count() -> RangedU64ValueParser<usize> {
+    (1..=1 << 19).into()
+}
+
+/// To three digits.
+pub fn figure(value: f64) -> String {
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
+    format!("{value:.decimals$}")
+}
+
+pub fn pipes_line(pipes: &Pipes) -> String {
+    let rates = [("storage", Some(pipes.storage)), ("host to GPU", pipes.upload), ("memory", Some(pipes.memory))];
+    let rates = rates.iter().filter_map(|(name, rate)| Some(format!("{name} {} GB/s; ", figure((*rate)? / 1e9))));
+    format!("{}f32 peak {} TFLOP/s", rates.collect::<String>(), figure(pipes.peak / 1e12))
 }
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let model = Arc::new(self.model.model()?);
-        let bench = moonwell_engine::bench::Bench::new(model, &self.engine.settings(), self.rounds)?;
-        say(format_args!("measuring {}", bench.device()));
+        let (model, mut settings) = (Arc::new(self.model.model()?), self.engine.settings());
+        self.diagnostics.apply(&mut settings)?;
+        let bench = moonwell_engine::bench::Bench::new(model, &settings, self.rounds)?;
+        let device = bench.device().to_owned();
+        say(format_args!("measuring {device}"));
         bench.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-        let (mut setup, mut measurements) = (bench.device().to_owned(), Vec::new());
-        if self.only != Some(Part::Model) {
-            measurements.extend(bench.kernels()?);
-        }
+        let has = |parts: &[Part]| self.only.is_none_or(|part| parts.contains(&part));
+        let mut measurements = if has(&[Part::Kernels]) { bench.kernels()? } else { Vec::new() };
+        let trial = Trial {
+            prompt: if has(&[Part::Model, Part::Prefill]) { self.prefill } else { 0 },
+            decoded: if has(&[Part::Model, Part::Decode]) { self.decode } else { 0 },
+            warm_up: self.warm_up.into(),
+            streams: self.streams,
+        };
+        let (mut setup, mut pipes) = (device.clone(), None);
         if self.only != Some(Part::Kernels) {
-            let (summary, more) = bench.model(self.prefill, self.decode)?;
-            setup = summary;
-            measurements.extend(more);
+            let report = bench.model(&trial)?;
+            crate::reply::report_profile(&report.profile);
+            (setup, pipes) = (report.setup, Some(report.pipes));
+            measurements.extend(report.measurements);
         }
 
         if self.json {
-            return print(json!({"device": bench.device(), "setup": setup, "measurements": measurements}));
+            let peak = crate::run::peak_memory();
+            return print(
+                json!({"device": device, "setup": setup, "pipes": pipes, "peak_memory": peak, "measurements": measurements}),
+            );
         }
-        print(format_args!("{setup}\n\n| What | Result | Limit | Share |\n|---|--:|--:|--:|"))?;
-        for row in measurements {
-            let [result, limit] = [row.result, row.limit].map(|value| {
-                let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
-                format!("{value:.decimals$} {}", row.unit)
-            });
-            let share = 100.0 * row.result / row.limit;
-            print(format_args!("| {} | {result} | {limit} ({}) | {share:.0}% |", row.name, row.limited_by))?;
+        print(setup)?;
+        pipes.iter().try_for_each(|pipes| print(pipes_line(pipes)))?;
+        print("\n| What | Result | Limit | Share | Read a token | Waiting for storage |\n|---|--:|--:|--:|--:|--:|")?;
+        for Measurement { name, result, limit, unit, limited_by, bytes_per_token, waiting } in measurements {
+            let (share, [result, limit]) = (100.0 * result / limit, [result, limit].map(figure));
+            let read = bytes_per_token.map(|bytes| size(bytes as u64)).unwrap_or_default();
+            let waiting = waiting.map(|share| format!("{:.0}%", 100.0 * share)).unwrap_or_default();
+            print(format_args!(
+                "| {name} | {result} {unit} | {limit} {unit} ({limited_by}) | {share:.0}% | {read} | {waiting} |"
+            ))?;
         }
         Ok(())
     }

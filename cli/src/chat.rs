@@ -8,7 +8,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use serde_json::{Value, json};
 
-use crate::models::{self, ModelOptions};
+use crate::models::{self, RunModelOptions};
 use crate::options::{Diagnostics, EngineOptions};
 use crate::reply::{Follower, ReplyOptions};
 use crate::say;
@@ -25,7 +25,7 @@ pub struct Chat {
     #[command(flatten)]
     reply: ReplyOptions,
     #[command(flatten)]
-    model: ModelOptions,
+    model: RunModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
     #[command(flatten)]

@@ -18,6 +18,9 @@ const VARIABLES: &[(&str, &str, &str, Translate)] = &[
         _ => (value == "cpu").then(|| value.into()),
     }),
     ("K3_PRELOAD", "read_ahead", "0 or 1", switch),
+    ("K3_SPINE", "spine", "int8 or bf16", |value| ["int8", "bf16"].contains(&value).then(|| value.into())),
+    ("K3_PREFETCH", "prefetch", "0 or 1", switch),
+    ("K3_APPROX", "approx", "0 or 1", switch),
     ("K3_PROFILE", "profile", "0 or 1", switch),
     ("K3_RAM_GB", "memory", "a number of gigabytes", |value| {
         value.parse().ok().filter(|size: &f64| size.is_finite() && *size > 0.0).map(|size| format!("{size}GB"))

@@ -2,11 +2,13 @@
 
 mod bench;
 mod chat;
+mod convert;
 mod deltafin;
 mod input;
 mod meter;
 mod models;
 mod options;
+mod plan;
 mod progress;
 mod pull;
 mod reply;
@@ -44,6 +46,10 @@ enum Command {
     Remove(upkeep::Remove),
     /// Turn standard input into a JSON array of token ids
     Tokenize(tokenize::Tokenize),
+    /// Build a smaller spine in the store
+    Convert(convert::Convert),
+    /// Forecast what will fit and how fast it will be; for K3 unless another model is named
+    Plan(plan::Plan),
     /// Measure speed against this machine's limits
     Bench(bench::Bench),
 }
@@ -87,6 +93,8 @@ fn dispatch() -> Result<ExitCode> {
         Command::Verify(command) => command.execute(),
         Command::Remove(command) => command.execute(),
         Command::Tokenize(command) => command.execute(),
+        Command::Convert(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
         Command::Bench(command) => command.execute(),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use moonwell_engine::{DEMO, Install, Location, Model, registry};
+use moonwell_engine::{DEMO, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home};
 
@@ -36,10 +36,43 @@ pub struct ModelOptions {
     keep_free: Option<u64>,
     /// A cap on reads from storage, such as 50MB/s
     #[arg(long, env = "MOONWELL_LIMIT_RATE", value_name = "RATE", value_parser = parse_rate)]
-    limit_rate: Option<u64>,
+    pub limit_rate: Option<u64>,
     /// Answer yes, without being asked
     #[arg(long, short, env = "MOONWELL_YES", value_parser = BoolishValueParser::new())]
     yes: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Spine {
+    /// The one that `convert` built last, else bf16
+    Auto,
+    /// As published
+    Bf16,
+    /// Three quarters of the size, and the same bits out
+    Packed,
+    /// Half of the size, and not exact
+    Int8,
+}
+
+/// For the commands that generate.
+#[derive(Args)]
+pub struct RunModelOptions {
+    #[command(flatten)]
+    source: ModelOptions,
+    /// The form in which all but the experts are read
+    #[arg(long, env = "MOONWELL_SPINE", default_value = "auto", ignore_case = true, help_heading = "Model")]
+    spine: Spine,
+}
+
+impl RunModelOptions {
+    pub fn model(&self) -> Result<Model> {
+        self.chosen_model(&self.source.choice_or_demo()?)
+    }
+
+    fn chosen_model(&self, choice: &Choice) -> Result<Model> {
+        let spine = [SpineForm::Auto, SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8][self.spine as usize];
+        self.source.agreed_model(&self.source.open_with(choice, spine)?)
+    }
 }
 
 /// The home that the user has named, if any.
@@ -95,26 +128,30 @@ impl ModelOptions {
         self.choice()?.context("no model is named; give --model SOURCE, or get K3 with `moonwell pull`")
     }
 
+    /// With the published spine.
     pub fn open(&self, choice: &Choice) -> Result<Install> {
+        self.open_with(choice, SpineForm::Bf16)
+    }
+
+    fn open_with(&self, choice: &Choice, spine: SpineForm) -> Result<Install> {
         let mut location = Location::new(deltafin::redirect(&choice.model));
         location.mirrors = choice.mirrors.iter().map(|mirror| deltafin::redirect(mirror)).collect();
-        location.home = home().path().into();
+        (location.home, location.spine) = (home().path().into(), spine);
         (location.cache_size, location.keep_free) = (self.cache_size, self.keep_free);
         (location.limit_rate, location.deltafin) = (self.limit_rate, deltafin::root());
         Ok(Install::open(&registry(), &location)?)
     }
 
     /// With nothing named or pulled, the built-in model.
-    pub fn install(&self) -> Result<Install> {
-        self.open(&self.choice()?.unwrap_or_else(|| {
+    pub fn choice_or_demo(&self) -> Result<Choice> {
+        Ok(self.choice()?.unwrap_or_else(|| {
             say(format_args!("this is {DEMO}, a tiny built-in model, not K3; `moonwell pull` gets K3"));
             Choice { model: DEMO.into(), mirrors: Vec::new() }
         }))
     }
 
     /// The model, for generating: the user hears what it will download, and the first time must agree.
-    pub fn model(&self) -> Result<Model> {
-        let install = self.install()?;
+    pub fn agreed_model(&self, install: &Install) -> Result<Model> {
         let model = install.model()?;
         let Some(coverage) = install.coverage(&model) else { return Ok(model) };
         let [total, missing, spine, token] =
@@ -165,7 +202,7 @@ impl ModelOptions {
 }
 
 /// An address in a form that means the same from any folder.
-fn anchored(address: &str) -> String {
+pub fn anchored(address: &str) -> String {
     let registry = registry();
     match registry.folder(address) {
         Some(folder) => std::path::absolute(&folder).unwrap_or(folder).to_string_lossy().into_owned(),

@@ -45,6 +45,13 @@ pub struct EngineOptions {
     #[arg(long, env = "MOONWELL_READ_AHEAD", value_name = "on|off", default_value = "on")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     read_ahead: bool,
+    /// Read the experts that the next layer will probably want, when storage would otherwise idle
+    #[arg(long, env = "MOONWELL_PREFETCH", value_name = "on|off", default_value = "on")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    prefetch: bool,
+    /// On a GPU, multiply prompts in 16 bits, which is not exact
+    #[arg(long, env = "MOONWELL_APPROX", value_parser = BoolishValueParser::new())]
+    approx: bool,
     /// Tokens to keep room for, prompt and reply together [default: by the memory at hand]
     #[arg(long, env = "MOONWELL_CONTEXT", value_name = "TOKENS")]
     context: Option<usize>,
@@ -67,6 +74,8 @@ impl EngineOptions {
         settings.weight_memory = self.weight_memory;
         settings.pinned_layers = self.pin_layers;
         settings.read_ahead = self.read_ahead;
+        settings.guesses = self.prefetch;
+        settings.approximates = self.approx;
         settings.context = self.context;
         settings.sweep_rows = self.sweep_rows;
         settings
@@ -110,4 +119,11 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 pub fn parse_rate(text: &str) -> Result<u64, &'static str> {
     let rate = parse_size(text.trim().trim_end_matches("/s")).ok().filter(|&rate| rate >= 1000);
     rate.ok_or("give bytes a second, from 1kB/s up, such as 50MB/s or 7GB/s")
+}
+
+pub fn between(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| format!("give a number from {least} to {most}"))
+    }
 }

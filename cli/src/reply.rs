@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use moonwell_engine::{Engine, Event, Finish, Piece, Prompt, Request, Setup, Stats, Token, Tokenizer};
+use moonwell_engine::{Engine, Event, Finish, Piece, Prompt, Request, Setup, Stats, Timing, Token, Tokenizer};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -173,9 +173,15 @@ fn report(outcome: &Outcome, context: usize) {
     if !stats.profile.is_empty() {
         let (prompt, reused) = (outcome.prompt_tokens.len(), stats.cached_tokens);
         say(format_args!("prefilled {} of the prompt's {prompt} tokens", prompt - reused));
+    }
+    report_profile(&stats.profile);
+}
+
+pub fn report_profile(profile: &[Timing]) {
+    if !profile.is_empty() {
         say(format_args!("{:32}{:>10}{:>22}", "profile", "seconds", "waiting for storage"));
     }
-    for timing in &stats.profile {
+    for timing in profile {
         let part = format!("{}: {}", if timing.is_prefill { "prefill" } else { "decode" }, timing.part);
         say(format_args!("{part:32}{:>10.4}{:>22.4}", timing.total.as_secs_f64(), timing.waiting.as_secs_f64()));
     }

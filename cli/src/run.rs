@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::input::read_text;
-use crate::models::ModelOptions;
+use crate::models::RunModelOptions;
 use crate::options::{Diagnostics, EngineOptions};
 use crate::reply::{Follower, Outcome, ReplyOptions};
 
@@ -44,7 +44,7 @@ pub struct Run {
     #[command(flatten)]
     reply: ReplyOptions,
     #[command(flatten)]
-    model: ModelOptions,
+    model: RunModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
     #[command(flatten)]
@@ -133,7 +133,7 @@ impl Run {
 }
 
 /// The most resident memory that the process has had, in bytes. Only Linux says.
-fn peak_memory() -> Option<u64> {
+pub fn peak_memory() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
     Some(kibibytes * 1024)

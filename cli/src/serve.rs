@@ -9,8 +9,8 @@ use moonwell_engine::Engine;
 use moonwell_server::Options;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::models::ModelOptions;
-use crate::options::{Diagnostics, EngineOptions};
+use crate::models::RunModelOptions;
+use crate::options::{Diagnostics, EngineOptions, between};
 use crate::reply::{Think, announce};
 use crate::say;
 
@@ -36,7 +36,7 @@ pub struct Serve {
     #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
     think: Think,
     /// For requests that do not say
-    #[arg(long, env = "MOONWELL_TEMPERATURE", value_name = "T", default_value = "0", value_parser = up_to(0.0, 100.0))]
+    #[arg(long, env = "MOONWELL_TEMPERATURE", value_name = "T", default_value = "0", value_parser = between(0.0, 100.0))]
     temperature: f32,
     /// A hard cap on the tokens of a reply, to which larger requests are clamped
     #[arg(long, env = "MOONWELL_MAX_TOKENS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..))]
@@ -48,24 +48,17 @@ pub struct Serve {
     #[arg(long, env = "MOONWELL_QUEUE", value_name = "N", default_value = "64")]
     queue: u16,
     /// The longest that a stream stays silent
-    #[arg(long, env = "MOONWELL_KEEP_ALIVE", value_name = "SECONDS", default_value = "5", value_parser = up_to(0.01, 3600.0))]
+    #[arg(long, env = "MOONWELL_KEEP_ALIVE", value_name = "SECONDS", default_value = "5", value_parser = between(0.01, 3600.0))]
     keep_alive: f32,
     /// How long a shutdown waits for the replies under way
-    #[arg(long, env = "MOONWELL_GRACE", value_name = "SECONDS", default_value = "25", value_parser = up_to(0.0, 1e6))]
+    #[arg(long, env = "MOONWELL_GRACE", value_name = "SECONDS", default_value = "25", value_parser = between(0.0, 1e6))]
     grace: f32,
     #[command(flatten)]
-    model: ModelOptions,
+    model: RunModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
     #[command(flatten)]
     diagnostics: Diagnostics,
-}
-
-fn up_to(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
-    move |text| {
-        let number = text.trim().parse().ok().filter(|number| (least..=most).contains(number));
-        number.ok_or_else(|| format!("give a number from {least} to {most}"))
-    }
 }
 
 impl Serve {

@@ -14,7 +14,7 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn execute(self) -> Result<()> {
-        let tokenizer = self.model.install()?.tokenizer()?;
+        let tokenizer = self.model.open(&self.model.choice_or_demo()?)?.tokenizer()?;
         let text = read_text("-".as_ref())?;
         let tokens = if self.chat { tokenizer.chat(&text)?.tokens().to_vec() } else { tokenizer.encode(&text)? };
         crate::print(serde_json::to_string(&tokens)?)

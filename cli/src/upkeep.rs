@@ -1,7 +1,8 @@
 //! `moonwell use`, `status`, `verify` and `remove`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
+use moonwell_engine::install::Spines;
 use moonwell_engine::registry;
 use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Recorded};
@@ -76,9 +77,17 @@ impl Status {
                 }
             }
         }
+        let mut spines = Vec::new();
+        for Spines { model, forms, bytes, .. } in Spines::all(&home)? {
+            let names = if forms.is_empty() { "unfinished".into() } else { forms.join(", ") };
+            text += &format!("\n\nconverted spines of {model}\n  {names}: {}", size(bytes));
+            spines.push(json!({"model": model, "forms": forms, "bytes": bytes}));
+        }
         if self.json {
             let default = default.map(|all| json!({"model": all[0], "mirrors": all[1..]}));
-            print(json!({"home": home.path().to_string_lossy(), "default": default, "models": models}))?;
+            print(
+                json!({"home": home.path().to_string_lossy(), "default": default, "models": models, "spines": spines}),
+            )?;
         } else {
             print(text)?;
         }
@@ -133,6 +142,9 @@ pub struct Remove {
     /// Only the cache of experts, keeping what was pulled
     #[arg(long)]
     cache: bool,
+    /// Only the spines that `convert` built
+    #[arg(long, conflicts_with = "cache")]
+    spines: bool,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -158,6 +170,19 @@ impl Remove {
                 || stored.zip(store.as_ref()).is_some_and(|(a, b)| a.identity() == b.identity())
         };
         let is_default = home.default_choice()?.is_some_and(|default| is_this(&default));
+        let folder = registry.folder(&choice.model).and_then(|path| path.canonicalize().ok());
+        let names = [
+            Some(name.clone()),
+            store.as_ref().map(|store| store.identity()),
+            folder.map(|path| path.display().to_string()),
+        ];
+        let spines = Spines::all(&home)?.into_iter().find(|spines| names.contains(&Some(spines.model.clone())));
+        if self.spines {
+            let spines = spines.with_context(|| format!("no spine has been converted from {name}"))?;
+            spines.shelf.remove()?;
+            say(format_args!("removed {} of converted spines", size(spines.bytes)));
+            return Ok(());
+        }
         if let Some(store) = &store {
             let usage = store.usage()?;
             if self.cache {
@@ -175,6 +200,7 @@ impl Remove {
         }
         let mut has_removed = store.is_some();
         if !self.cache {
+            has_removed |= spines.map(|spines| spines.shelf.remove()).transpose()?.is_some();
             for folder in folders {
                 has_removed |= folder.forget()?;
             }

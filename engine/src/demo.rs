@@ -27,10 +27,11 @@ static FILES: &[(&str, &[u8])] = embedded![
 /// The address of the built-in model.
 pub const DEMO: &str = "demo";
 
-/// The usual sources, and [`DEMO`].
+/// The usual sources, [`DEMO`] and [`SYNTHETIC_K3`](crate::SYNTHETIC_K3).
 pub fn registry() -> Registry {
     let mut registry = Registry::default();
     registry.register(DEMO, |_| Ok(Arc::new(Embedded(FILES))));
+    registry.register(crate::synthetic::SCHEME, crate::synthetic::open);
     registry
 }
 

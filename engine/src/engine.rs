@@ -6,13 +6,13 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use crate::backend::gpu::Gpu;
-use crate::backend::{Backend, Shapes, Tier, cpu};
+use crate::backend::{APPROXIMATE, Backend, Shapes, Tier, cpu};
 use crate::checkpoint::Config;
 use crate::error::{Error, Result, size};
 use crate::open::Model;
 use crate::request::{Reply, Request};
 use crate::scheduler::{self, Generation, Queue, Scheduler, Totals};
-use crate::settings::{Device, Settings};
+use crate::settings::{Device, Settings, SpineForm};
 use crate::weights::Plan;
 
 /// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
@@ -23,7 +23,7 @@ pub struct Engine {
     model: Arc<Model>,
     setup: Setup,
     totals: Arc<Totals>,
-    queue: Option<mpsc::Sender<Generation>>,
+    queue: Option<mpsc::Sender<Vec<Generation>>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -100,13 +100,18 @@ impl Engine {
     }
 
     pub fn submit(&self, request: Request) -> Result<Reply> {
-        self.check(&request)?;
-        let (generation, reply) = Generation::new(request);
-        // If the thread has died, the reply says so.
+        Ok(self.submit_together(vec![request])?.remove(0))
+    }
+
+    /// They reach the scheduler at once, so none starts a sweep without the others. One that is refused stops them all.
+    pub fn submit_together(&self, requests: Vec<Request>) -> Result<Vec<Reply>> {
+        requests.iter().try_for_each(|request| self.check(request))?;
+        let (generations, replies) = requests.into_iter().map(Generation::new).unzip();
+        // If the thread has died, the replies say so.
         if let Some(queue) = &self.queue {
-            let _ = queue.send(generation);
+            let _ = queue.send(generations);
         }
-        Ok(reply)
+        Ok(replies)
     }
 }
 
@@ -122,8 +127,11 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> Result<(Scheduler, Setup)>
     let mut warnings = Vec::new();
     let is_small = settings.device == Device::Auto && model.catalog.bytes() < SMALL_MODEL;
     let settings = &Settings { device: if is_small { Device::Cpu } else { settings.device }, ..settings.clone() };
-    let backend = open_backend(&shapes(&model.config), settings, &mut warnings)?;
+    let backend = open_backend(&shapes(&model.config, model.spine), settings, &mut warnings)?;
     let device = backend.info().name.clone();
+    if model.spine == SpineForm::Int8 {
+        warnings.push("the int8 spine is lossy, so this is not exactly the published model; --spine bf16 is".into());
+    }
     let (pass, plan) = model.load(backend, settings)?;
     warnings.extend(plan.warnings.iter().cloned());
     let summary = summary(&model, &device, &plan);
@@ -136,6 +144,16 @@ pub(crate) fn open_backend(
     settings: &Settings,
     warnings: &mut Vec<String>,
 ) -> Result<Rc<dyn Backend>> {
+    let backend = choose_backend(shapes, settings, warnings)?;
+    if backend.info().arithmetic.ends_with(APPROXIMATE) {
+        warnings.push("--approx multiplies prompts in 16 bits, so results are not exact".into());
+    } else if settings.approximates {
+        warnings.push("--approx changes nothing here, as this device has no faster 16-bit arithmetic".into());
+    }
+    Ok(backend)
+}
+
+fn choose_backend(shapes: &Shapes, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
     let cpu = cpu::open(settings.thread_count())?;
     if settings.device == Device::Cpu {
         return Ok(cpu.into());
@@ -143,6 +161,9 @@ pub(crate) fn open_backend(
     let checked = Gpu::find(settings.device == Device::Gpu).and_then(|gpu| {
         let Some(mut gpu) = gpu else { return Ok(None) };
         warnings.extend(gpu.self_check(&*cpu, shapes)?);
+        if settings.approximates {
+            gpu.approximate();
+        }
         Ok(Some(gpu))
     });
     match (checked, settings.device) {
@@ -158,7 +179,7 @@ pub(crate) fn open_backend(
 }
 
 /// Small shapes that still reach every kernel, and every variant of one, that the model will use.
-pub(crate) fn shapes(config: &Config) -> Shapes {
+pub(crate) fn shapes(config: &Config, spine: SpineForm) -> Shapes {
     Shapes {
         pieces: vec![1, 4, 30, 1, 94],
         width: 1320,
@@ -168,6 +189,11 @@ pub(crate) fn shapes(config: &Config) -> Shapes {
         head_dim: config.kda.head_dim,
         experts: config.num_experts,
         chosen: config.num_experts_per_token,
+        converted: SpineForm::CONVERTED
+            .into_iter()
+            .filter(|form| *form == spine)
+            .map(|form| form.usual_format(0))
+            .collect(),
     }
 }
 
@@ -177,15 +203,17 @@ fn summary(model: &Model, device: &str, plan: &Plan) -> String {
         memory += &format!(" and {} on the GPU", size(budget));
     }
     let resident = plan.spine_in(Some(Tier::Device)) + plan.spine_in(Some(Tier::Host));
+    let form = if model.spine == SpineForm::Bf16 { String::new() } else { format!("{} ", model.spine.name()) };
     let experts = model.catalog.expert_count();
     let parts = [
         Some(format!("{} on {device}", model.source)),
         Some(memory),
-        Some(format!("{} of the {} spine resident", size(resident), size(resident + plan.spine_in(None)))),
-        Some(format!("room for {} of {experts} experts", plan.experts_on_device + plan.experts_on_host)),
+        Some(format!("{} of the {} {form}spine resident", size(resident), size(resident + plan.spine_in(None)))),
+        Some(format!("room for {} of {experts} experts", plan.experts())),
         Some(format!("context {}", plan.context)),
         model.source.method(),
         (plan.spine_slots == 1).then(|| "no reading ahead".into()),
+        plan.guesses.then(|| "guessing experts ahead".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

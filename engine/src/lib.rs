@@ -33,9 +33,11 @@ mod random;
 mod request;
 mod scheduler;
 mod settings;
+mod spine_form;
 #[cfg(test)]
 #[path = "../../tests/support.rs"]
 mod support;
+mod synthetic;
 mod text;
 mod weights;
 
@@ -47,5 +49,6 @@ pub use error::{Error, Result};
 pub use install::{Install, Location};
 pub use open::Model;
 pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
-pub use settings::{Device, Settings};
+pub use settings::{Device, Settings, SpineForm};
+pub use synthetic::K3 as SYNTHETIC_K3;
 pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall, decode_file};

@@ -3,24 +3,36 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use moonwell_storage::Source;
+use moonwell_storage::{FileInfo, Source, parallel};
+use sha2::{Digest, Sha256};
 
 use crate::backend::Backend;
 use crate::checkpoint::{Config, Tensors};
 use crate::error::{Error, Result};
 use crate::model::{Network, Pass, footprint};
 use crate::request::Request;
-use crate::settings::Settings;
+use crate::settings::{Settings, SpineForm};
 use crate::text::Tokenizer;
 use crate::weights::{Catalog, Loader, Machine, Plan, Weights};
 
 /// A checkpoint whose config, tokenizer and shards are all there and agree.
+#[derive(Clone)]
 pub struct Model {
+    /// The published files, and where they are read from, with any converted spine.
+    pub(crate) origin: Arc<dyn Source>,
     pub(crate) source: Arc<dyn Source>,
     pub(crate) config: Config,
-    pub(crate) tokenizer: Tokenizer,
-    pub(crate) network: Network,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    pub(crate) network: Arc<Network>,
     pub(crate) catalog: Arc<Catalog>,
+    pub(crate) spine: SpineForm,
+    pub(crate) shards: Vec<Arc<str>>,
+    /// Of all its tensors.
+    pub(crate) bytes: u64,
+}
+
+pub fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Model {
@@ -34,9 +46,33 @@ impl Model {
         let (tensors, mut catalog) = (Tensors::read(&*source, &config)?, Catalog::default());
         let network = Network::load(Loader::new(&config, &tensors, &mut catalog))?;
         show(&tensors);
+        let shards = tensors.shards();
+        let bytes = tensors.iter().map(|(.., tensor)| tensor.span.len as u64).sum();
         drop(tensors);
-        let tokenizer = Tokenizer::open(&*source)?;
-        Ok(Self { source, config, tokenizer, network, catalog: Arc::new(catalog) })
+        let (tokenizer, network, catalog) = (Tokenizer::open(&*source)?.into(), network.into(), catalog.into());
+        Ok(Self {
+            origin: source.clone(),
+            source,
+            config,
+            tokenizer,
+            network,
+            catalog,
+            spine: SpineForm::Bf16,
+            shards,
+            bytes,
+        })
+    }
+
+    /// A hash that changes when the weights do, without reading them all. What is stored under it must still be found
+    /// by later releases.
+    pub(crate) fn identity(&self) -> Result<String> {
+        let origin = &self.origin;
+        let shards = parallel::map(origin.parallelism(), &self.shards, |shard| {
+            let FileInfo { size, sha256, version, .. } = origin.describe(shard)?;
+            let version = sha256.or(version).unwrap_or_else(|| origin.to_string());
+            Ok::<_, Error>(format!("{shard} {size} {version} {}\n", origin.fingerprint(shard)?))
+        })?;
+        Ok(hexadecimal(&Sha256::digest(format!("{}\n{}", origin.fingerprint("config.json")?, shards.concat()))))
     }
 
     /// Its source's address, with no secret in it.

@@ -1,4 +1,4 @@
-//! How an engine is to use the machine. None of this changes a bit of any result, except the choice of device.
+//! How an engine is to use the machine. None of this changes a bit of any result, except the device and `approximates`.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -13,6 +13,23 @@ pub enum Device {
     Gpu,
     Cpu,
 }
+
+/// The form in which everything but the routed experts is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SpineForm {
+    /// The one that was converted last, or else BF16.
+    #[default]
+    Auto,
+    /// As published.
+    Bf16,
+    /// Three quarters of the size, and the same bits out.
+    Packed,
+    /// Half of the size, and not exact.
+    Int8,
+}
+
+pub(crate) const TILE_BYTES: usize = 64 << 20;
 
 /// The last request is kept at the end of the prompt, and as far as the reply has come. A reply that is sent back may be tokenized otherwise
 /// than it was sampled, or have lost its thinking; then the first still fits.
@@ -39,6 +56,10 @@ pub struct Settings {
     /// Only the spine of this many first layers may stay resident. The head counts as one more layer.
     pub pinned_layers: Option<usize>,
     pub read_ahead: bool,
+    /// Reads the experts that the next layer will probably want, when storage would otherwise idle.
+    pub guesses: bool,
+    /// Lets a GPU multiply many rows at once in 16 bits. Results are then neither exact nor independent of the batch.
+    pub approximates: bool,
     /// The tokens, prompt and reply together, that a request has room for.
     pub context: Option<usize>,
     /// The most rows in a sweep. A longer prompt takes several.
@@ -52,6 +73,7 @@ pub struct Settings {
     /// Receives a line of JSON for each sweep and MoE layer.
     pub trace: Option<Arc<File>>,
     pub(crate) workload: Option<Workload>,
+    pub(crate) recorder: Option<std::sync::mpsc::Sender<crate::scheduler::Record>>,
     pub(crate) tile_bytes: usize,
     /// Positions in a page of MLA's cache. It fixes the order of attention's sums, so only tests change it.
     pub(crate) page: usize,
@@ -67,6 +89,8 @@ impl Default for Settings {
             weight_memory: None,
             pinned_layers: None,
             read_ahead: true,
+            guesses: true,
+            approximates: false,
             context: None,
             sweep_rows: None,
             sequences: 1,
@@ -74,7 +98,8 @@ impl Default for Settings {
             profile: false,
             trace: None,
             workload: None,
-            tile_bytes: 64 << 20,
+            recorder: None,
+            tile_bytes: TILE_BYTES,
             page: 1024,
         }
     }
@@ -84,6 +109,12 @@ impl Settings {
     /// Fits the memory plan to one request, which leaves the most for weights.
     pub fn expect_only(&mut self, request: &crate::Request) {
         self.workload = Some(Workload { prompt: request.prompt.tokens.len(), reply: request.max_tokens });
+    }
+
+    /// For a benchmark: this many replies at once to prompts of one token, or one to a longer prompt.
+    pub(crate) fn expect(&mut self, prompt: usize, reply: usize, streams: usize) {
+        self.workload = Some(Workload { prompt: prompt.max(streams), reply: Some(reply + 1) });
+        self.sequences = streams;
     }
 
     pub(crate) fn thread_count(&self) -> usize {

@@ -2,6 +2,8 @@
 // one fused multiply-add at a time in rising column order, which is why they agree to the bit.
 
 alias Unit = mat2x4f;
+alias Four = vec4<Real>;
+alias Square = mat4x4<Real>;
 
 // Clear when the self-check finds that this GPU flushes f16 subnormals.
 override F16_SUBNORMALS: bool = true;
@@ -35,13 +37,13 @@ fn mxfp4_unit(codes: u32) -> Unit {
 }
 
 // Four sums go on by four columns: `w[k]` holds column k of four weight rows.
-fn chain(sums: vec4f, w: mat4x4f, x: vec4f) -> vec4f {
+fn chain(sums: Four, w: Square, x: Four) -> Four {
     return fma(w[3], vec4(x.w), fma(w[2], vec4(x.z), fma(w[1], vec4(x.y), fma(w[0], vec4(x.x), sums))));
 }
 
 // The same for four rows of activations.
-fn chain_rows(sums: mat4x4f, w: mat4x4f, x: mat4x4f) -> mat4x4f {
-    return mat4x4f(chain(sums[0], w, x[0]), chain(sums[1], w, x[1]), chain(sums[2], w, x[2]), chain(sums[3], w, x[3]));
+fn chain_rows(sums: Square, w: Square, x: Square) -> Square {
+    return Square(chain(sums[0], w, x[0]), chain(sums[1], w, x[1]), chain(sums[2], w, x[2]), chain(sums[3], w, x[3]));
 }
 
 // One sum goes on by a unit.

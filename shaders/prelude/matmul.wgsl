@@ -1,7 +1,7 @@
 // What the kernels for y = x W^T share. W is [outputs, depth], and a dispatch is jobs by groups of outputs.
 //
 // The order of each sum:
-//   BF16   unit u belongs to lane u % 32. A lane is one chain from 0, and the lanes are added in order.
+//   spine  unit u belongs to lane u % 32. A lane is one chain from 0, and the lanes are added in order.
 //   MXFP4  a block of 32 weights is one chain from 0, and the scaled blocks are added in order.
 
 const LANES = 32u;
@@ -17,8 +17,9 @@ var<immediate> p: Params;
 @group(0) @binding(0) var<storage, read> x: array<vec4f>;
 @group(0) @binding(1) var<storage, read> weights: array<vec4u>;
 @group(0) @binding(2) var<storage, read> weight_words: array<u32>; // the same buffer
-@group(0) @binding(3) var<storage, read> jobs: array<Job>;
-@group(0) @binding(4) var<storage, read_write> y: array<f32>;
+@group(0) @binding(3) var<storage, read> weight_pairs: array<vec2u>; // and again
+@group(0) @binding(4) var<storage, read> jobs: array<Job>;
+@group(0) @binding(5) var<storage, read_write> y: array<f32>;
 
 fn job_of(group: vec3u) -> Job {
     if p.first_job == NO_TABLE { return p.only_job; }

@@ -6,11 +6,12 @@ override TALL: bool = true;
 
 const TILE = 128u;
 
-var<workgroup> w_tile: array<vec4f, 4u * TILE>; // [4 columns of the step, output]
-var<workgroup> x_tile: array<vec4f, 4u * TILE>; // [4 columns of the step, row]
+var<workgroup> w_tile: array<Four, 4u * TILE>; // [4 columns of the step, output]
+var<workgroup> x_tile: array<Four, 4u * TILE>; // [4 columns of the step, row]
 
 // A thread's 8 x 8 sums, as four named matrices so that they stay in registers on any compiler.
-struct Sums { top_left: mat4x4f, top_right: mat4x4f, bottom_left: mat4x4f, bottom_right: mat4x4f }
+struct Sums { top_left: Square, top_right: Square, bottom_left: Square, bottom_right: Square }
+struct Totals { top_left: mat4x4f, top_right: mat4x4f, bottom_left: mat4x4f, bottom_right: mat4x4f }
 
 // What one thread brings to a step: unit `thread % 2` of output and row `thread / 2`.
 struct Share { w: Unit, x: Unit }
@@ -22,25 +23,36 @@ fn corner(thread: u32) -> vec2u {
     return vec2((thread & 1u) | ((thread >> 1u) & 14u), ((thread >> 1u) & 1u) | ((thread >> 4u) & 14u));
 }
 
+fn narrow(values: vec4f) -> Four {
+    if IS_HALF { return Four(clamp(values, vec4(-60000.0), vec4(60000.0))); }
+    return Four(values);
+}
+
+fn widen(sums: Square) -> mat4x4f { return mat4x4f(vec4f(sums[0]), vec4f(sums[1]), vec4f(sums[2]), vec4f(sums[3])); }
+
+fn totals_of(sums: Sums) -> Totals {
+    return Totals(widen(sums.top_left), widen(sums.top_right), widen(sums.bottom_left), widen(sums.bottom_right));
+}
+
 fn stage(thread: u32, share: Share) {
     let i = thread % 2u * 2u * TILE + thread / 2u;
     workgroupBarrier();
-    w_tile[i] = share.w[0];
-    w_tile[i + TILE] = share.w[1];
-    x_tile[i] = share.x[0];
-    x_tile[i + TILE] = share.x[1];
+    w_tile[i] = narrow(share.w[0]);
+    w_tile[i + TILE] = narrow(share.w[1]);
+    x_tile[i] = narrow(share.x[0]);
+    x_tile[i + TILE] = narrow(share.x[1]);
     workgroupBarrier();
 }
 
-fn staged_w(i: u32) -> mat4x4f { return transpose(mat4x4f(w_tile[i], w_tile[i + 16u], w_tile[i + 32u], w_tile[i + 48u])); }
+fn staged_w(i: u32) -> Square { return transpose(Square(w_tile[i], w_tile[i + 16u], w_tile[i + 32u], w_tile[i + 48u])); }
 
-fn staged_x(i: u32) -> mat4x4f { return mat4x4f(x_tile[i], x_tile[i + 16u], x_tile[i + 32u], x_tile[i + 48u]); }
+fn staged_x(i: u32) -> Square { return Square(x_tile[i], x_tile[i + 16u], x_tile[i + 32u], x_tile[i + 48u]); }
 
 fn four_columns(sums: Sums, i: vec2u) -> Sums {
     let left = staged_w(i.x);
     let right = staged_w(i.x + 64u);
     let top = staged_x(i.y);
-    var next = Sums(chain_rows(sums.top_left, left, top), chain_rows(sums.top_right, right, top), mat4x4f(), mat4x4f());
+    var next = Sums(chain_rows(sums.top_left, left, top), chain_rows(sums.top_right, right, top), Square(), Square());
     if TALL {
         let bottom = staged_x(i.y + 64u);
         next.bottom_left = chain_rows(sums.bottom_left, left, bottom);
@@ -61,9 +73,10 @@ fn scaled_onto(total: mat4x4f, part: mat4x4f, scales: vec4f) -> mat4x4f {
     );
 }
 
-// total + part * scales, with a scale for each of the thread's outputs.
-fn add_scaled(total: Sums, part: Sums, left: vec4f, right: vec4f) -> Sums {
-    return Sums(
+// total + sums * scales, with a scale for each of the thread's outputs.
+fn add_scaled(total: Totals, sums: Sums, left: vec4f, right: vec4f) -> Totals {
+    let part = totals_of(sums);
+    return Totals(
         scaled_onto(total.top_left, part.top_left, left), scaled_onto(total.top_right, part.top_right, right),
         scaled_onto(total.bottom_left, part.bottom_left, left), scaled_onto(total.bottom_right, part.bottom_right, right),
     );
@@ -84,7 +97,7 @@ fn store_square(job: Job, place: vec2u, sums: mat4x4f) {
 }
 
 // The kernel defines `Job` and `store`.
-fn store_sums(job: Job, thread: u32, first_output: u32, sums: Sums) {
+fn store_sums(job: Job, thread: u32, first_output: u32, sums: Totals) {
     let place = corner(thread) + vec2(first_output, 0u);
     store_square(job, place, sums.top_left);
     store_square(job, place + vec2(64u, 0u), sums.top_right);

@@ -10,10 +10,11 @@ pub struct Shader {
 }
 
 macro_rules! shaders {
-    ($($constant:ident = $name:literal $(+ $prelude:literal)*;)*) => {
+    ($($constant:ident = $name:literal in $precision:literal $(+ $prelude:literal)*;)*) => {
         $(pub static $constant: Shader = Shader {
-            name: $name,
+            name: concat!($name, " in ", $precision),
             source: concat!(
+                include_str!(concat!("../prelude/", $precision, ".wgsl")),
                 include_str!("../prelude/common.wgsl"),
                 $(include_str!(concat!("../prelude/", $prelude, ".wgsl")),)*
                 include_str!(concat!("../", $name, ".wgsl")),
@@ -26,22 +27,24 @@ macro_rules! shaders {
 }
 
 shaders! {
-    BF16_FEW = "bf16_few" + "chain" + "matmul";
-    BF16_MANY = "bf16_many" + "chain" + "matmul" + "tile";
-    MXFP4_ONE = "mxfp4_one" + "chain" + "matmul";
-    MXFP4_MANY = "mxfp4_many" + "chain" + "matmul" + "tile";
-    PRODUCT = "product" + "chain" + "tile";
-    NORM = "norm" + "reduce" + "row";
-    PAIRWISE = "pairwise";
-    GATHER = "gather";
-    MIX_RESIDUALS = "mix_residuals" + "reduce" + "row";
-    CONVOLVE = "convolve";
-    DELTA_RULE = "delta_rule";
-    SOFTMAX_PAGE = "softmax_page" + "reduce";
-    ROUTE = "route" + "reduce";
-    TALLY = "tally";
-    PLAIN_READ = "plain_read";
-    PEAK = "peak" + "chain";
+    SPINE_FEW = "spine_few" in "single" + "chain" + "matmul" + "spine";
+    SPINE_MANY = "spine_many" in "single" + "chain" + "matmul" + "spine" + "tile";
+    MXFP4_ONE = "mxfp4_one" in "single" + "chain" + "matmul";
+    MXFP4_MANY = "mxfp4_many" in "single" + "chain" + "matmul" + "tile";
+    SPINE_MANY_HALF = "spine_many" in "half" + "chain" + "matmul" + "spine" + "tile";
+    MXFP4_MANY_HALF = "mxfp4_many" in "half" + "chain" + "matmul" + "tile";
+    PRODUCT = "product" in "single" + "chain" + "tile";
+    NORM = "norm" in "single" + "reduce" + "row";
+    PAIRWISE = "pairwise" in "single";
+    GATHER = "gather" in "single";
+    MIX_RESIDUALS = "mix_residuals" in "single" + "reduce" + "row";
+    CONVOLVE = "convolve" in "single";
+    DELTA_RULE = "delta_rule" in "single";
+    SOFTMAX_PAGE = "softmax_page" in "single" + "reduce";
+    ROUTE = "route" in "single" + "reduce";
+    TALLY = "tally" in "single";
+    PLAIN_READ = "plain_read" in "single";
+    PEAK = "peak" in "single" + "chain";
 }
 
 #[cfg(test)]
@@ -54,7 +57,7 @@ mod tests {
     fn translate(shader: &Shader, switches: bool) -> String {
         let source = shader.source;
         let module = naga::front::wgsl::parse_str(source).unwrap_or_else(|e| panic!("{}", e.emit_to_string(source)));
-        let capabilities = Capabilities::IMMEDIATES;
+        let capabilities = Capabilities::IMMEDIATES | Capabilities::SHADER_FLOAT16;
         let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
         let info = info.unwrap_or_else(|e| panic!("{}", e.emit_to_string(source)));
 
@@ -88,6 +91,7 @@ mod tests {
     #[test]
     fn every_file_is_listed() {
         let files = std::fs::read_dir(env!("CARGO_MANIFEST_DIR")).unwrap().map(|entry| entry.unwrap().path());
-        assert_eq!(files.filter(|path| path.extension().is_some_and(|e| e == "wgsl")).count(), ALL.len());
+        let listed = ALL.iter().filter(|shader| shader.name.ends_with("single"));
+        assert_eq!(files.filter(|path| path.extension().is_some_and(|e| e == "wgsl")).count(), listed.count());
     }
 }

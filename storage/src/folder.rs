@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io};
@@ -47,7 +48,10 @@ impl fmt::Display for Folder {
 impl Source for Folder {
     fn describe(&self, file: &str) -> Result<FileInfo> {
         self.with_path(file, 0, |path| match fs::metadata(path)? {
-            metadata if metadata.is_file() => Ok(FileInfo::new(metadata.len())),
+            metadata if metadata.is_file() => {
+                let version = Some(format!("modified {}.{:09}", metadata.mtime(), metadata.mtime_nsec()));
+                Ok(FileInfo { version, ..FileInfo::new(metadata.len()) })
+            }
             _ => Err(io::ErrorKind::NotFound.into()),
         })
     }

@@ -27,6 +27,8 @@ pub use error::{Error, Result};
 pub use folder::Folder;
 pub use mirrors::Mirrors;
 pub use registry::Registry;
+#[doc(hidden)]
+pub use uncached::keep_out_of_cache;
 pub use wrappers::{retrying, throttled};
 
 /// A read needs no copying when its buffer's address and its file offset are equal modulo this.

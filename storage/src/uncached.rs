@@ -12,6 +12,12 @@ pub fn method(fell_back: bool) -> String {
     if fell_back { "buffered reads (direct I/O was refused)" } else { "direct reads" }.into()
 }
 
+/// For a file that is being written. macOS would serve even uncached reads of it from what it had cached.
+pub fn keep_out_of_cache(_file: &File) {
+    #[cfg(target_vendor = "apple")]
+    let _ = rustix::fs::fcntl_nocache(_file, true);
+}
+
 /// Returns whether the read was direct. Links can put each file on another file system, so every read tries.
 pub fn read_path(path: &Path, offset: u64, into: &mut [u8]) -> io::Result<bool> {
     if offset > i64::MAX as u64 / 2 {

@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use super::synthetic::{Synthetic, place};
+use super::formats::packed;
+use super::seeded::{Seeded, place};
 use super::*;
 
 #[derive(Clone, Debug)]
@@ -18,17 +19,20 @@ pub struct Shapes {
     pub head_dim: usize,
     pub experts: usize,
     pub chosen: usize,
+    /// The forms of the spine to try beside BF16.
+    pub converted: Vec<Format>,
 }
 
 /// The first operation that fails, and how.
 pub fn check(backend: &dyn Backend, twin: &dyn Backend, shapes: &Shapes, seed: u64) -> Result<Option<String>> {
     let count = shapes.pieces.iter().sum();
-    for &(name, operation) in OPERATIONS {
-        let run = |backend, pieces| {
-            let y = operation(&mut Trial { backend, shapes, count, pieces, data: Synthetic::new(seed) })?;
+    let converted = shapes.converted.iter().map(|format| if *format == Format::Int8 { &INT8 } else { &PACKED });
+    for &(name, operation) in OPERATIONS.iter().chain(converted) {
+        let run_with = |backend, pieces, operation: Operation| {
+            let y = operation(&mut Trial { backend, shapes, count, pieces, data: Seeded::new(seed) })?;
             backend.read(&y)
         };
-        let whole = [count];
+        let (run, whole) = (|backend, pieces| run_with(backend, pieces, operation), [count]);
         let (expected, together, apart) = (run(twin, &whole)?, run(backend, &whole)?, run(backend, &shapes.pieces)?);
         let is_close = |(ours, twins): (&f32, &f32)| (ours - twins).abs() <= 1e-4 * (twins.abs() + 0.1);
         if !together.iter().zip(&expected).all(is_close) {
@@ -36,6 +40,9 @@ pub fn check(backend: &dyn Backend, twin: &dyn Backend, shapes: &Shapes, seed: u
         }
         if together.iter().zip(&apart).any(|(a, b)| a.to_bits() != b.to_bits()) {
             return Ok(Some(format!("{name} gives a row other bits in other company")));
+        }
+        if name == PACKED.0 && run_with(backend, &whole, |trial| trial.escaping(false))? != together {
+            return Ok(Some(format!("{name} gives other bits than BF16")));
         }
     }
     Ok(None)
@@ -60,12 +67,15 @@ const OPERATIONS: &[(&str, Operation)] = &[
     ("routing", |trial| trial.route()),
 ];
 
+const PACKED: (&str, Operation) = ("the packed product", |trial| trial.escaping(true));
+const INT8: (&str, Operation) = ("the int8 product", |trial| trial.matmul(Format::Int8, trial.shapes.width));
+
 struct Trial<'a> {
     backend: &'a dyn Backend,
     shapes: &'a Shapes,
     count: usize,
     pieces: &'a [usize],
-    data: Synthetic,
+    data: Seeded,
 }
 
 impl Trial<'_> {
@@ -89,8 +99,23 @@ impl Trial<'_> {
     }
 
     fn matmul(&mut self, format: Format, depth: usize) -> Result<Rows> {
-        let (x, outputs) = (self.input(depth, 1.0), self.shapes.outputs);
-        let weights = place(self.backend, &self.data.matrix(format, outputs, depth))?;
+        let weights = self.data.matrix(format, self.shapes.outputs, depth);
+        self.multiply(format, &weights, depth)
+    }
+
+    /// A matrix with scattered zeros, whose units escape when it is packed.
+    fn escaping(&mut self, is_packed: bool) -> Result<Rows> {
+        let Shapes { outputs, width, .. } = *self.shapes;
+        let mut weights = self.data.matrix(Format::Bf16, outputs, width);
+        weights.chunks_mut(2 * 149).for_each(|stretch| stretch[..2].fill(0));
+        match packed::encode(&weights) {
+            (packed, escapes) if is_packed => self.multiply(Format::Packed { escapes }, &packed, width),
+            _ => self.multiply(Format::Bf16, &weights, width),
+        }
+    }
+
+    fn multiply(&mut self, format: Format, weights: &[u8], depth: usize) -> Result<Rows> {
+        let (x, outputs, weights) = (self.input(depth, 1.0), self.shapes.outputs, place(self.backend, weights)?);
         self.output(outputs, |rows, y| {
             let job = Job { weights: weights.offset, x_row: rows.start, y_row: 0, rows: rows.len() };
             self.backend.matmul(&x, &weights.slab, format, &[job], y);

@@ -3,11 +3,12 @@
 mod attention;
 mod check;
 pub mod cpu;
+pub mod formats;
 pub mod gpu;
 mod host_memory;
 mod operands;
 mod rows;
-pub mod synthetic;
+pub mod seeded;
 #[cfg(test)]
 pub mod tests;
 
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub use attention::attend;
 pub use check::{Shapes, check};
+pub use formats::Format;
 pub use host_memory::HostMemory;
 pub use operands::*;
 pub use rows::Rows;
@@ -29,9 +31,14 @@ pub const MOST_EXPERTS: usize = 2048;
 pub const MOST_CHOSEN_EXPERTS: usize = 256;
 pub const MOST_RESIDUAL_BLOCKS: usize = 127;
 
+/// How [`Info::arithmetic`] ends when some of it is in 16 bits.
+pub const APPROXIMATE: &str = ", approximate";
+
 #[derive(Clone, Debug)]
 pub struct Info {
     pub name: String,
+    /// Back ends that say the same here give the same bits.
+    pub arithmetic: String,
     /// No slab and no matrix of rows may be larger, in bytes.
     pub largest_buffer: usize,
     /// Kernels need weights to start at a multiple of this many bytes.

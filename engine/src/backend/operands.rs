@@ -7,23 +7,6 @@ use std::sync::Arc;
 
 use super::{HostMemory, Rows};
 
-/// How a matrix of weights is stored, row by row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Bf16,
-    /// All the 4-bit codes, then a scale byte for each block of 32.
-    Mxfp4,
-}
-
-impl Format {
-    pub fn bytes(self, weights: usize) -> usize {
-        match self {
-            Self::Bf16 => 2 * weights,
-            Self::Mxfp4 => weights / 2 + weights / 32,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
     /// Memory that reads can land in. Kernels use it in place unless the device has memory of its own.

@@ -7,8 +7,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use sha2::Digest;
 
+use super::formats::int8::Int8;
 use super::gpu::Gpu;
-use super::synthetic::{Synthetic, place};
+use super::seeded::{Seeded, place};
 use super::*;
 use crate::support::{self, skip};
 
@@ -57,6 +58,7 @@ fn shapes() -> impl Strategy<Value = Shapes> {
             head_dim,
             experts,
             chosen,
+            converted: vec![Format::Packed { escapes: 0 }, Format::Int8],
         },
     )
 }
@@ -121,7 +123,7 @@ fn multiply(
 /// The twin shares its loops with the vector kernels, so it is held to a sum that shares nothing.
 #[test]
 fn the_scalar_twin_matches_a_plain_sum() {
-    let mut data = Synthetic::new(3);
+    let mut data = Seeded::new(3);
     for (rows, outputs, depth) in [(1, 5, 40), (2, 49, 1064), (200, 7, 2112)] {
         let (x, w) = (data.floats(rows * depth, 1.0), data.matrix(Format::Bf16, outputs, depth));
         let y = multiply(&*scalar(), &x, &w, Format::Bf16, outputs, rows);
@@ -131,6 +133,15 @@ fn the_scalar_twin_matches_a_plain_sum() {
             assert!((f64::from(y) - sum).abs() < 1e-5, "{y} is not {sum}");
         }
     }
+}
+
+/// The twin decodes whole blocks as the vector kernels do, so that is held to the plain decoder.
+#[test]
+fn the_scalar_twin_decodes_int8_as_it_is_defined() {
+    let (weights, depth) = (Seeded::new(3).matrix(Format::Int8, 5, 96), 96);
+    let identity: Vec<_> = (0..depth * depth).map(|i| f32::from(i / depth == i % depth)).collect();
+    let (y, plain) = (multiply(&*scalar(), &identity, &weights, Format::Int8, 5, 1), Int8::new(&weights, 5 * depth));
+    assert!((0..5 * depth).all(|index| y[index % depth * 5 + index / depth] == plain.weight(index)));
 }
 
 /// Multiplying by the identity gives back every weight, through the kernel that each height of job selects.

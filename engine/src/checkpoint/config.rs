@@ -109,6 +109,12 @@ impl Config {
         self.routed_expert_hidden_size.unwrap_or(self.hidden_size)
     }
 
+    /// The share of a layer's experts that so many consecutive tokens are expected to want. In K3's traces, `n` tokens
+    /// want as many as `n^0.75` would if they chose at random.
+    pub fn share_of_experts(&self, tokens: usize) -> f64 {
+        1.0 - (1.0 - self.num_experts_per_token as f64 / self.num_experts as f64).powf((tokens as f64).powf(0.75))
+    }
+
     pub fn expert_format(&self) -> Format {
         if self.quantization_config.is_some() { Format::Mxfp4 } else { Format::Bf16 }
     }

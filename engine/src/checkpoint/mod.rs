@@ -7,7 +7,7 @@ mod shards;
 #[cfg(test)]
 pub mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 pub use config::Config;
@@ -100,6 +100,13 @@ impl Tensors {
         self.0
             .iter()
             .flat_map(|(name, tensors)| tensors.iter().map(move |(expert, tensor)| (&name[..], *expert, tensor)))
+    }
+
+    /// In the order of their names.
+    pub fn shards(&self) -> Vec<Arc<str>> {
+        let mut shards: Vec<_> = self.iter().map(|(.., tensor)| &tensor.span.file).collect();
+        shards.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        BTreeSet::from_iter(shards).into_iter().cloned().collect()
     }
 
     pub fn get(&self, name: &str) -> Result<&Tensor> {

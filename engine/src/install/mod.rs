@@ -2,6 +2,7 @@
 
 mod deltafin;
 mod layout;
+mod spines;
 mod upkeep;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use moonwell_storage::store::{Home, Limits, Recorded, Stored};
 use moonwell_storage::{Mirrors, Registry, Source, retrying, throttled};
+pub use spines::Spines;
 pub use upkeep::{Coverage, Selection};
 
 use self::deltafin::Deltafin;
@@ -16,6 +18,7 @@ use self::layout::Layout;
 use crate::checkpoint::{self, foreign};
 use crate::error::{Error, Result};
 use crate::open::Model;
+use crate::settings::SpineForm;
 use crate::text::Tokenizer;
 
 /// Where a model is, and how its downloads are kept. Sizes are bytes.
@@ -36,12 +39,22 @@ pub struct Location {
     pub limit_rate: Option<u64>,
     /// Deltafin's folder, whose downloads stand in for a remote model's.
     pub deltafin: Option<PathBuf>,
+    pub spine: SpineForm,
 }
 
 impl Location {
     pub fn new(model: impl Into<String>) -> Self {
         let (model, home) = (model.into(), std::env::home_dir().unwrap_or_default().join(".moonwell"));
-        Self { model, mirrors: Vec::new(), home, cache_size: None, keep_free: None, limit_rate: None, deltafin: None }
+        Self {
+            model,
+            mirrors: Vec::new(),
+            home,
+            cache_size: None,
+            keep_free: None,
+            limit_rate: None,
+            deltafin: None,
+            spine: SpineForm::Auto,
+        }
     }
 }
 
@@ -147,8 +160,8 @@ impl Install {
             }
             stored.set_experts(layout.experts())?;
         }
-        model.source = self.patient(self.location.limit_rate.into_iter().fold(source, throttled));
-        Ok(model)
+        model = self.with_spine(Model { source, ..model })?;
+        Ok(Model { source: self.patient(self.location.limit_rate.into_iter().fold(model.source, throttled)), ..model })
     }
 
     /// Needs only the tokenizer's files.

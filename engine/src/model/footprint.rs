@@ -30,8 +30,10 @@ pub fn footprint(config: &Config, page: usize) -> Footprint {
         chunk_row: 4 * heads * (page + key + config.kv_lora_rank + 2),
         chunk: mla::CHUNK,
         widest_row: 4 * widest,
-        // The last page is allocated whole. Logits are read back, and ranked for sampling.
-        sequence: 4 * (kda_layers * KdaState::floats(config) + page * position + 8 * config.vocab_size),
+        // They are read back, and ranked for sampling.
+        logits: 4 * 8 * config.vocab_size,
+        // The last page is allocated whole.
+        sequence: 4 * (kda_layers * KdaState::floats(config) + page * position),
         position: 4 * position,
         longest_context: config.longest_context(),
     }

@@ -5,7 +5,7 @@ use super::{LATENT_EPSILON, Pass, Segment, with_rows};
 use crate::backend::{Backend, Factor, Groups, Pairwise, Place, Product, Rows, attend};
 use crate::checkpoint::Config;
 use crate::error::Result;
-use crate::weights::{Loader, Matrix, Vector};
+use crate::weights::{Loader, Matrix, Role, Vector};
 
 /// Queries are taken this many at a time, which bounds their scores.
 pub const CHUNK: usize = 128;
@@ -40,7 +40,7 @@ impl Mla {
             query,
             compress: from.matrix("kv_a_proj_with_mqa", rank + shared, hidden)?,
             latent_norm: from.norm("kv_a_layernorm", rank)?,
-            expand: from.whole_matrix("kv_b_proj", heads * (own + value), rank)?,
+            expand: from.matrix_as(Role::Whole, "kv_b_proj", heads * (own + value), rank)?,
             gate: config.mla_use_output_gate.then(|| from.matrix("g_proj", heads * value, hidden)).transpose()?,
             output: from.matrix("o_proj", hidden, heads * value)?,
         })
@@ -58,7 +58,7 @@ impl Mla {
         let (backend, config, page) = (&*pass.backend, &pass.config, pass.page);
         let (rank, norm) = (config.kv_lora_rank, pass.vector(self.latent_norm).clone());
         let mut y = backend.rows(x.count, config.num_attention_heads * config.v_head_dim);
-        pass.weights.spine.each_tile(self.expand, |expand, _| {
+        pass.weights.spine.each_tile(self.expand, |expand, _, _| {
             for (rows, segment) in with_rows(segments) {
                 let (mut first, mut position) = (rows.start, segment.sequence.len);
                 let pages = &mut segment.sequence.layers[self.layer].pages;

@@ -93,7 +93,17 @@ impl Layer {
         })
     }
 
-    fn forward(&self, pass: &mut Pass, residuals: &mut Residuals, segments: &mut [Segment]) -> Result<Option<Routes>> {
+    fn moe(&self) -> Option<&Moe> {
+        if let FeedForward::Sparse(moe) = &self.feed_forward { Some(moe) } else { None }
+    }
+
+    fn forward(
+        &self,
+        pass: &mut Pass,
+        residuals: &mut Residuals,
+        segments: &mut [Segment],
+        next: Option<&Self>,
+    ) -> Result<Option<Routes>> {
         let mut x = residuals.input(pass, &self.attention_intake);
         let (y, part) = match &self.attention {
             Attention::Kda(kda) => (kda.forward(pass, &x, segments)?, "KDA"),
@@ -109,7 +119,9 @@ impl Layer {
         x = residuals.input(pass, &self.feed_forward_intake);
         let (y, routes) = match &self.feed_forward {
             FeedForward::Dense(mlp) => (mlp.forward(pass, &x)?, None),
-            FeedForward::Sparse(moe) => moe.forward(pass, &x).map(|(y, routes)| (y, Some(routes)))?,
+            FeedForward::Sparse(moe) => {
+                moe.forward(pass, &x, next.and_then(Self::moe)).map(|(y, routes)| (y, Some(routes)))?
+            }
         };
         residuals.add(pass, &y);
         if routes.is_none() {

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::mlp::Mlp;
 use super::{Pass, Routes};
-use crate::backend::{Backend, Job, Memory, Pairwise, Pending, Rows, Slab};
+use crate::backend::{Backend, Job, Memory, Pairwise, Rows, Slab};
 use crate::checkpoint::Config;
 use crate::error::Result;
-use crate::weights::{Batch, ExpertSet, Loader, Matrix, Vector};
+use crate::weights::{Batch, ExpertSet, Loader, Matrix, Role, Vector};
 
 /// Experts that are ready together run together, up to so many seats: this many, and two for each row.
 pub const LEAST_SEATS: usize = 64;
@@ -30,7 +30,7 @@ impl Moe {
     pub fn load(mut from: Loader) -> Result<Self> {
         let config = from.config;
         let (hidden, count) = (config.hidden_size, config.num_experts);
-        let (router, width) = (from.matrix("gate", count, hidden)?, config.routed_expert_hidden_size);
+        let (router, width) = (from.matrix_as(Role::Router, "gate", count, hidden)?, config.routed_expert_hidden_size);
         let down = width.map(|width| from.matrix("routed_expert_down_proj", width, hidden)).transpose()?;
         Ok(Self {
             router,
@@ -48,15 +48,19 @@ impl Moe {
         })
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Rows) -> Result<(Rows, Routes)> {
-        let table = self.route(pass, x)?;
+    pub fn forward(&self, pass: &mut Pass, x: &Rows, next: Option<&Self>) -> Result<(Rows, Routes)> {
+        let next = next.filter(|_| pass.weights.experts.takes_guesses());
+        let tables = self.route(pass, x, next)?;
         // What needs no routes fills a wait: on a GPU, for the routes to come back, and anywhere, for the experts.
         let early = (pass.backend.info().memory != Memory::Host).then(|| self.unrouted(pass, x)).transpose()?;
-        let routes = Routes::parse(&table()?, pass.config.num_experts_per_token, pass.config.num_experts)?;
+        let (routes, guessed) = tables()?;
         let seating = routes.seat(pass.config.num_experts);
         let wanted = seating.by_expert.iter().enumerate().filter(|(_, seats)| !seats.is_empty());
         let wanted: Vec<_> = wanted.map(|(expert, seats)| (expert, seats.len() as f32 / x.count as f32)).collect();
-        let delivery = pass.weights.experts.request(self.experts, &wanted);
+        let mut delivery = pass.weights.experts.request(self.experts, &wanted);
+        if let Some(next) = next {
+            pass.weights.experts.guess(next.experts, guessed, &mut delivery);
+        }
         let (shared, source) = early.map_or_else(|| self.unrouted(pass, x), Ok)?;
         pass.lap("router, shared experts")?;
 
@@ -85,11 +89,32 @@ impl Moe {
         Ok((y, routes))
     }
 
-    fn route(&self, pass: &mut Pass, x: &Rows) -> Result<Pending> {
+    /// Starts on the routes, and on a guess at the next layer's: the better half of what its router makes of this
+    /// layer's input. The function that it returns waits for both.
+    fn route(
+        &self,
+        pass: &mut Pass,
+        x: &Rows,
+        next: Option<&Self>,
+    ) -> Result<impl FnOnce() -> Result<(Routes, Vec<usize>)> + use<>> {
         let logits = pass.linear(x, self.router)?;
-        let table = pass.backend.rows(x.count, 2 * pass.config.num_experts_per_token);
-        pass.backend.route(&logits, pass.vector(self.router_bias), pass.config.routed_scaling_factor, &table);
-        Ok(pass.backend.read_later(&table))
+        let next = next.and_then(|next| Some((pass.linear_if_resident(x, next.router)?, next.router_bias)));
+        let Config { num_experts_per_token: chosen, num_experts: experts, routed_scaling_factor: scale, .. } =
+            pass.config;
+        let (count, guessed) = (x.count, if next.is_some() { chosen.div_ceil(2) } else { 0 });
+        let tables = pass.backend.rows(1, 2 * count * (chosen + guessed));
+        let table =
+            |part: Range<usize>| tables.columns(2 * count * part.start..2 * count * part.end).reshape(2 * part.len());
+        pass.backend.route(&logits, pass.vector(self.router_bias), scale, &table(0..chosen));
+        if let Some((logits, bias)) = next {
+            pass.backend.route(&logits, pass.vector(bias), scale, &table(chosen..chosen + guessed));
+        }
+        let pending = pass.backend.read_later(&tables);
+        Ok(move || {
+            let tables = pending()?;
+            let (routes, guesses) = tables.split_at(2 * count * chosen);
+            Ok((Routes::parse(routes, chosen, experts)?, Routes::parse(guesses, guessed.max(1), experts)?.ids))
+        })
     }
 
     /// The shared experts' output, and the routed experts' input.

@@ -1,7 +1,8 @@
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::backend::{Backend, Format, Job, Pairwise, Rows};
+use crate::backend::{Backend, Format, Job, Pairwise, Place, Rows};
 use crate::checkpoint::Config;
 use crate::error::Result;
 use crate::weights::{Matrix, Traffic, Vector, Weights};
@@ -17,10 +18,19 @@ pub struct Pass {
     pub laps: Option<Vec<Lap>>,
 }
 
+#[derive(Clone)]
 pub struct Lap {
     pub part: &'static str,
     pub ended: Instant,
     pub traffic: Traffic,
+}
+
+/// Takes `x` through a tile to that tile's columns of `y`.
+fn multiplier(backend: &dyn Backend, x: &Rows, y: &Rows) -> impl Fn(&Place, Format, Range<usize>) {
+    move |tile, format, outputs| {
+        let job = Job { weights: tile.offset, x_row: 0, y_row: 0, rows: x.count };
+        backend.matmul(x, &tile.slab, format, &[job], &y.columns(outputs));
+    }
 }
 
 impl Pass {
@@ -35,10 +45,13 @@ impl Pass {
     }
 
     pub fn linear_into(&mut self, x: &Rows, matrix: Matrix, y: &Rows) -> Result<()> {
-        self.weights.spine.each_tile(matrix, |tile, outputs| {
-            let job = Job { weights: tile.offset, x_row: 0, y_row: 0, rows: x.count };
-            self.backend.matmul(x, &tile.slab, Format::Bf16, &[job], &y.columns(outputs));
-        })
+        self.weights.spine.each_tile(matrix, multiplier(&*self.backend, x, y))
+    }
+
+    /// Out of turn, and so only if the matrix is resident.
+    pub fn linear_if_resident(&self, x: &Rows, matrix: Matrix) -> Option<Rows> {
+        let y = self.backend.rows(x.count, matrix.outputs);
+        self.weights.spine.each_resident_tile(matrix, multiplier(&*self.backend, x, &y)).then_some(y)
     }
 
     /// Matrices applied one after another.

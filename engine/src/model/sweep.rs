@@ -61,7 +61,8 @@ impl Sweep {
     /// Runs the next layer, and returns its routes if it has experts. A sweep that failed must be dropped.
     pub fn step(&mut self, pass: &mut Pass, network: &Network) -> Result<Option<Routes>> {
         self.next_layer += 1;
-        network.layers[self.next_layer - 1].forward(pass, &mut self.residuals, &mut self.segments)
+        let (layer, next) = (&network.layers[self.next_layer - 1], network.layers.get(self.next_layer));
+        layer.forward(pass, &mut self.residuals, &mut self.segments, next)
     }
 
     /// Drops the segments that are not marked to be kept. At least one must be.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use moonwell_storage::{FileInfo, Folder, Source};
 
 use super::*;
-use crate::backend::synthetic::Synthetic;
+use crate::backend::seeded::Seeded;
 use crate::backend::tests::{gpu, peak_of_rows};
 use crate::backend::{Backend, Memory, Tier, cpu};
 use crate::random::noise;
@@ -173,7 +173,7 @@ fn the_wide_model_matches_the_reference_on_the_gpu() {
 
 /// Feeds texts in random chunks and company, with two sweeps under way at a time, forks of the sequences going on
 /// with other tokens, and segments dropped half-way. Returns each text's logits.
-fn in_turmoil(pass: &mut Pass, model: &Model, texts: &[Vec<u32>], dice: &mut Synthetic) -> Vec<Vec<u32>> {
+fn in_turmoil(pass: &mut Pass, model: &Model, texts: &[Vec<u32>], dice: &mut Seeded) -> Vec<Vec<u32>> {
     let network = &model.network;
     let mut sequences = vec![Sequence::default(); texts.len()];
     let mut logits = vec![Vec::new(); texts.len()];
@@ -208,7 +208,7 @@ fn in_turmoil(pass: &mut Pass, model: &Model, texts: &[Vec<u32>], dice: &mut Syn
 
 /// `backends` are one back end set up in different ways.
 fn bits_never_change(backends: &[Rc<dyn Backend>]) {
-    let mut dice = Synthetic::new(11);
+    let mut dice = Seeded::new(11);
     for (preset, some) in [("k3-tiny", [700_000, 2_900_000]), ("linear-tiny", [400_000, 1_200_000])] {
         let (model, meddler) = open(&support::fixture(preset));
         let texts = [110, 37, 5].map(|len| (0..len).map(|_| dice.below(768) as u32).collect::<Vec<_>>());
@@ -268,7 +268,8 @@ fn weights_shared_between_a_card_and_the_host_give_the_same_bits() {
 fn a_sweep_reads_each_weight_once_and_an_expert_in_one_read() {
     for preset in ["k3-tiny", "linear-tiny"] {
         let (model, meddler) = open(&support::fixture(preset));
-        let tokens = Case::all(preset).remove(2).rows();
+        // No more than go through the head at once.
+        let tokens = Case::all(preset).remove(2).rows()[..50].to_vec();
         for weight_memory in [Some(0), None] {
             let (pass, plan) = &mut model.load(cpu(2), &Settings { weight_memory, ..Settings::default() }).unwrap();
             for turn in 0..2 {

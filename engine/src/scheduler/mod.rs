@@ -31,9 +31,19 @@ pub struct Scheduler {
     plan: Plan,
     sequences: usize,
     trace: Option<Arc<File>>,
+    recorder: Option<std::sync::mpsc::Sender<Record>>,
     snapshots: Option<Snapshots>,
     /// The requests that are between sweeps, oldest first.
     live: Vec<(Generation, Sequence)>,
+}
+
+/// For benchmarks: a sweep that has ended.
+pub struct Record {
+    pub start: Lap,
+    pub end: Lap,
+    pub rows: usize,
+    /// The experts of each layer that has them.
+    pub routes: Vec<Vec<usize>>,
 }
 
 /// A request in a sweep, and the positions that it has there.
@@ -62,7 +72,7 @@ impl Scheduler {
     pub fn new(model: Arc<Model>, pass: Pass, plan: Plan, settings: &Settings) -> Self {
         let (sequences, trace) = (settings.sequences, settings.trace.clone());
         let snapshots = settings.keeps_last_request.then(Snapshots::default);
-        Self { model, pass, plan, sequences, trace, snapshots, live: Vec::new() }
+        Self { model, pass, plan, sequences, trace, recorder: settings.recorder.clone(), snapshots, live: Vec::new() }
     }
 
     /// Until there is nothing to do. Returns whether the device still works.
@@ -145,12 +155,14 @@ impl Scheduler {
         let model = self.model.clone();
         let layers = model.config.num_hidden_layers;
         let mut sweep = Sweep::start(&mut self.pass, &model.network, segments)?;
+        let mut all_routes = Vec::new();
         for layer in 0..layers {
             for (generation, positions) in riders.iter() {
                 generation.send(Ok(Event::Progress(Progress { layer, layers, positions: positions.clone() })));
             }
             if let Some(routes) = sweep.step(&mut self.pass, &model.network)? {
                 self.write_trace(queue.totals.sweeps.load(Relaxed), layer, &routes)?;
+                all_routes.push(routes.ids);
             }
             queue.drop_finished();
 
@@ -173,7 +185,13 @@ impl Scheduler {
         }
         // A row of logits takes about as much memory as four rows of a sweep, which have no more use for theirs.
         let at_once = (self.plan.sweep_rows / 4).min(64).max(self.sequences);
-        sweep.finish(&mut self.pass, &model.network, at_once, |rider, logits| riders[rider].0.take(&model, logits))
+        let sequences =
+            sweep.finish(&mut self.pass, &model.network, at_once, |rider, logits| riders[rider].0.take(&model, logits));
+        if let Some(recorder) = &self.recorder {
+            let rows = riders.iter().map(|(_, positions)| positions.len()).sum();
+            let _ = recorder.send(Record { start: start.clone(), end: self.pass.now(""), rows, routes: all_routes });
+        }
+        sequences
     }
 
     fn account(&self, (generation, positions): &mut Rider, start: &Lap) {
@@ -237,7 +255,7 @@ mod tests {
         let submit = || {
             let (generation, reply) =
                 Generation::new(Request { is_endless: true, ..Request::new(Prompt::raw(vec![267])) });
-            sender.send(generation).map(|()| reply).unwrap()
+            sender.send(vec![generation]).map(|()| reply).unwrap()
         };
         let next_token = |reply: &mut crate::Reply| loop {
             if let Event::Token(token) = reply.wait()? {

@@ -15,29 +15,30 @@ pub struct Totals {
 }
 
 pub struct Queue {
-    arrivals: Receiver<Generation>,
+    arrivals: Receiver<Vec<Generation>>,
     waiting: VecDeque<Generation>,
     context: usize,
     pub(super) totals: Arc<Totals>,
 }
 
 impl Queue {
-    pub fn new(arrivals: Receiver<Generation>, context: usize, totals: Arc<Totals>) -> Self {
+    pub fn new(arrivals: Receiver<Vec<Generation>>, context: usize, totals: Arc<Totals>) -> Self {
         Self { arrivals, waiting: VecDeque::new(), context, totals }
     }
 
     /// Blocks until there is a request. Returns `false` if there will be no more.
     pub(super) fn wait(&mut self) -> bool {
-        !self.waiting.is_empty() || self.arrivals.recv().map(|first| self.waiting.push_back(first)).is_ok()
+        !self.waiting.is_empty() || self.arrivals.recv().map(|first| self.waiting.extend(first)).is_ok()
     }
 
     pub(super) fn pop(&mut self) -> Option<Generation> {
-        self.waiting.pop_front().or_else(|| self.arrivals.try_recv().ok())
+        self.waiting.extend(self.arrivals.try_iter().flatten());
+        self.waiting.pop_front()
     }
 
     /// Or requests that were cancelled would pile up behind one that takes hours.
     pub(super) fn drop_finished(&mut self) {
-        self.waiting.extend(self.arrivals.try_iter());
+        self.waiting.extend(self.arrivals.try_iter().flatten());
         for _ in 0..self.waiting.len() {
             let generation = self.waiting.pop_front().expect("there are this many");
             match generation.reason_to_finish(self.context) {

@@ -1,10 +1,12 @@
 //! The weights that the forward pass uses, checked against the shards and listed in the order of their use.
 
+use std::ops::Range;
+
 use crate::backend::Format;
 use crate::checkpoint::{Config, Dtype, Span, Tensors};
 use crate::error::Result;
 
-/// A BF16 matrix of the spine.
+/// A matrix of the spine.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
     pub(super) index: usize,
@@ -19,16 +21,52 @@ pub struct Vector(pub(super) usize);
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertSet(pub(super) usize);
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Plain,
+    /// It stays exact in every form of the spine, as a small change would choose other experts.
+    Router,
+    /// It is also used transposed, so it stays BF16 and is never cut.
+    Whole,
+}
+
+/// Whole rows of a matrix, as they are stored.
+#[derive(Clone, Debug)]
+pub struct Band {
+    pub rows: Range<usize>,
+    pub span: Span,
+    pub format: Format,
+}
+
+#[derive(Clone, Debug)]
 pub struct MatrixEntry {
+    /// As published.
     pub span: Span,
     pub outputs: usize,
     pub layer: usize,
-    /// It is never cut into tiles.
-    pub is_whole: bool,
+    pub role: Role,
+    /// Empty unless a converted spine has fixed them.
+    pub converted: Vec<Band>,
 }
 
-#[derive(Debug)]
+impl MatrixEntry {
+    pub fn published(&self, rows: Range<usize>) -> Band {
+        let row_bytes = self.span.len / self.outputs;
+        Band { span: self.span.part(rows.start * row_bytes..rows.end * row_bytes), rows, format: Format::Bf16 }
+    }
+
+    /// As published, in bands of about equal size.
+    pub fn cut(&self, most_bytes: usize) -> Vec<Band> {
+        // A GPU's workgroup takes this many rows of weights.
+        const GROUP: usize = 128;
+        let (outputs, row_bytes) = (self.outputs, self.span.len / self.outputs);
+        let most = if self.role == Role::Whole { outputs } else { (most_bytes / row_bytes).max(1) };
+        let height = outputs.div_ceil(outputs.div_ceil(most)).next_multiple_of(GROUP).min(most);
+        (0..outputs).step_by(height).map(|first| self.published(first..outputs.min(first + height))).collect()
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct VectorEntry {
     pub parts: Vec<(Span, Dtype)>,
     pub width: usize,
@@ -38,7 +76,7 @@ pub struct VectorEntry {
 /// together, and make one span.
 pub type ExpertEntry = Box<[Span]>;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Catalog {
     pub matrices: Vec<MatrixEntry>,
     pub vectors: Vec<VectorEntry>,
@@ -51,9 +89,19 @@ impl Catalog {
         self.experts.iter().map(Vec::len).sum()
     }
 
-    /// Of the matrices and the experts.
+    pub fn spine(&self) -> impl Iterator<Item = &MatrixEntry> {
+        self.matrices.iter()
+    }
+
+    /// In its form.
+    pub fn spine_bytes(&self) -> usize {
+        let converted = |matrix: &MatrixEntry| matrix.converted.iter().map(|band| band.span.len).reduce(|a, b| a + b);
+        self.spine().map(|matrix| converted(matrix).unwrap_or(matrix.span.len)).sum()
+    }
+
+    /// Of the spine and the experts.
     pub fn bytes(&self) -> usize {
-        self.matrices.iter().map(|matrix| matrix.span.len).sum::<usize>() + self.expert_count() * self.expert_bytes
+        self.spine_bytes() + self.expert_count() * self.expert_bytes
     }
 }
 
@@ -83,15 +131,13 @@ impl<'a> Loader<'a> {
 
     /// Matrices are read ahead in the order in which they are asked for here.
     pub fn matrix(&mut self, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
-        let span = self.table(name, outputs, depth)?;
-        self.catalog.matrices.push(MatrixEntry { span, outputs, layer: self.layer, is_whole: false });
-        Ok(Matrix { index: self.catalog.matrices.len() - 1, outputs })
+        self.matrix_as(Role::Plain, name, outputs, depth)
     }
 
-    pub fn whole_matrix(&mut self, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
-        let matrix = self.matrix(name, outputs, depth)?;
-        self.catalog.matrices[matrix.index].is_whole = true;
-        Ok(matrix)
+    pub fn matrix_as(&mut self, role: Role, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
+        let span = self.table(name, outputs, depth)?;
+        self.catalog.matrices.push(MatrixEntry { span, outputs, layer: self.layer, role, converted: Vec::new() });
+        Ok(Matrix { index: self.catalog.matrices.len() - 1, outputs })
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Vector> {
@@ -114,8 +160,8 @@ impl<'a> Loader<'a> {
         let (width, inner) = (self.config.expert_width(), self.config.moe_intermediate_size);
         let format = self.config.expert_format();
         let fields: &[_] = match format {
-            Format::Bf16 => &[("weight", Dtype::BF16, 1)],
             Format::Mxfp4 => &[("weight_packed", Dtype::U8, 2), ("weight_scale", Dtype::U8, 32)],
+            _ => &[("weight", Dtype::BF16, 1)],
         };
         let experts = (0..self.config.num_experts).map(|expert| {
             let mut spans: Vec<Span> = Vec::new();

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use moonwell_storage::Source;
+
 use super::cache::Cache;
 use super::catalog::{Catalog, ExpertSet};
 use super::plan::Plan;
@@ -15,15 +17,41 @@ use crate::error::Result;
 pub struct Experts {
     supply: Rc<Supply>,
     catalog: Arc<Catalog>,
+    source: Arc<dyn Source>,
     ring: Ring,
     layers: Vec<Layer>,
+    /// `None` if the plan has no guessing.
+    guesses: Option<Guesses>,
 }
+
+/// What the next layer will probably want.
+#[derive(Default)]
+struct Guesses {
+    set: usize,
+    unread: VecDeque<(usize, Urgency)>,
+    arriving: Vec<(usize, Arriving)>,
+    /// Their slots are taken until their reads end.
+    wrong: Vec<Arriving>,
+}
+
+/// An expert that is guessed for this many rows is as good as certain.
+const CERTAIN: usize = 3;
 
 struct Layer {
     cache: Cache,
     homes: Vec<Place>,
     /// Where in each home its expert lies, once it has arrived.
     contents: Vec<Option<Place>>,
+}
+
+impl Layer {
+    fn home(&self, expert: usize) -> Option<&Place> {
+        Some(&self.homes[self.cache.home_of(expert)?])
+    }
+
+    fn content(&self, expert: usize) -> Option<&Place> {
+        self.contents[self.cache.home_of(expert)?].as_ref()
+    }
 }
 
 /// The experts that one layer of one sweep is waiting for.
@@ -41,7 +69,7 @@ pub struct Batch {
 }
 
 impl Experts {
-    pub fn new(supply: Rc<Supply>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
+    pub fn new(supply: Rc<Supply>, source: Arc<dyn Source>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
         let (bytes, count) = (catalog.expert_bytes, catalog.experts.len());
         // Dealt out as evenly as can be, the card's homes and the host's from opposite ends.
         let share = |total: usize, index: usize| total / count + usize::from(index < total % count);
@@ -52,7 +80,7 @@ impl Experts {
             Ok(Layer { cache: Cache::new(homes.len(), experts.len()), contents: vec![None; homes.len()], homes })
         });
         let (layers, ring) = (layers.collect::<Result<_>>()?, supply.ring(plan.expert_slots, bytes)?);
-        Ok(Self { supply, catalog, ring, layers })
+        Ok(Self { supply, catalog, source, ring, layers, guesses: plan.guesses.then(Guesses::default) })
     }
 
     /// Starts reading. `wanted` has each expert's share of the rows.
@@ -65,13 +93,49 @@ impl Experts {
         }
         let mut delivery = Delivery { set: set.0, unread: VecDeque::new(), arriving: Vec::new(), ready: Vec::new() };
         for &(expert, _) in wanted {
-            match layer.cache.home_of(expert).and_then(|home| layer.contents[home].clone()) {
+            match layer.content(expert).cloned() {
                 Some(place) => delivery.ready.push((expert, Tile::at_home(place, self.catalog.expert_bytes))),
                 None => delivery.unread.push_back(expert),
             }
         }
+        self.settle_guesses(&mut delivery);
         self.read(&mut delivery);
         delivery
+    }
+
+    pub fn takes_guesses(&self) -> bool {
+        self.guesses.is_some()
+    }
+
+    /// Has experts read once those that were requested are under way. `ids` names one for each row that may want it.
+    pub fn guess(&mut self, set: ExpertSet, mut ids: Vec<usize>, delivery: &mut Delivery) {
+        let (Some(guesses), layer) = (&mut self.guesses, &self.layers[set.0]) else { return };
+        ids.sort_unstable();
+        let mut runs: Vec<_> = ids.chunk_by(|a, b| a == b).collect();
+        runs.sort_by_key(|run| std::cmp::Reverse(run.len()));
+        // A wrong guess is not worth a download.
+        let is_worth_reading = |expert: usize| {
+            let span = &self.catalog.experts[set.0][expert][0];
+            layer.content(expert).is_none() && self.source.holds(&span.file, span.offset..span.offset + span.len as u64)
+        };
+        let worthwhile = runs.into_iter().filter(|run| is_worth_reading(run[0]));
+        let urgency = |rows| if rows >= CERTAIN { Urgency::Ahead } else { Urgency::Guess };
+        (guesses.set, guesses.unread) = (set.0, worthwhile.map(|run| (run[0], urgency(run.len()))).collect());
+        self.read(delivery);
+    }
+
+    fn settle_guesses(&mut self, delivery: &mut Delivery) {
+        let (Some(guesses), layer) = (&mut self.guesses, &self.layers[delivery.set]) else { return };
+        guesses.unread.clear();
+        for (expert, mut arriving) in guesses.arriving.drain(..).rev() {
+            let index = delivery.unread.iter().position(|&wanted| (delivery.set, wanted) == (guesses.set, expert));
+            if index.and_then(|index| delivery.unread.remove(index)).is_some() {
+                self.supply.confirm(&mut arriving, &self.catalog.experts[delivery.set][expert][0], layer.home(expert));
+                delivery.arriving.push((expert, arriving));
+            } else if arriving.ticket.is_under_way() {
+                guesses.wrong.push(arriving);
+            }
+        }
     }
 
     /// Calls `use_batch` until it has had each requested expert once, in whatever order they arrive.
@@ -89,8 +153,13 @@ impl Experts {
                 let experts = tiles.iter().zip(&places).map(|((expert, _), place)| (*expert, place.offset)).collect();
                 use_batch(Batch { slab: places[0].slab.clone(), experts });
             } else if delivery.arriving.is_empty() {
-                assert!(delivery.unread.is_empty(), "with nothing under way, a slot is free");
-                return Ok(());
+                if delivery.unread.is_empty() {
+                    return Ok(());
+                }
+                // Only wrong guesses can have held every slot, and they may have ended since.
+                self.guesses.iter_mut().for_each(|guesses| guesses.wrong.clear());
+                self.read(&mut delivery);
+                assert!(!delivery.arriving.is_empty(), "with nothing under way, a slot is free");
             } else {
                 // The device gets on with what is recorded while we wait.
                 self.supply.backend.fence();
@@ -99,14 +168,21 @@ impl Experts {
         }
     }
 
-    fn read(&self, delivery: &mut Delivery) {
-        let layer = &self.layers[delivery.set];
+    fn read(&mut self, delivery: &mut Delivery) {
+        let (layer, entries) = (&self.layers[delivery.set], &self.catalog.experts);
+        self.guesses.iter_mut().for_each(|guesses| guesses.wrong.retain(|wrong| wrong.ticket.is_under_way()));
         while let Some(&expert) = delivery.unread.front() {
-            let spans = &self.catalog.experts[delivery.set][expert];
-            let home = layer.cache.home_of(expert).map(|home| &layer.homes[home]);
-            let Some(arriving) = self.supply.fetch(spans, home, &self.ring, Urgency::Now) else { return };
+            let spans = &entries[delivery.set][expert];
+            let Some(arriving) = self.supply.fetch(spans, layer.home(expert), &self.ring, Urgency::Now) else { return };
             delivery.arriving.push((expert, arriving));
             delivery.unread.pop_front();
+        }
+        while let Some(guesses) = &mut self.guesses
+            && let Some(&(expert, urgency)) = guesses.unread.front()
+            && let Some(arriving) = self.supply.fetch(&entries[guesses.set][expert], None, &self.ring, urgency)
+        {
+            guesses.arriving.push((expert, arriving));
+            guesses.unread.pop_front();
         }
     }
 

@@ -14,7 +14,7 @@ mod tests;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use catalog::{Catalog, ExpertSet, Loader, Matrix, Vector};
+pub use catalog::{Band, Catalog, ExpertSet, Loader, Matrix, MatrixEntry, Role, Vector};
 pub use experts::Batch;
 pub use machine::Machine;
 use moonwell_storage::{Source, parallel};
@@ -52,7 +52,8 @@ impl Weights {
                 .extend(entries.iter().zip(values).map(|(entry, values)| supply.backend.upload(&values, entry.width)));
             supply.readers.count(entries.iter().flat_map(|entry| &entry.parts).map(|(span, _)| span.len).sum());
         }
-        let (spine, experts) = (Spine::new(supply.clone(), plan)?, Experts::new(supply.clone(), catalog, plan)?);
+        let (spine, experts) =
+            (Spine::new(supply.clone(), plan)?, Experts::new(supply.clone(), source.clone(), catalog, plan)?);
         Ok(Self { spine, experts, vectors, source, supply })
     }
 

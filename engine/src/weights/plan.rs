@@ -1,14 +1,11 @@
 //! Shares out memory: what a sweep needs to run at all, then the spine, then experts. Pure logic.
 
-use std::ops::Range;
-
 use moonwell_storage::BLOCK;
 
-use super::catalog::Catalog;
+use super::catalog::{Band, Catalog};
 use super::machine::Machine;
 use super::supply::room_for;
 use crate::backend::{Memory, Tier};
-use crate::checkpoint::Span;
 use crate::error::{Error, Result, size};
 use crate::settings::{SNAPSHOTS, Settings};
 
@@ -19,6 +16,8 @@ const DEVICE_MARGIN: u64 = 256 << 20;
 /// The fewest slots that let a read overlap with arithmetic, and the most that are of any use.
 const SPINE_SLOTS: (u64, u64) = (2, 8);
 const EXPERT_SLOTS: (u64, u64) = (2, 32);
+/// A sweep of this many rows spends so long on attention that slots for the experts that come next pay.
+const WIDE_SWEEP: usize = 1024;
 
 /// What the forward pass needs beside its weights, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +29,7 @@ pub struct Footprint {
     pub chunk: usize,
     /// What a row takes of the largest single buffer.
     pub widest_row: usize,
+    pub logits: usize,
     pub sequence: usize,
     pub position: usize,
     pub longest_context: usize,
@@ -39,8 +39,7 @@ pub struct Footprint {
 #[derive(Clone, Debug)]
 pub struct SpineTile {
     pub matrix: usize,
-    pub rows: Range<usize>,
-    pub span: Span,
+    pub band: Band,
     /// `None` if it is read for every sweep.
     pub home: Option<Tier>,
 }
@@ -63,6 +62,8 @@ pub struct Plan {
     pub expert_slots: usize,
     pub experts_on_device: usize,
     pub experts_on_host: usize,
+    /// Whether the next layer's experts are guessed, and read while storage has nothing else to do.
+    pub guesses: bool,
 }
 
 /// What is left of a budget.
@@ -99,7 +100,7 @@ impl Plan {
     pub fn new(catalog: &Catalog, footprint: &Footprint, machine: &Machine, settings: &Settings) -> Result<Self> {
         let (host_budget, device_budget, warnings) = budgets(machine, settings);
         let mut tiles = cut(catalog, settings.tile_bytes);
-        let tile_bytes = tiles.iter().map(|tile| tile.span.len).max().unwrap_or(0);
+        let tile_bytes = tiles.iter().map(|tile| tile.band.span.len).max().unwrap_or(0);
         let (tile_room, expert_room) = (room_for(tile_bytes), room_for(catalog.expert_bytes));
         let stage_bytes = tile_room.max(expert_room);
         if stage_bytes > machine.device.largest_buffer {
@@ -117,7 +118,7 @@ impl Plan {
         device.iter().try_for_each(|device| device.check("GPU memory", "--gpu-memory"))?;
 
         let mut more = |each, (least, most): (u64, u64)| least as usize + host.take(each, 16, (0, most - least));
-        let expert_slots = more(expert_room, EXPERT_SLOTS);
+        let mut expert_slots = more(expert_room, EXPERT_SLOTS);
         let spine_slots = if settings.read_ahead { more(tile_room, SPINE_SLOTS) } else { 1 };
 
         let mut allowed = settings.weight_memory.unwrap_or(u64::MAX);
@@ -130,6 +131,14 @@ impl Plan {
             (*left, allowed) = (*left - placed, allowed - placed);
         }
         let mut homeless_experts = catalog.expert_count() as u64;
+        // Until the spine is resident, reading it ahead keeps storage busy.
+        let room = allowed.min(pools[0].1 + pools[1].1) / expert_room as u64;
+        let guesses = settings.guesses && tiles.iter().all(|tile| tile.home.is_some()) && room < homeless_experts;
+        if guesses && work.rows >= WIDE_SWEEP {
+            let half_a_layer = homeless_experts / catalog.experts.len() as u64 / 2;
+            let more = half_a_layer.min(pools[1].1 / 10 / expert_room as u64);
+            (expert_slots, pools[1].1) = (expert_slots + more as usize, pools[1].1 - more * expert_room as u64);
+        }
         let [experts_on_device, experts_on_host] = pools.map(|(_, left)| {
             let count = homeless_experts.min(allowed.min(left) / expert_room as u64);
             (homeless_experts, allowed) = (homeless_experts - count, allowed - count * expert_room as u64);
@@ -150,12 +159,18 @@ impl Plan {
             expert_slots,
             experts_on_device,
             experts_on_host,
+            guesses,
         })
+    }
+
+    /// How many have homes.
+    pub fn experts(&self) -> usize {
+        self.experts_on_device + self.experts_on_host
     }
 
     /// The bytes of the spine that have this home.
     pub fn spine_in(&self, home: Option<Tier>) -> u64 {
-        self.tiles.iter().filter(|tile| tile.home == home).map(|tile| tile.span.len as u64).sum()
+        self.tiles.iter().filter(|tile| tile.home == home).map(|tile| tile.band.span.len as u64).sum()
     }
 }
 
@@ -209,7 +224,8 @@ impl Work {
         // Snapshots share all but their last pages with the sequence that they were taken of.
         let sequences = settings.sequences;
         let states = sequences + if settings.keeps_last_request { SNAPSHOTS } else { 0 };
-        pool.taken += (lasting(vector_bytes + states * footprint.sequence) + passing(footprint.sweep)) as u64;
+        pool.taken += (lasting(vector_bytes + states * footprint.sequence + sequences * footprint.logits)
+            + passing(footprint.sweep)) as u64;
 
         let position = lasting(sequences * footprint.position);
         let longest = footprint.longest_context as u64;
@@ -229,33 +245,23 @@ impl Work {
     }
 }
 
-/// Cuts each matrix into tiles of about equal size.
 fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
-    // A GPU's workgroup takes this many rows of weights.
-    const GROUP: usize = 128;
-    let mut tiles = Vec::new();
-    for (matrix, entry) in catalog.matrices.iter().enumerate() {
-        let row_bytes = entry.span.len / entry.outputs;
-        let most = if entry.is_whole { entry.outputs } else { (tile_bytes / row_bytes).max(1) };
-        let height = entry.outputs.div_ceil(entry.outputs.div_ceil(most)).next_multiple_of(GROUP).min(most);
-        for first in (0..entry.outputs).step_by(height) {
-            let rows = first..entry.outputs.min(first + height);
-            let span = entry.span.part(rows.start * row_bytes..rows.end * row_bytes);
-            tiles.push(SpineTile { matrix, rows, span, home: None });
-        }
-    }
-    tiles
+    let tiles = catalog.matrices.iter().enumerate().flat_map(|(matrix, entry)| {
+        let bands = if entry.converted.is_empty() { entry.cut(tile_bytes) } else { entry.converted.clone() };
+        bands.into_iter().map(move |band| SpineTile { matrix, band, home: None })
+    });
+    tiles.collect()
 }
 
 /// Gives homes to tiles evenly along the sweep, so that there is always something to read ahead, and returns the
 /// bytes placed.
 fn spread(mut tiles: Vec<&mut SpineTile>, tier: Tier, room: u64) -> u64 {
-    let total: u128 = tiles.iter().map(|tile| tile.span.len as u128).sum();
+    let total: u128 = tiles.iter().map(|tile| tile.band.span.len as u128).sum();
     let (mut seen, mut placed) = (0, 0);
     // The second round fills what the first left over.
     for is_even in [true, false] {
         for tile in tiles.iter_mut().filter(|tile| tile.home.is_none()) {
-            let len = tile.span.len as u64;
+            let len = tile.band.span.len as u64;
             seen += u128::from(len);
             if placed + len <= if is_even { (seen * u128::from(room) / total) as u64 } else { room } {
                 (tile.home, placed) = (Some(tier), placed + len);

@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 pub enum Urgency {
     Now,
     Ahead,
+    /// Few of these run at once, as one that has begun cannot give way.
+    Guess,
 }
 
 /// Spans to be laid end to end in memory, once the work that used that memory has finished.
@@ -31,15 +33,39 @@ pub struct Traffic {
     pub bytes: u64,
     /// How long the engine has stood waiting for reads.
     pub waited: Duration,
+    /// How long some read has been under way.
+    pub busy: Duration,
 }
 
 #[derive(Default)]
 struct State {
-    queues: [VecDeque<(u64, Read)>; 2],
+    queues: [VecDeque<(u64, Read)>; 3],
+    /// How many more guesses may begin.
+    room_for_guesses: usize,
+    /// How many reads are under way, and up to when they have been counted as busy.
+    under_way: Option<(usize, Instant)>,
     finished: HashMap<u64, Result<()>>,
     issued: u64,
     traffic: Traffic,
     is_closed: bool,
+}
+
+impl State {
+    fn next_queue(&self) -> Option<usize> {
+        let open = self.queues.len() - usize::from(self.room_for_guesses == 0);
+        self.queues[..open].iter().position(|queue| !queue.is_empty())
+    }
+
+    fn count_under_way(&mut self, change: isize) {
+        let now = Instant::now();
+        let (count, since) = self.under_way.unwrap_or((0, now));
+        self.traffic.busy += now - since;
+        self.under_way = Some((count.saturating_add_signed(change), now)).filter(|(count, _)| *count > 0);
+    }
+
+    fn unqueue(&mut self, id: u64) -> Option<(u64, Read)> {
+        self.queues.iter_mut().find_map(|queue| queue.remove(queue.iter().position(|(queued, _)| *queued == id)?))
+    }
 }
 
 #[derive(Default)]
@@ -60,15 +86,21 @@ impl Shared {
 
     fn serve(&self, source: &dyn Source) {
         loop {
-            let has_work = |state: &State| state.is_closed || state.queues.iter().any(|queue| !queue.is_empty());
-            let next = self.wait_until(&self.work, has_work).queues.iter_mut().find_map(VecDeque::pop_front);
-            let Some((id, read)) = next else { return };
+            let mut state = self.wait_until(&self.work, |state| state.is_closed || state.next_queue().is_some());
+            let Some(queue) = state.next_queue() else { return };
+            let (id, read) = state.queues[queue].pop_front().expect("it is not empty");
+            let guesses = usize::from(queue == Urgency::Guess as usize);
+            state.room_for_guesses -= guesses;
+            state.count_under_way(1);
+            drop(state);
             // A source is other people's code, and the engine would wait for ever on a read that vanished.
             let outcome = catch_unwind(AssertUnwindSafe(|| perform(source, &read)));
             let outcome = outcome.unwrap_or_else(|_| Err(Error::Device(format!("reading from {source} panicked"))));
             let mut state = self.lock();
             state.traffic.bytes += outcome.as_ref().map_or(0, |bytes| *bytes as u64);
             state.finished.insert(id, outcome.map(drop));
+            state.room_for_guesses += guesses;
+            state.count_under_way(-1);
             drop(state);
             self.done.notify_all();
         }
@@ -92,6 +124,7 @@ pub struct Readers(Arc<Shared>);
 impl Readers {
     pub fn start(source: &Arc<dyn Source>) -> Result<Self> {
         let readers = Self(Arc::default());
+        readers.0.lock().room_for_guesses = source.parallelism().div_ceil(4);
         for index in 0..source.parallelism().max(1) {
             let (shared, source) = (readers.0.clone(), source.clone());
             let thread = std::thread::Builder::new().name(format!("reader-{index}"));
@@ -147,13 +180,24 @@ impl Ticket {
     pub fn outcome(&self) -> Option<Result<()>> {
         self.shared.lock().finished.get(&self.id).cloned()
     }
+
+    /// Whether dropping it would wait.
+    pub fn is_under_way(&self) -> bool {
+        let state = self.shared.lock();
+        !state.finished.contains_key(&self.id) && state.queues.iter().flatten().all(|(id, _)| *id != self.id)
+    }
+
+    pub fn hasten(&self) {
+        let mut state = self.shared.lock();
+        let queued = state.unqueue(self.id);
+        state.queues[Urgency::Now as usize].extend(queued);
+        self.shared.work.notify_one();
+    }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let was_queued = self.shared.lock().queues.iter_mut().any(|queue| {
-            queue.iter().position(|(id, _)| *id == self.id).and_then(|index| queue.remove(index)).is_some()
-        });
+        let was_queued = self.shared.lock().unqueue(self.id).is_some();
         if !was_queued {
             let has_ended = |state: &State| state.finished.contains_key(&self.id);
             self.shared.wait_until(&self.shared.done, has_ended).finished.remove(&self.id);

@@ -8,7 +8,7 @@ use super::catalog::Matrix;
 use super::plan::{Plan, SpineTile};
 use super::readers::Urgency;
 use super::supply::{Arriving, Ring, Supply, Tile};
-use crate::backend::{Place, Tier};
+use crate::backend::{Format, Place, Tier};
 use crate::error::Result;
 
 /// Resident neighbours are used as one tile up to this size: fewer dispatches, yet none long enough to look hung.
@@ -36,11 +36,11 @@ impl Spine {
             let mut waiting = tiles.iter().zip(&mut homes).filter(|(tile, _)| tile.home == Some(tier)).peekable();
             while waiting.peek().is_some() {
                 let (mut members, mut free) = (Vec::new(), 0);
-                let end = |free, tile: &SpineTile| supply.align(free, &tile.span, tier) + tile.span.len;
+                let end = |free, tile: &SpineTile| supply.align(free, &tile.band.span, tier) + tile.band.span.len;
                 let largest = supply.backend.info().largest_buffer;
                 while let Some((tile, home)) = waiting.next_if(|(tile, _)| free == 0 || end(free, tile) <= largest) {
                     free = end(free, tile);
-                    members.push((home, free - tile.span.len));
+                    members.push((home, free - tile.band.span.len));
                 }
                 let slab = Rc::new(supply.backend.slab(free, tier)?);
                 members.into_iter().for_each(|(home, offset)| *home = Some(Place { slab: slab.clone(), offset }));
@@ -52,7 +52,7 @@ impl Spine {
     }
 
     /// Calls `use_tile` with each tile of a matrix and the rows that it holds.
-    pub fn each_tile(&mut self, matrix: Matrix, mut use_tile: impl FnMut(&Place, Range<usize>)) -> Result<()> {
+    pub fn each_tile(&mut self, matrix: Matrix, mut use_tile: impl FnMut(&Place, Format, Range<usize>)) -> Result<()> {
         let mut index = self.tiles.partition_point(|tile| tile.matrix < matrix.index);
         if index != self.expected {
             // A sweep has ended, been dropped, or given way to another. The last reads are still easy to cancel.
@@ -66,7 +66,8 @@ impl Spine {
                 if self.is_home[index] { self.resident_run(index) } else { (self.next(index)?, index + 1) };
             // Reads go on while this tile is used, and again with the slot that it frees.
             self.read_ahead(self.window - 1);
-            use_tile(&self.supply.usable(&tile, 0), self.tiles[index].rows.start..self.tiles[end - 1].rows.end);
+            let (first, last) = (&self.tiles[index].band, &self.tiles[end - 1].band);
+            use_tile(&self.supply.usable(&tile, 0), first.format, first.rows.start..last.rows.end);
             drop(tile);
             self.read_ahead(self.window - 1);
             (index, self.expected) = (end, end);
@@ -74,18 +75,32 @@ impl Spine {
         Ok(())
     }
 
+    /// The same out of turn, if the matrix is all at home. Returns whether it is.
+    pub fn each_resident_tile(&self, matrix: Matrix, mut use_tile: impl FnMut(&Place, Format, Range<usize>)) -> bool {
+        let [first, end] = [0, 1].map(|next| self.tiles.partition_point(|tile| tile.matrix < matrix.index + next));
+        let is_resident = self.is_home[first..end].iter().all(|is_home| *is_home);
+        for (tile, home) in self.tiles[first..end].iter().zip(self.homes[first..end].iter().flatten()) {
+            if is_resident {
+                let place = self.supply.usable(&Tile::at_home(home.clone(), tile.band.span.len), 0);
+                use_tile(&place, tile.band.format, tile.band.rows.clone());
+            }
+        }
+        is_resident
+    }
+
     fn resident_run(&self, first: usize) -> (Tile, usize) {
         let home = self.homes[first].clone().expect("a tile at home has one");
-        let (mut end, mut bytes) = (first + 1, self.tiles[first].span.len);
+        let (mut end, mut bytes) = (first + 1, self.tiles[first].band.span.len);
         while let Some((tile, Some(next))) = self.tiles.get(end).zip(self.homes.get(end))
             && tile.matrix == self.tiles[first].matrix
+            && [tile, &self.tiles[first]].iter().all(|tile| tile.band.format == Format::Bf16)
             && self.is_home[end]
             && Rc::ptr_eq(&next.slab, &home.slab)
             && next.offset == home.offset + bytes
-            && bytes + tile.span.len <= LONGEST_RUN
+            && bytes + tile.band.span.len <= LONGEST_RUN
             && !self.supply.needs_staging(&home)
         {
-            (end, bytes) = (end + 1, bytes + tile.span.len);
+            (end, bytes) = (end + 1, bytes + tile.band.span.len);
         }
         (Tile::at_home(home, bytes), end)
     }
@@ -102,7 +117,8 @@ impl Spine {
     fn read_ahead(&mut self, window: usize) {
         while self.arriving.len() < window && self.unread < self.tiles.len() {
             if !self.is_home[self.unread] {
-                let (spans, home) = (std::slice::from_ref(&self.tiles[self.unread].span), &self.homes[self.unread]);
+                let (spans, home) =
+                    (std::slice::from_ref(&self.tiles[self.unread].band.span), &self.homes[self.unread]);
                 let Some(arriving) = self.supply.fetch(spans, home.as_ref(), &self.ring, Urgency::Ahead) else {
                     return;
                 };

@@ -48,7 +48,8 @@ pub struct Arriving {
     // First, so that the read is over before its slot is freed.
     pub ticket: Ticket,
     landing: Tile,
-    home_on_device: Option<Place>,
+    /// If that is not where it lands.
+    home: Option<Place>,
 }
 
 impl Supply {
@@ -100,15 +101,24 @@ impl Supply {
         let place = Place { offset: self.align(area.offset, &spans[0], Tier::Host), ..area };
         let memory = place.slab.host.clone().expect("reads land in host memory");
         let ticket = self.readers.submit(Read { spans: spans.into(), memory, offset: place.offset, after }, urgency);
-        let home_on_device = home.filter(|_| slot.is_some()).cloned();
+        let home = home.filter(|_| slot.is_some()).cloned();
         let landing = Tile { place, bytes: spans.iter().map(|span| span.len).sum(), _slot: slot };
-        Some(Arriving { ticket, landing, home_on_device })
+        Some(Arriving { ticket, landing, home })
+    }
+
+    /// For a tile that was only a guess: it is needed now, and has a home if one is given.
+    pub fn confirm(&self, arriving: &mut Arriving, span: &Span, home: Option<&Place>) {
+        arriving.ticket.hasten();
+        arriving.home = home.map(|home| {
+            let tier = if home.slab.host.is_some() { Tier::Host } else { Tier::Device };
+            Place { offset: self.align(home.offset, span, tier), ..home.clone() }
+        });
     }
 
     pub fn receive(&self, arriving: Arriving) -> Result<Tile> {
         self.readers.wait_for_any([&arriving.ticket].into_iter());
         arriving.ticket.outcome().expect("the read has ended")?;
-        let Some(home) = arriving.home_on_device else { return Ok(arriving.landing) };
+        let Some(home) = arriving.home else { return Ok(arriving.landing) };
         self.backend.transfer(&arriving.landing.place, &home, arriving.landing.bytes);
         Ok(Tile::at_home(home, arriving.landing.bytes))
     }

@@ -13,7 +13,13 @@ use crate::{Model, Result, Settings, support};
 const GB: u64 = 1_000_000_000;
 
 fn machine(gib: u64, memory: Memory) -> Machine {
-    let device = Info { name: "a device".into(), largest_buffer: (1 << 31) - 8192, alignment: 16, memory };
+    let device = Info {
+        name: "a device".into(),
+        arithmetic: String::new(),
+        largest_buffer: (1 << 31) - 8192,
+        alignment: 16,
+        memory,
+    };
     Machine { ram: gib << 30, available: None, cgroup: None, in_use: GB / 5, threads: 8, device }
 }
 
@@ -80,8 +86,9 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
 
         let streamed = plan.spine_in(None) as f64 / spine as f64;
         for tenth in plan.tiles.chunks(plan.tiles.len().div_ceil(10)) {
-            let bytes =
-                |all: bool| tenth.iter().filter(|t| all || t.home.is_none()).map(|t| t.span.len as f64).sum::<f64>();
+            let bytes = |all: bool| {
+                tenth.iter().filter(|t| all || t.home.is_none()).map(|t| t.band.span.len as f64).sum::<f64>()
+            };
             assert!((bytes(false) / bytes(true) - streamed).abs() < 0.03, "{gib} GiB is not spread evenly");
         }
     }

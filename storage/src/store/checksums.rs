@@ -12,8 +12,8 @@ use twox_hash::XxHash3_64;
 use crate::{BLOCK, Error, Result, uncached};
 
 /// A read takes in whole blocks, which at this size adds 1.5% to an expert.
-const CHECKED: u64 = 256 << 10;
-const SUM: u64 = 8;
+pub const CHECKED: u64 = 256 << 10;
+pub const SUM: u64 = 8;
 
 /// The sums of bytes that lie at `offset` in a file. Name and place are the seed, so a misplaced block fails too.
 pub fn sums(file: &str, offset: u64, bytes: &[u8]) -> Vec<u8> {

@@ -26,15 +26,14 @@ impl Draft {
         Self::with_mode(root, 0o666)
     }
 
-    fn with_mode(root: &Path, mode: u32) -> Result<Self> {
+    pub fn with_mode(root: &Path, mode: u32) -> Result<Self> {
         let folder = root.join(DRAFTS);
         let path = folder.join(format!("{:016x}", RandomState::new().hash_one(std::process::id())));
         let _ = fs::create_dir(&folder);
         let file = File::options().write(true).create_new(true).mode(mode).open(&path).map_err(Error::writing(root))?;
         // Where there are no locks, there is no sweeping either.
         let _ = file.lock();
-        #[cfg(target_vendor = "apple")]
-        let _ = rustix::fs::fcntl_nocache(&file, true);
+        crate::keep_out_of_cache(&file);
         Ok(Self { file, path })
     }
 

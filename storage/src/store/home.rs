@@ -7,7 +7,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{MODEL, Model, Store, disk};
+use super::{MODEL, Model, Shelf, Store, disk};
 use crate::{Error, Result, Source};
 
 pub const DEFAULT: &str = "default.json";
@@ -59,6 +59,27 @@ impl Home {
         self.create().map(|()| self.0.join(name))
     }
 
+    /// A folder for what is made here and not downloaded.
+    pub fn shelf(&self, name: &str) -> Shelf {
+        Shelf::new(self.clone(), self.0.join(name))
+    }
+
+    /// The shelf for one model, among those of a kind.
+    pub fn shelf_for(&self, kind: &str, identity: &str) -> Shelf {
+        self.shelf(&format!("{kind}/{}", key(identity)))
+    }
+
+    pub fn shelves(&self, kind: &str) -> Vec<Shelf> {
+        self.folders(kind).into_iter().map(|folder| Shelf::new(self.clone(), folder)).collect()
+    }
+
+    pub(super) fn folders(&self, kind: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.0.join(kind)).into_iter().flatten().flatten();
+        let mut folders: Vec<_> = entries.map(|entry| entry.path()).collect();
+        folders.sort();
+        folders
+    }
+
     pub fn default_choice(&self) -> Result<Option<Choice>> {
         disk::read_json(&self.0.join(DEFAULT))
     }
@@ -71,10 +92,7 @@ impl Home {
     }
 
     pub fn stores(&self) -> Result<Vec<Store>> {
-        let mut folders: Vec<_> =
-            fs::read_dir(self.0.join(MODELS)).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-        folders.sort();
-        folders.into_iter().filter_map(|folder| Store::open(folder).transpose()).collect()
+        self.folders(MODELS).into_iter().filter_map(|folder| Store::open(folder).transpose()).collect()
     }
 
     /// The store that a source's address has led to before.

@@ -10,6 +10,7 @@ mod holdings;
 mod home;
 mod pull;
 mod recorded;
+mod shelf;
 mod stored;
 mod verify;
 mod witness;
@@ -25,6 +26,7 @@ pub use home::{Choice, Home};
 pub use pull::{Cost, Want};
 pub use recorded::Recorded;
 use serde::{Deserialize, Serialize};
+pub use shelf::{Shelf, Shelved};
 pub use stored::Stored;
 pub use verify::Report;
 

@@ -6,6 +6,8 @@ use std::ops::Range;
 use bytemuck::cast;
 
 use super::simd::{BLOCK, Simd};
+use crate::backend::formats::int8::Int8;
+use crate::backend::formats::packed::Packed;
 
 /// Which column of a block each decoded place holds.
 pub type Order = [usize; BLOCK];
@@ -53,6 +55,67 @@ impl Matrix for Bf16<'_> {
     #[inline(always)]
     fn prefetch<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) {
         prefetch(simd, self.run(row, blocks).as_flattened());
+    }
+}
+
+/// A converted matrix, in rows of whole blocks.
+pub struct Converted<W> {
+    pub weights: W,
+    pub width: usize,
+}
+
+impl<W> Converted<W> {
+    /// The part of a plane, with `N` bytes for each block, that some blocks of a row take.
+    #[inline(always)]
+    fn run<'a, const N: usize>(&self, plane: &'a [u8], row: usize, blocks: &Range<usize>) -> &'a [[u8; N]] {
+        &plane.as_chunks().0[row * self.width / BLOCK + blocks.start..][..blocks.len()]
+    }
+}
+
+/// It becomes BF16 first, so its sums are BF16's.
+impl Matrix for Converted<Packed<'_>> {
+    fn order<S: Simd>(simd: S) -> Order {
+        Bf16::order(simd)
+    }
+
+    #[inline(always)]
+    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block {
+        #[cold]
+        fn escaping(packed: &Packed, block: usize) -> [u8; 2 * BLOCK] {
+            cast::<[_; BLOCK / 8], _>(from_fn(|unit| packed.unit(BLOCK / 8 * block + unit)))
+        }
+        let (packed, first) = (self.weights, row * self.width / BLOCK + blocks.start);
+        let (mantissas, offsets) = (self.run(packed.mantissas, row, &blocks), self.run(packed.offsets, row, &blocks));
+        #[inline(always)]
+        move |i| match simd.unpack(&mantissas[i], &offsets[i], packed.base) {
+            Some(bf16) => simd.bf16(&bf16),
+            None => simd.bf16(&escaping(&packed, first + i)),
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) {
+        prefetch(simd, self.run::<BLOCK>(self.weights.mantissas, row, &blocks).as_flattened());
+        prefetch(simd, self.run::<{ BLOCK / 2 }>(self.weights.offsets, row, &blocks).as_flattened());
+    }
+}
+
+impl Matrix for Converted<Int8<'_>> {
+    fn order<S: Simd>(_: S) -> Order {
+        from_fn(|column| column)
+    }
+
+    #[inline(always)]
+    fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block {
+        let (int8, first) = (self.weights, row * self.width + blocks.start * BLOCK);
+        let codes = self.run(int8.codes, row, &blocks);
+        #[inline(always)]
+        move |i| simd.int8(&codes[i], int8.scale(first + i * BLOCK))
+    }
+
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) {
+        prefetch(simd, self.run::<BLOCK>(self.weights.codes, row, &blocks).as_flattened());
     }
 }
 

@@ -18,8 +18,11 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use self::matmul::{Matmul, Work};
-use self::matrix::{Bf16, Matrix, Mxfp4, Plain};
+use self::matrix::{Bf16, Converted, Matrix, Mxfp4, Plain};
 use self::simd::{BLOCK, Simd};
+use super::formats::bf16_at;
+use super::formats::int8::Int8;
+use super::formats::packed::Packed;
 use super::*;
 
 /// The back end for the best instruction set that this processor has.
@@ -93,15 +96,12 @@ fn host(slab: &Slab) -> &HostMemory {
     slab.host.as_ref().expect("the CPU's slabs are host memory")
 }
 
-fn bf16_at(bytes: &[u8], index: usize) -> f32 {
-    half::bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32()
-}
-
 impl<S: Simd, const R: usize> Cpu<S, R> {
     fn boxed(simd: S, pool: &Arc<ThreadPool>) -> Box<dyn Backend> {
         let threads = pool.current_num_threads();
         let name = format!("CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" });
-        let info = Info { name, largest_buffer: 1 << 32, alignment: 1, memory: Memory::Host };
+        let info =
+            Info { name, arithmetic: S::NAME.into(), largest_buffer: 1 << 32, alignment: 1, memory: Memory::Host };
         Box::new(Self { simd, pool: pool.clone(), info })
     }
 
@@ -213,14 +213,26 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         let (all, width, outputs) = ((x, jobs, y), x.width, y.width);
         let ranges: Vec<Range<_>> =
             jobs.iter().map(|job| job.weights..job.weights + format.bytes(outputs * width)).collect();
+        let (weights, is_ragged) = (outputs * width, !width.is_multiple_of(BLOCK));
         host(slab).read(&ranges, |bytes| match format {
             Format::Mxfp4 => self.multiply(x, y, false, works(all, bytes, |bytes| Mxfp4::new(bytes, outputs, width))),
-            Format::Bf16 if width.is_multiple_of(BLOCK) => {
-                self.multiply(x, y, false, works(all, bytes, |bytes| Bf16 { bytes, width }));
-            }
-            Format::Bf16 => {
-                let ragged = |bytes| Plain { element: move |row, column| bf16_at(bytes, row * width + column), width };
+            _ if is_ragged => {
+                let weight = move |bytes, index| match format {
+                    Format::Int8 => Int8::new(bytes, weights).weight(index),
+                    Format::Packed { .. } => bf16_at(&Packed::new(bytes, weights).unit(index / 8), index % 8),
+                    _ => bf16_at(bytes, index),
+                };
+                let ragged = |bytes| Plain { element: move |row, column| weight(bytes, row * width + column), width };
                 self.multiply(x, y, false, works(all, bytes, ragged));
+            }
+            Format::Bf16 => self.multiply(x, y, false, works(all, bytes, |bytes| Bf16 { bytes, width })),
+            Format::Packed { .. } => {
+                let packed = |bytes| Converted { weights: Packed::new(bytes, weights), width };
+                self.multiply(x, y, false, works(all, bytes, packed));
+            }
+            Format::Int8 => {
+                let int8 = |bytes| Converted { weights: Int8::new(bytes, weights), width };
+                self.multiply(x, y, false, works(all, bytes, int8));
             }
         });
     }

@@ -44,7 +44,7 @@ impl Simd for Faulty {
 #[test]
 fn the_self_check_catches_planted_faults() {
     let config = crate::support::json(crate::support::fixture("k3-tiny").join("config.json"));
-    let shapes = crate::engine::shapes(&crate::checkpoint::Config::parse(&config).unwrap());
+    let shapes = crate::engine::shapes(&crate::checkpoint::Config::parse(&config).unwrap(), Default::default());
     let (pool, twin) = (super::pool(2).unwrap(), open(2).unwrap());
     for (fault, report) in [
         (Faulty::LosesHalves, "the MXFP4 product into an expert differs from its CPU twin"),

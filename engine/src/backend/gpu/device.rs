@@ -45,6 +45,7 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
     let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min((1 << 31) - 1);
     Info {
         name: format!("{} ({:?})", about.name, about.backend),
+        arithmetic: format!("{}, {:?}, {} {}", about.name, about.backend, about.driver, about.driver_info),
         // A slab needs room to start at a page boundary.
         largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
         alignment: 16,
@@ -55,7 +56,9 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
 impl Device {
     pub fn open(adapter: &wgpu::Adapter) -> Result<Self> {
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: Features::IMMEDIATES | Features::MAPPABLE_PRIMARY_BUFFERS,
+            required_features: Features::IMMEDIATES
+                | Features::MAPPABLE_PRIMARY_BUFFERS
+                | (adapter.features() & Features::SHADER_F16),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()

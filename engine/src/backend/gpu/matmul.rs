@@ -21,7 +21,7 @@ impl Gpu {
                 let kind = match job.rows - done {
                     left if self.paths.many_rows && left > TILE / 2 + FEW => 0,
                     left if self.paths.many_rows && left > FEW => 1,
-                    2.. if self.paths.many_rows && format == Format::Bf16 => 2,
+                    2.. if self.paths.many_rows && format != Format::Mxfp4 => 2,
                     _ => 3,
                 };
                 let (height, pieces) = &mut by_height[kind];
@@ -37,7 +37,7 @@ impl Gpu {
             for pieces in pieces.chunks(MOST_GROUPS) {
                 let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
                 let parameters = [&pieces[0][..], &parameters![x, y, y.width, x.width, first]].concat();
-                let inputs = [buffer(x), slab, slab, &recorder.table_buffer.clone()];
+                let inputs = [buffer(x), slab, slab, slab, &recorder.table_buffer.clone()];
                 let [along, across] = fold(y.width.div_ceil(group_outputs));
                 let groups = [pieces.len(), along, across];
                 recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, groups);
@@ -55,19 +55,23 @@ impl Gpu {
     ) -> (&'static shaders::Shader, Vec<(&'static str, usize)>, usize) {
         let tall = ("TALL", usize::from(height == TILE));
         let decoder = ("F16_SUBNORMALS", usize::from(self.paths.f16_subnormals));
+        let is_packed = matches!(format, Format::Packed { .. });
+        let form = [("PACKED", usize::from(is_packed)), ("INT8", usize::from(format == Format::Int8))];
         match (format, height) {
-            (Format::Bf16, ..=4) => {
-                let (teams, outputs) = if height == 1 { (1, 2) } else { (4, 4) };
-                let overrides = vec![("DEPTH", depth), ("ROWS", height), ("TEAMS", teams), ("OUTPUTS", outputs)];
-                (&shaders::BF16_FEW, overrides, teams * outputs)
-            }
-            (Format::Bf16, _) => (&shaders::BF16_MANY, vec![tall], TILE),
             (Format::Mxfp4, 1) => {
                 let blocks = depth / 32;
                 let teams = (THREADS / blocks).min(16);
                 (&shaders::MXFP4_ONE, vec![("BLOCKS", blocks), ("TEAMS", teams), decoder], 16 * teams)
             }
+            (Format::Mxfp4, _) if self.is_approximate => (&shaders::MXFP4_MANY_HALF, vec![tall, decoder], TILE),
             (Format::Mxfp4, _) => (&shaders::MXFP4_MANY, vec![tall, decoder], TILE),
+            (_, ..=4) => {
+                let (teams, outputs) = if height == 1 { (1, 2) } else { (4, 4) };
+                let shape = [("DEPTH", depth), ("ROWS", height), ("TEAMS", teams), ("OUTPUTS", outputs)];
+                (&shaders::SPINE_FEW, [&shape[..], &form].concat(), teams * outputs)
+            }
+            _ if self.is_approximate => (&shaders::SPINE_MANY_HALF, [&[tall][..], &form].concat(), TILE),
+            _ => (&shaders::SPINE_MANY, [&[tall][..], &form].concat(), TILE),
         }
     }
 }

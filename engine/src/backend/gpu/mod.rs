@@ -31,6 +31,7 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
+    is_approximate: bool,
     pool: Pool,
     recorder: RefCell<Recorder>,
 }

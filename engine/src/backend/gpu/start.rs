@@ -6,7 +6,7 @@ use super::device::{self, Device};
 use super::pool::Pool;
 use super::recorder::Recorder;
 use super::{Gpu, Paths};
-use crate::backend::{Backend, Shapes, check};
+use crate::backend::{APPROXIMATE, Backend, Shapes, check};
 use crate::error::{Error, Result};
 
 /// From the fastest to the safest, each with what to tell the user.
@@ -23,7 +23,7 @@ impl Gpu {
         let Some(adapter) = device::find_adapter(allow_software) else { return Ok(None) };
         let device = Device::open(&adapter)?;
         let (info, recorder) = (device::describe(&adapter), RefCell::new(Recorder::new(&device)));
-        Ok(Some(Self { device, info, paths: LADDER[0].0, pool: Pool::default(), recorder }))
+        Ok(Some(Self { device, info, paths: LADDER[0].0, is_approximate: false, pool: Pool::default(), recorder }))
     }
 
     /// Takes the fastest paths that pass, and returns a warning if those are not the fastest of all.
@@ -32,6 +32,12 @@ impl Gpu {
             self.paths = paths;
             check(self, twin, shapes, 1)
         })
+    }
+
+    /// From now on, multiplies many rows at once in 16 bits, if this GPU can.
+    pub fn approximate(&mut self) {
+        self.is_approximate = self.paths.many_rows && self.device.raw.features().contains(wgpu::Features::SHADER_F16);
+        self.info.arithmetic += if self.is_approximate { APPROXIMATE } else { "" };
     }
 }
 

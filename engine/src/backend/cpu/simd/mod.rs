@@ -6,7 +6,7 @@ pub mod scalar;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast};
 
 /// Weights are decoded this many at a time.
 pub const BLOCK: usize = 32;
@@ -32,6 +32,30 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn bf16(self, bytes: &[u8; 2 * BLOCK]) -> Self::Block;
 
     fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block;
+
+    /// Packed weights as BF16, unless a unit of them escapes.
+    #[inline(always)]
+    fn unpack(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Option<[u8; 2 * BLOCK]> {
+        let mut weights = [0u16; BLOCK];
+        for (weight, byte) in weights.iter_mut().zip(mantissas) {
+            *weight = i16::from(byte.cast_signed()).cast_unsigned() & 0x807f;
+        }
+        let mut pairs: [u32; BLOCK / 2] = cast(weights);
+        for (pair, both) in pairs.iter_mut().zip(offsets) {
+            *pair += ((u32::from(*both) * 0x0008_0080) & 0x0780_0780) + base;
+        }
+        (!cast::<_, [u32; BLOCK / 8]>(*offsets).contains(&0)).then_some(cast(pairs))
+    }
+
+    /// In the order of the columns. Compilers make good vector code of this.
+    #[inline(always)]
+    fn int8(self, codes: &[u8; BLOCK], scale: f32) -> Self::Block {
+        let mut weights = [0.0; BLOCK];
+        for (weight, code) in weights.iter_mut().zip(codes) {
+            *weight = f32::from(code.cast_signed()) * scale;
+        }
+        cast(weights)
+    }
 
     /// Asks for the cache line at an address, which need not be valid.
     fn prefetch(self, _address: *const u8) {}

@@ -1,5 +1,5 @@
-// y = x W^T for BF16 weights and jobs of up to ROWS rows. Memory is the limit: a team of 32 threads, one for each
-// lane, reads a few weight rows side by side. Every bound is a constant, so that the arrays stay in registers.
+// y = x W^T for a matrix of the spine and jobs of up to ROWS rows. Memory is the limit: a team of 32 threads, one for
+// each lane, reads a few weight rows side by side. Every bound is a constant, so that the arrays stay in registers.
 
 override DEPTH: u32;
 override ROWS: u32; // at most 4
@@ -29,17 +29,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
         var loaded: array<vec4u, 16>; // [unit, output]
         for (var i = 0u; i < AHEAD; i++) {
             for (var output = 0u; output < OUTPUTS; output++) {
-                let start = job.weights + min((first_team + team) * OUTPUTS + output, p.outputs - 1u) * UNITS;
-                if exists(first_unit + i * LANES) { loaded[i * OUTPUTS + output] = weights[start + first_unit + i * LANES]; }
+                let start = min((first_team + team) * OUTPUTS + output, p.outputs - 1u) * UNITS;
+                if exists(first_unit + i * LANES) { loaded[i * OUTPUTS + output] = load_unit(job, start + first_unit + i * LANES); }
             }
         }
         for (var i = 0u; i < AHEAD; i++) {
             if exists(first_unit + i * LANES) {
+                var decoded: array<Unit, 4>;
+                for (var output = 0u; output < OUTPUTS; output++) { decoded[output] = decode_unit(job, loaded[i * OUTPUTS + output]); }
                 for (var row = 0u; row < ROWS; row++) {
                     let x = x_unit(job, row, first_unit + i * LANES);
                     for (var output = 0u; output < OUTPUTS; output++) {
                         let sum = row * OUTPUTS + output;
-                        sums[sum] = chain_one(sums[sum], bf16_unit(loaded[i * OUTPUTS + output]), x);
+                        sums[sum] = chain_one(sums[sum], decoded[output], x);
                     }
                 }
             }

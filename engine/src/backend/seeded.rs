@@ -2,16 +2,17 @@
 
 use std::rc::Rc;
 
+use super::formats::{int8, packed};
 use super::{Backend, Format, Place, Rows, Tier};
 use crate::error::Result;
 use crate::random::uniform;
 
-pub struct Synthetic {
+pub struct Seeded {
     seed: u64,
     drawn: u64,
 }
 
-impl Synthetic {
+impl Seeded {
     pub fn new(seed: u64) -> Self {
         Self { seed, drawn: 0 }
     }
@@ -33,6 +34,8 @@ impl Synthetic {
     pub fn matrix(&mut self, format: Format, outputs: usize, depth: usize) -> Vec<u8> {
         let len = outputs * depth;
         match format {
+            Format::Int8 => int8::encode(&self.matrix(Format::Bf16, outputs, depth)).expect("they are finite"),
+            Format::Packed { .. } => packed::encode(&self.matrix(Format::Bf16, outputs, depth)).0,
             Format::Bf16 => {
                 let weights = self.floats(len, (3.0 / depth as f32).sqrt());
                 weights.into_iter().flat_map(|weight| half::bf16::from_f32(weight).to_le_bytes()).collect()

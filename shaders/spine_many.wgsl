@@ -1,5 +1,5 @@
-// y = x W^T for BF16 weights and jobs of up to 64 or 128 rows. It walks the depth lane by lane, so that its sums
-// are those of `bf16_few`.
+// y = x W^T for a matrix of the spine and jobs of up to 64 or 128 rows. It walks the depth lane by lane, so that
+// its sums are those of `spine_few`.
 
 struct Loaded { w: vec4u, x: Unit }
 
@@ -8,7 +8,7 @@ fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
     let unit = first_unit + thread % 2u * LANES;
     var loaded = Loaded();
     if unit < units {
-        loaded.w = weights[job.weights + output * units + unit];
+        loaded.w = load_unit(job, output * units + unit);
         if thread / 2u < tile_rows() { loaded.x = x_unit(job, thread / 2u, unit); }
     }
     return loaded;
@@ -21,12 +21,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let units = p.depth / 8u;
     let output = min(first_output + thread / 2u, p.outputs - 1u);
 
-    var total = Sums();
+    var total = Totals();
     var loaded = load(job, thread, output, 0u);
     for (var lane = 0u; lane < min(units, LANES); lane++) {
         var sums = Sums();
         for (var unit = lane; unit < units; unit += 2u * LANES) {
-            stage(thread, Share(bf16_unit(loaded.w), loaded.x));
+            stage(thread, Share(decode_unit(job, loaded.w), loaded.x));
             // The next step's loads fly while this one is computed.
             loaded = load(job, thread, output, select(lane + 1u, unit + 2u * LANES, unit + 2u * LANES < units));
             sums = add_staged(sums, thread);

@@ -1,0 +1,61 @@
+//! `moonwell convert`: a smaller spine, kept in the store.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use moonwell_engine::{Awake, SpineForm};
+use moonwell_storage::size;
+
+use crate::meter::Meter;
+use crate::models::ModelOptions;
+use crate::options::parse_size;
+use crate::say;
+
+/// A band before and after, and the process without any.
+const WORKER_BYTES: u64 = 150_000_000;
+const PROCESS_BYTES: u64 = 400_000_000;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Form {
+    /// Three quarters of the size, and the same bits out
+    Packed,
+    /// Half of the size, and not exact
+    Int8,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Stop it at any time: run again, it goes on. Later commands use the spine that was built last.")]
+pub struct Convert {
+    /// The form to build
+    #[arg(long = "spine", value_name = "SPINE", default_value = "packed", ignore_case = true)]
+    form: Form,
+    /// A ceiling for the whole process
+    #[arg(long, env = "MOONWELL_MEMORY", value_name = "SIZE", default_value = "2GB", value_parser = parse_size)]
+    memory: u64,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Convert {
+    pub fn execute(self) -> Result<()> {
+        let form = [SpineForm::Packed, SpineForm::Int8][self.form as usize];
+        let install = self.model.open(&self.model.required_choice()?)?;
+        let (model, _awake) = (self.model.agreed_model(&install)?, Awake::keep());
+        // One more than the cores, as each also waits for the drive.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = (self.memory.saturating_sub(PROCESS_BYTES) / WORKER_BYTES).clamp(1, cores.min(9) as u64 + 1);
+        let meter = Meter::new();
+        let [before, after] =
+            install.convert(&model, form, workers as usize, |bytes, total| meter.advance(bytes, total))?;
+        drop(meter);
+        let (name, share) = (form.name(), 100.0 * after as f64 / before as f64);
+        say(format_args!(
+            "the {name} spine is {}, {share:.1}% of {}, and is now the default",
+            size(after),
+            size(before)
+        ));
+        if form == SpineForm::Int8 {
+            say("it is not exact; `--spine bf16` is, and `moonwell remove --spines` deletes it");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! BF16 in three quarters of the bytes, with every bit kept.
+//!
+//! Nearly all of a trained matrix's exponents fit a window of 16, so a weight becomes a byte of sign and mantissa and
+//! a 4-bit offset. A *unit* of 8 weights that does not fit *escapes*: its offsets are all 0, and its first four bytes
+//! say where it is kept whole.
+
+use std::array::from_fn;
+
+pub const HEADER: usize = 16;
+/// The share of units that escape in a trained model.
+pub const USUAL_ESCAPES: f64 = 0.0013;
+
+/// Eight BF16.
+pub type Unit = [u8; 16];
+
+pub fn bytes(weights: usize, escapes: usize) -> usize {
+    (HEADER + weights + weights / 2).next_multiple_of(size_of::<Unit>()) + escapes * size_of::<Unit>()
+}
+
+fn exponent([low, high]: [u8; 2]) -> u8 {
+    high << 1 | low >> 7
+}
+
+/// The start of the window that holds the most exponents.
+fn best_base(weights: &[[u8; 2]]) -> u8 {
+    let mut counts = [0usize; 256];
+    weights.iter().for_each(|&weight| counts[usize::from(exponent(weight))] += 1);
+    (0..=240).max_by_key(|&base| counts[usize::from(base)..][..16].iter().sum::<usize>()).expect("there are windows")
+}
+
+/// Returns the bytes, and how many units escaped.
+pub fn encode(bf16: &[u8]) -> (Vec<u8>, usize) {
+    let (weights, base) = (bf16.len() / 2, best_base(bf16.as_chunks().0));
+    let (mut packed, mut escaped) = (vec![0; bytes(weights, 0)], Vec::<Unit>::new());
+    let first_escape = packed.len() / size_of::<Unit>();
+    packed[..4].copy_from_slice(&(u32::from(base) * 0x0080_0080).to_le_bytes());
+    let (mantissas, offsets) = packed[HEADER..].split_at_mut(weights);
+    let planes = mantissas.as_chunks_mut::<8>().0.iter_mut().zip(offsets.as_chunks_mut::<4>().0);
+    for (unit, (mantissas, offsets)) in bf16.as_chunks::<16>().0.iter().zip(planes) {
+        let weights: [[u8; 2]; 8] = bytemuck::cast(*unit);
+        let wide = weights.map(|weight| exponent(weight).wrapping_sub(base));
+        if (1..16).contains(&wide.iter().fold(0, |any, offset| any | offset)) {
+            *mantissas = weights.map(|[low, high]| high & 0x80 | low & 0x7f);
+            *offsets = from_fn(|pair| wide[2 * pair] | wide[2 * pair + 1] << 4);
+        } else {
+            *mantissas = ((first_escape + escaped.len()) as u64).to_le_bytes();
+            escaped.push(*unit);
+        }
+    }
+    packed.extend(escaped.as_flattened());
+    (packed, escaped.len())
+}
+
+#[derive(Clone, Copy)]
+pub struct Packed<'a> {
+    bytes: &'a [u8],
+    /// In the places of a pair of BF16's exponents.
+    pub base: u32,
+    pub mantissas: &'a [u8],
+    pub offsets: &'a [u8],
+}
+
+impl<'a> Packed<'a> {
+    pub fn new(bytes: &'a [u8], weights: usize) -> Self {
+        let (mantissas, rest) = bytes[HEADER..].split_at(weights);
+        Self { bytes, base: u32::from_le_bytes(bytes.as_chunks().0[0]), mantissas, offsets: &rest[..weights / 2] }
+    }
+
+    /// The plain decoder, which the kernels' are held to.
+    pub fn unit(&self, index: usize) -> Unit {
+        let (mantissas, offsets) = (self.mantissas.as_chunks::<8>().0[index], self.offsets.as_chunks::<4>().0[index]);
+        if offsets == [0; 4] {
+            return self.bytes.as_chunks().0[u64::from_le_bytes(mantissas) as usize];
+        }
+        let weight = |i: usize| {
+            let (byte, offset) = (u16::from(mantissas[i]), u16::from(offsets[i / 2] >> (i % 2 * 4) & 15));
+            (((byte & 0x80) << 8 | byte & 0x7f) + self.base as u16 + (offset << 7)).to_le_bytes()
+        };
+        bytemuck::cast::<[[u8; 2]; 8], _>(from_fn(weight))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn round_trips(weights: &[u16]) -> bool {
+        let bf16: &[u8] = bytemuck::cast_slice(weights);
+        let (packed, escapes) = encode(bf16);
+        let decoded = (0..weights.len() / 8).flat_map(|unit| Packed::new(&packed, weights.len()).unit(unit));
+        packed.len() == bytes(weights.len(), escapes) && decoded.eq(bf16.iter().copied())
+    }
+
+    #[test]
+    fn every_bit_pattern_round_trips_inside_and_outside_the_window() {
+        let all: Vec<_> = (0..=u16::MAX).collect();
+        assert!(round_trips(&all) && all.chunks(2048).all(round_trips));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_weights_round_trip(units in prop::collection::vec(any::<[u16; 8]>(), 1..40), spread in 7..16u32, at: u16) {
+            let near = |bits: &u16| (bits & 0x8000) ^ (bits % (1 << spread)).wrapping_add(at);
+            prop_assert!(round_trips(&units.as_flattened().iter().map(near).collect::<Vec<_>>()));
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! How fast a model will run, from the memory plan and a few rates, without reading it.
+
+use moonwell_storage::store::Home;
+use serde::Serialize;
+
+use super::probe::{Pipes, storage_rate};
+use crate::backend::{Info, Memory, Tier};
+use crate::checkpoint::Span;
+use crate::error::Result;
+use crate::model::footprint;
+use crate::weights::{Machine, Plan};
+use crate::{Model, Settings, SpineForm};
+
+const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8];
+/// For a share of a layer's experts in memory, the share of a token's that are among them: see `docs/performance.md`.
+const HITS: [(f64, f64); 6] = [(0.0, 0.0), (0.0134, 0.27), (0.027, 0.40), (0.054, 0.53), (0.22, 0.78), (1.0, 1.0)];
+/// A GPU's small kernels and its read-back, in seconds.
+const GPU_LAYER: f64 = 4e-4;
+
+/// A machine that is not this one. Sizes are bytes, and rates are a second.
+pub struct Description {
+    pub ram: u64,
+    /// A discrete GPU's memory. Without one, the GPU shares the RAM.
+    pub vram: Option<u64>,
+    pub pipes: Pipes,
+}
+
+#[derive(Clone)]
+pub struct Hardware {
+    machine: Machine,
+    settings: Settings,
+    pub pipes: Pipes,
+    /// Bytes a second through the one-row kernels, for each of [`FORMS`], and through the experts'.
+    spine_rates: [f64; 3],
+    expert_rate: f64,
+    /// Operations a second in the many-row kernels.
+    many_rows: f64,
+    pub warnings: Vec<String>,
+}
+
+/// Sizes are bytes.
+#[derive(Debug, Serialize)]
+pub struct Forecast {
+    pub spine: &'static str,
+    pub is_exact: bool,
+    pub spine_bytes: u64,
+    pub resident_bytes: u64,
+    pub cached_experts: usize,
+    /// With every expert, and with none.
+    pub full_disk_bytes: u64,
+    pub streaming_disk_bytes: u64,
+    pub bytes_per_token: f64,
+    pub seconds_per_token: f64,
+    pub prefill_seconds: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Upgrade {
+    pub what: &'static str,
+    pub spine: &'static str,
+    pub seconds_per_token: f64,
+}
+
+fn hits(share: f64) -> f64 {
+    let [(x0, y0), (x1, y1)] = *HITS.array_windows().find(|[_, (x, _)]| share <= *x).unwrap_or(&[HITS[4], HITS[5]]);
+    y0 + (y1 - y0) * (share - x0) / (x1 - x0)
+}
+
+impl Hardware {
+    pub fn describe(Description { ram, vram, pipes }: Description, settings: &Settings) -> Self {
+        let (name, memory) = match vram {
+            Some(vram) => ("a described machine with a GPU", Memory::Discrete(vram)),
+            None => ("a described machine with unified memory", Memory::Unified(None)),
+        };
+        let device = Info {
+            name: name.into(),
+            arithmetic: String::new(),
+            largest_buffer: (1 << 31) - 8192,
+            alignment: 16,
+            memory,
+        };
+        let machine = Machine { ram, available: None, cgroup: None, in_use: 400_000_000, threads: 8, device };
+        // The shares of their limits that our kernels reach on the one GPU that they have been measured on.
+        let (spine_rates, expert_rate, many_rows) =
+            ([0.9, 0.8, 0.8].map(|share| share * pipes.memory), 0.6 * pipes.memory, 0.5 * pipes.peak);
+        Self { machine, settings: settings.clone(), pipes, spine_rates, expert_rate, many_rows, warnings: Vec::new() }
+    }
+
+    /// Without a rate for storage, it is measured by reading the model.
+    pub fn measure(model: &Model, settings: &Settings, storage: Option<f64>) -> Result<Self> {
+        let (mut warnings, config) = (Vec::new(), &model.config);
+        let (probe, storage) =
+            (model.probe(settings, &mut warnings)?, storage.map_or_else(|| model.storage_rate(), Ok)?);
+        let mut machine = Machine::here(probe.backend.info(), settings.thread_count());
+        // A run would not have the probe's pool.
+        machine.in_use =
+            machine.in_use.saturating_sub(if probe.pool.slab.host.is_some() { probe.pool_bytes as u64 } else { 0 });
+        let (pipes, mut spine_rates, mut many_rows) = (probe.pipes(storage)?, [0.0; 3], 0.0);
+        let (outputs, rows) = if machine.device.memory == Memory::Host { (1024, 128) } else { (4096, 512) };
+        for (rate, form) in spine_rates.iter_mut().zip(FORMS) {
+            let matrix = probe.matrix(form.usual_format(0), outputs.min(config.vocab_size), config.hidden_size)?;
+            let (one, many) = (matrix.kernel(1), matrix.kernel(rows));
+            *rate = one.bytes as f64 / one.seconds(&probe)?;
+            many_rows += many.operations as f64 / many.seconds(&probe)? / FORMS.len() as f64;
+        }
+        let experts = probe.experts(config)?;
+        let expert_rate = experts.bytes as f64 / experts.seconds(&probe)?;
+        Ok(Self { machine, settings: settings.clone(), pipes, spine_rates, expert_rate, many_rows, warnings })
+    }
+
+    /// How fast the store's drive gives checked reads of an expert's size. It writes 540 MB there for a moment.
+    pub fn store_rate(home: &Home) -> Result<f64> {
+        let (shelf, mut bytes) = (home.shelf("probe"), vec![0u64; 1 << 21]);
+        let spans: Vec<_> =
+            (0..32).map(|index| Span { file: index.to_string().into(), offset: 0, len: 8 << 21 }).collect();
+        let measure = || {
+            for (span, seed) in spans.iter().zip(0..) {
+                bytes.iter_mut().zip(0..).for_each(|(word, index)| *word = crate::random::noise(seed << 32, index));
+                shelf.put(&span.file, 0o666, |append| append(bytemuck::cast_slice(&bytes)))?;
+                moonwell_storage::Source::read(&shelf, &span.file, 0, bytemuck::cast_slice_mut(&mut bytes))?;
+            }
+            storage_rate(&shelf, &spans.iter().collect::<Vec<_>>())
+        };
+        let rate = { measure }();
+        shelf.remove()?;
+        rate
+    }
+
+    pub fn name(&self) -> &str {
+        &self.machine.device.name
+    }
+
+    /// For each form of the spine, with the budgets that they share: the host's, and a discrete GPU's.
+    pub fn forecasts(&self, model: &Model, prompt: usize) -> Result<(Vec<Forecast>, u64, Option<u64>)> {
+        let plan = self.plan(model, 1, &self.settings)?;
+        let forecasts = (0..FORMS.len()).map(|form| self.forecast(model, form, prompt));
+        Ok((forecasts.collect::<Result<_>>()?, plan.host_budget, plan.device_budget))
+    }
+
+    fn plan(&self, model: &Model, prompt: usize, settings: &Settings) -> Result<Plan> {
+        let mut settings = settings.clone();
+        settings.expect(prompt, 1024, 1);
+        Plan::new(&model.catalog, &footprint(&model.config, settings.page), &self.machine, &settings)
+    }
+
+    fn forecast(&self, model: &Model, form: usize, prompt: usize) -> Result<Forecast> {
+        let model = &model.clone().with_usual_spine(FORMS[form]);
+        let (plan, catalog) = (self.plan(model, 1, &self.settings)?, &model.catalog);
+        let (bytes_per_token, seconds_per_token) = self.sweep(model, &plan, form, 1);
+        let wide = self.plan(model, prompt.min(model.config.longest_context() / 2), &self.settings)?;
+        let sweeps = prompt.div_ceil(wide.sweep_rows);
+        let bands = catalog.spine().flat_map(|matrix| &matrix.converted);
+        let (converted, experts) =
+            (bands.map(|band| band.span.len as u64).sum::<u64>(), catalog.expert_count() * catalog.expert_bytes);
+        Ok(Forecast {
+            spine: FORMS[form].name(),
+            is_exact: FORMS[form] != SpineForm::Int8,
+            spine_bytes: catalog.spine_bytes() as u64,
+            resident_bytes: catalog.spine_bytes() as u64 - plan.spine_in(None),
+            cached_experts: plan.experts(),
+            full_disk_bytes: model.bytes + converted,
+            streaming_disk_bytes: model.bytes + converted - experts as u64,
+            bytes_per_token,
+            seconds_per_token,
+            prefill_seconds: sweeps as f64 * self.sweep(model, &wide, form, prompt.div_ceil(sweeps)).1,
+        })
+    }
+
+    /// The bytes that a sweep of a text's rows reads, and its seconds.
+    fn sweep(&self, model: &Model, plan: &Plan, form: usize, rows: usize) -> (f64, f64) {
+        let (catalog, config, pipes) = (&model.catalog, &model.config, &self.pipes);
+        let (count, layers) = (catalog.expert_count().max(1) as f64, config.num_hidden_layers as f64);
+        let experts = count * catalog.expert_bytes as f64 * config.share_of_experts(rows);
+        let missed =
+            |homes: usize| experts * (1.0 - if rows == 1 { hits(homes as f64 / count) } else { homes as f64 / count });
+        let upload = |bytes: f64| pipes.upload.map_or(0.0, |rate| bytes / rate);
+        let (spine, streamed) = (catalog.spine_bytes() as f64, plan.spine_in(None) as f64);
+        let operations = model.operations(rows, 1) as f64;
+        let spine_operations =
+            2.0 * rows as f64 * catalog.spine().map(|matrix| matrix.span.len as f64 / 2.0).sum::<f64>();
+
+        let spine_work = (spine / self.spine_rates[form]).max(spine_operations / self.many_rows)
+            + upload(spine - plan.spine_in(Some(Tier::Device)) as f64)
+            + if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
+        // The card's homes hold their share of the experts that are in memory.
+        let on_device =
+            (experts - missed(plan.experts())) * plan.experts_on_device as f64 / plan.experts().max(1) as f64;
+        let expert_work = (experts / self.expert_rate).max((operations - spine_operations) / self.many_rows)
+            + upload(experts - on_device);
+        let [spine_read, expert_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / pipes.storage);
+        // Experts are read only once they are chosen, unless they are guessed, which in a wide sweep is seldom wrong.
+        let seconds = match plan.guesses && rows > 1 {
+            true => expert_read.max(spine_work + expert_work),
+            false => spine_read.max(spine_work) + expert_read.max(expert_work),
+        };
+        (streamed + missed(plan.experts()), seconds)
+    }
+
+    /// What would most speed up the quickest exact spine, if anything would by a tenth.
+    pub fn best_upgrade(&self, model: &Model) -> Result<Option<Upgrade>> {
+        type Change = fn(&mut Hardware);
+        let changes: [(_, Change); 4] = [
+            ("nothing", |_| ()),
+            ("a second drive as fast as the first, as a --mirror", |hardware| hardware.pipes.storage *= 2.0),
+            ("twice the RAM", |Hardware { machine, settings, .. }| {
+                (machine.ram, machine.available, machine.cgroup) =
+                    (2 * machine.ram, None, machine.cgroup.map(|limit| 2 * limit));
+                settings.memory = settings.memory.map(|bytes| 2 * bytes);
+                if let Memory::Unified(limit) = &mut machine.device.memory {
+                    *limit = None;
+                }
+            }),
+            ("a GPU with twice the memory", |Hardware { machine, settings, .. }| {
+                if let Memory::Discrete(free) = &mut machine.device.memory {
+                    (*free, settings.gpu_memory) = (2 * *free, settings.gpu_memory.map(|bytes| 2 * bytes));
+                }
+            }),
+        ];
+        let mut upgrades = Vec::new();
+        for (what, change) in changes {
+            let mut hardware = self.clone();
+            change(&mut hardware);
+            let [bf16, packed] = [hardware.forecast(model, 0, 1)?, hardware.forecast(model, 1, 1)?];
+            let Forecast { spine, seconds_per_token, .. } =
+                if packed.seconds_per_token < bf16.seconds_per_token { packed } else { bf16 };
+            upgrades.push(Upgrade { what, spine, seconds_per_token });
+        }
+        let worthwhile = upgrades[0].seconds_per_token / 1.1;
+        upgrades.retain(|upgrade| upgrade.seconds_per_token < worthwhile);
+        Ok(upgrades.into_iter().min_by(|a, b| a.seconds_per_token.total_cmp(&b.seconds_per_token)))
+    }
+}

@@ -1,0 +1,250 @@
+//! Measurements for `moonwell bench` and `moonwell plan`, which alone may call this. Each result comes with its limit,
+//! and is the median of several rounds.
+
+mod forecast;
+mod kernels;
+mod limit;
+mod probe;
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+pub use forecast::{Description, Forecast, Hardware, Upgrade};
+pub use probe::Pipes;
+
+use self::limit::{Demand, Replay, Sizes};
+use self::probe::{Probe, storage_rate};
+use crate::engine::{open_backend, shapes};
+use crate::error::Result;
+use crate::model::footprint;
+use crate::random::noise;
+use crate::scheduler::Record;
+use crate::weights::{Machine, Plan};
+use crate::{Engine, Event, Model, Prompt, Request, Settings, Timing};
+
+const ROUNDS: usize = 5;
+/// Unless rounds are asked for, none begins after this.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Measurement {
+    pub name: String,
+    pub result: f64,
+    pub limit: f64,
+    pub unit: &'static str,
+    pub limited_by: &'static str,
+    /// For the whole model: what was read from storage, and the share of the time that was spent waiting for it.
+    pub bytes_per_token: Option<f64>,
+    pub waiting: Option<f64>,
+}
+
+impl Measurement {
+    fn new(name: String, result: f64, limit: f64, unit: &'static str, limited_by: &'static str) -> Self {
+        Self { name, result, limit, unit, limited_by, bytes_per_token: None, waiting: None }
+    }
+}
+
+/// What to put through the whole engine. Counts are tokens, and 0 leaves that part out.
+pub struct Trial {
+    pub prompt: usize,
+    pub decoded: usize,
+    /// Decoded before the timed ones, to fill the caches.
+    pub warm_up: usize,
+    /// Replies decoded at once, each to a prompt of its own.
+    pub streams: usize,
+}
+
+pub struct Report {
+    pub setup: String,
+    pub pipes: Pipes,
+    pub measurements: Vec<Measurement>,
+    /// Of the last round.
+    pub profile: Vec<Timing>,
+}
+
+pub struct Bench {
+    model: Arc<Model>,
+    settings: Settings,
+    rounds: Option<usize>,
+    probe: Probe,
+    pub warnings: Vec<String>,
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// The medians of what `round` returns.
+fn medians<const N: usize>(rounds: usize, round: impl FnMut() -> Result<[f64; N]>) -> Result<[f64; N]> {
+    let samples = std::iter::repeat_with(round).take(rounds.max(1)).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|index| median(samples.iter().map(|sample| sample[index]))))
+}
+
+impl Model {
+    fn probe(&self, settings: &Settings, warnings: &mut Vec<String>) -> Result<Probe> {
+        settings.check()?;
+        let backend = open_backend(&shapes(&self.config, self.spine), settings, warnings)?;
+        Probe::new(backend, settings.memory.into_iter().chain(settings.gpu_memory).min())
+    }
+
+    fn storage_rate(&self) -> Result<f64> {
+        let head = self.catalog.matrices.last().map(|head| &head.span).filter(|_| self.catalog.experts.is_empty());
+        let mut spans: Vec<_> = self.catalog.experts.iter().flatten().map(|spans| &spans[0]).chain(head).collect();
+        let len = spans[0].len;
+        spans.retain(|span| span.len == len);
+        storage_rate(&*self.source, &spans)
+    }
+
+    /// For a sweep of so many rows, of which only some go through the head.
+    fn operations(&self, rows: usize, heads: usize) -> u64 {
+        let (catalog, config) = (&self.catalog, &self.config);
+        let (head, expert) =
+            (config.vocab_size * config.hidden_size, 3 * config.expert_width() * config.moe_intermediate_size);
+        let spine = catalog.spine().map(|matrix| matrix.span.len / 2).sum::<usize>() - head;
+        2 * (rows * (spine + catalog.experts.len() * config.num_experts_per_token * expert) + heads * head) as u64
+    }
+}
+
+impl Bench {
+    pub fn new(model: Arc<Model>, settings: &Settings, rounds: Option<usize>) -> Result<Self> {
+        let mut warnings = Vec::new();
+        let probe = model.probe(settings, &mut warnings)?;
+        Ok(Self { model, settings: settings.clone(), rounds, probe, warnings })
+    }
+
+    pub fn device(&self) -> &str {
+        &self.probe.backend.info().name
+    }
+
+    pub fn kernels(&self) -> Result<Vec<Measurement>> {
+        self.probe.kernels(&self.model.config, self.model.spine.usual_format(0), self.rounds.unwrap_or(ROUNDS))
+    }
+
+    /// Decoding and prefill through the whole engine, once the weights are loaded as far as they fit.
+    pub fn model(self, trial: &Trial) -> Result<Report> {
+        let (model, (recorder, records)) = (&self.model, mpsc::channel());
+        let mut settings = Settings { recorder: Some(recorder), ..self.settings.clone() };
+        settings.expect(trial.prompt, trial.warm_up + trial.decoded + 1, trial.streams);
+        let machine = Machine::here(self.probe.backend.info(), settings.thread_count());
+        let plan = Plan::new(&model.catalog, &footprint(&model.config, settings.page), &machine, &settings)?;
+        let is_resident = plan.spine_in(None) == 0 && plan.experts() == model.catalog.expert_count();
+        let mut pipes = self.probe.pipes(model.storage_rate()?)?;
+        // Unless memory is to spare, the probe's would come out of the weights'.
+        let probe = is_resident.then_some(self.probe);
+
+        let in_all = plan.host_budget + plan.device_budget.unwrap_or(0);
+        let room = in_all.min(settings.weight_memory.unwrap_or(in_all));
+        let (spine, expert) = (model.catalog.spine_bytes() as u64, model.catalog.expert_bytes as u64);
+        let sizes = Sizes { spine, expert, room, room_on_device: plan.device_budget.unwrap_or(room).min(room) };
+        let engine = Engine::start(model.clone(), &settings)?;
+        let replay = Replay::new(sizes, model.catalog.experts.len());
+        let mut runner = Runner { engine, records, replay, prompts: 0, profile: Vec::new() };
+        runner.run(1, if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 }, 1, 0, &pipes)?;
+
+        let (began, mut rounds) = (Instant::now(), [Vec::new(), Vec::new()]);
+        for round in 0..self.rounds.unwrap_or(ROUNDS) {
+            if round > 0 && self.rounds.is_none() && began.elapsed() > PATIENCE {
+                break;
+            }
+            runner.profile.clear();
+            let parts = [(trial.decoded, trial.streams, 1, 1 + trial.warm_up), (trial.prompt, 1, trial.prompt, 0)];
+            for (rounds, (tokens, streams, prompt, untimed)) in
+                rounds.iter_mut().zip(parts).filter(|(_, part)| part.0 > 0)
+            {
+                pipes = probe.as_ref().map_or(Ok(pipes), |probe| probe.pipes(pipes.storage))?;
+                rounds.push(runner.run(
+                    streams,
+                    prompt,
+                    if untimed > 0 { untimed + tokens } else { 1 },
+                    untimed,
+                    &pipes,
+                )?);
+            }
+        }
+        let measurements = rounds.into_iter().filter_map(|rounds| {
+            let of = |figure: fn(&Measurement) -> Option<f64>| median(rounds.iter().filter_map(figure));
+            let last = rounds.last()?.clone();
+            let (bytes_per_token, waiting) = (Some(of(|round| round.bytes_per_token)), Some(of(|round| round.waiting)));
+            Some(Measurement {
+                result: of(|r| Some(r.result)),
+                limit: of(|r| Some(r.limit)),
+                bytes_per_token,
+                waiting,
+                ..last
+            })
+        });
+        let (setup, profile) = (runner.engine.setup().summary.clone(), runner.profile);
+        Ok(Report { setup, pipes, measurements: measurements.collect(), profile })
+    }
+}
+
+struct Runner {
+    engine: Engine,
+    records: mpsc::Receiver<Record>,
+    replay: Replay,
+    prompts: u64,
+    profile: Vec<Timing>,
+}
+
+impl Runner {
+    /// Generates from new prompts, and measures all but the first few sweeps.
+    fn run(
+        &mut self,
+        streams: usize,
+        prompt: usize,
+        reply: usize,
+        untimed: usize,
+        pipes: &Pipes,
+    ) -> Result<Measurement> {
+        let model = self.engine.model();
+        let requests = (self.prompts..).take(streams).map(|index| {
+            // Rising ids are what the synthetic model takes for fluent text.
+            let ids = (noise(4, index) >> 32..).map(|id| (id % model.config.vocab_size as u64) as u32);
+            Request {
+                max_tokens: Some(reply),
+                is_endless: true,
+                ..Request::new(Prompt::raw(ids.take(prompt).collect()))
+            }
+        });
+        self.prompts += streams as u64;
+        for (stream, mut reply) in self.engine.submit_together(requests.collect())?.into_iter().enumerate() {
+            let stats = loop {
+                if let Event::Finished(_, stats) = reply.wait()? {
+                    break stats;
+                }
+            };
+            self.profile
+                .extend(stats.profile.into_iter().filter(|timing| stream == 0 && timing.is_prefill == (untimed == 0)));
+        }
+
+        let (records, mut demand): (Vec<_>, _) = (self.records.try_iter().collect(), Demand::default());
+        let (before, timed) = records.split_at(untimed);
+        before.iter().for_each(|record| self.replay.add(&record.routes, &mut Demand::default()));
+        let tokens: usize = timed.iter().map(|record| record.rows).sum();
+        if untimed == 0 {
+            // However many sweeps it took, a prompt could be one.
+            let layer = |layer: usize| timed.iter().flat_map(|record| &record.routes[layer]).copied().collect();
+            self.replay.add(&(0..model.catalog.experts.len()).map(layer).collect::<Vec<_>>(), &mut demand);
+        } else {
+            timed.iter().for_each(|record| self.replay.add(&record.routes, &mut demand));
+        }
+        demand.operations = model.operations(tokens, if untimed == 0 { 1 } else { tokens });
+
+        // From the end of the sweep before, so that sampling counts too.
+        let (start, end) = (before.last().map_or(&timed[0].start, |last| &last.end), &timed[timed.len() - 1].end);
+        let (seconds, (least, limited_by)) = ((end.ended - start.ended).as_secs_f64(), demand.seconds(pipes));
+        let name = match (untimed, streams, timed.len()) {
+            (0, _, 1) => format!("prefill, {tokens} tokens, 1 sweep"),
+            (0, _, sweeps) => format!("prefill, {tokens} tokens, {sweeps} sweeps"),
+            (_, 1, _) => format!("decode, {tokens} tokens"),
+            (.., sweeps) => format!("decode, {streams} streams, {sweeps} sweeps"),
+        };
+        Ok(Measurement {
+            bytes_per_token: Some((end.traffic.bytes - start.traffic.bytes) as f64 / tokens as f64),
+            waiting: Some((end.traffic.waited - start.traffic.waited).as_secs_f64() / seconds),
+            ..Measurement::new(name, tokens as f64 / seconds, tokens as f64 / least, "tokens/s", limited_by)
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! Converted spines: building them in the store, and reading them in place of the published one.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use moonwell_storage::store::{Home, Shelf};
+use moonwell_storage::{FileInfo, Source, parallel};
+use serde::{Deserialize, Serialize};
+
+use super::Install;
+use crate::error::{Error, Result};
+use crate::open::Model;
+use crate::settings::SpineForm;
+use crate::weights::{Band, MatrixEntry};
+
+const SHELVES: &str = "spines";
+
+/// For each shard, its bands in order: where each starts and ends, and its converted length, or 0 if it has none.
+type Manifest = BTreeMap<String, Vec<(u64, u64, usize)>>;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Label {
+    /// The model's address, and a hash of what it held.
+    model: String,
+    identity: String,
+    /// The conversions that were finished, by the names of their forms, the latest last.
+    forms: Vec<(String, Manifest)>,
+}
+
+/// One model's converted spines.
+pub struct Spines {
+    pub model: String,
+    pub forms: Vec<String>,
+    pub bytes: u64,
+    pub shelf: Shelf,
+}
+
+impl Spines {
+    pub fn all(home: &Home) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for shelf in home.shelves(SHELVES) {
+            let Some(Label { model, forms, .. }) = shelf.label()? else { continue };
+            let (forms, bytes) =
+                (forms.into_iter().map(|(form, _)| form), shelf.entries().iter().map(|file| file.size).sum());
+            all.push(Self { model, forms: forms.collect(), bytes, shelf });
+        }
+        Ok(all)
+    }
+}
+
+impl Install {
+    /// The model's address, in a form that means the same from any folder.
+    fn anchor(&self) -> String {
+        let name = self.identity();
+        let path =
+            self.folders.first().filter(|folder| folder.to_string() == name).map(|_| std::fs::canonicalize(&name));
+        path.and_then(|path| path.ok()).map_or(name, |path| path.to_string_lossy().into_owned())
+    }
+
+    fn is_synthetic(&self) -> bool {
+        self.identity() == crate::synthetic::K3
+    }
+
+    /// Gives a model the spine that was asked for.
+    pub(super) fn with_spine(&self, mut model: Model) -> Result<Model> {
+        let (wanted, shelf) = (self.location.spine, self.home.shelf_for(SHELVES, &self.anchor()));
+        match wanted {
+            SpineForm::Bf16 => return Ok(model),
+            SpineForm::Packed | SpineForm::Int8 if self.is_synthetic() => return Ok(model.with_usual_spine(wanted)),
+            _ => {}
+        }
+        let label = match shelf.label::<Label>() {
+            // A folder needs no home.
+            Err(moonwell_storage::Error::Io { .. }) if wanted == SpineForm::Auto => Label::default(),
+            label => label?.unwrap_or_default(),
+        };
+        let found = label.forms.iter().rev().find_map(|(name, manifest)| {
+            let form = SpineForm::CONVERTED.into_iter().find(|form| form.name() == name)?;
+            [form, SpineForm::Auto].contains(&wanted).then_some((form, manifest))
+        });
+        let (form, fault) = match found {
+            None if wanted == SpineForm::Auto => return Ok(model),
+            None => (wanted, "has not been built"),
+            Some((form, _)) if label.identity != model.identity()? => {
+                (form, "was built from files that have since changed")
+            }
+            Some((form, manifest)) => {
+                let bands = model.catalog.matrices.iter().map(|matrix| listed_bands(form, manifest, matrix));
+                let bands = bands.collect::<Option<Vec<_>>>().ok_or_else(|| damaged(form, &shelf))?;
+                let matrices = &mut Arc::make_mut(&mut model.catalog).matrices;
+                matrices.iter_mut().zip(bands).for_each(|(matrix, bands)| matrix.converted = bands);
+                return Ok(Model { source: Arc::new(WithSpine { rest: model.source, shelf }), spine: form, ..model });
+            }
+        };
+        let message = format!(
+            "the {0} spine of {1} {fault}; `moonwell convert --spine {0}` builds it",
+            form.name(),
+            model.name()
+        );
+        if wanted != SpineForm::Auto {
+            return Err(Error::Request(message));
+        }
+        log::warn!("using BF16, as {message}");
+        Ok(model)
+    }
+
+    /// Builds a spine from a model that has its published one, or finishes or repairs one. Each of the `workers` needs
+    /// about 130 MB. Returns the spine's bytes before and after.
+    #[doc(hidden)]
+    pub fn convert(
+        &self,
+        model: &Model,
+        form: SpineForm,
+        workers: usize,
+        on_progress: impl Fn(u64, u64) + Sync,
+    ) -> Result<[u64; 2]> {
+        if self.is_synthetic() {
+            return Err(Error::Request(format!("{} has every spine already; choose one with --spine", model.name())));
+        }
+        let (shelf, identity) = (self.home.shelf_for(SHELVES, &self.anchor()), model.identity()?);
+        let _turn = shelf.take_turn()?;
+        let mut label = shelf.label::<Label>()?.unwrap_or_default();
+        if label.identity != identity {
+            // The label is emptied first and filled last, so that no band outlives the weights that it came from.
+            shelf.set_label(&Label::default())?;
+            shelf.empty()?;
+            label = Label { model: self.anchor(), identity, forms: Vec::new() };
+            shelf.set_label(&label)?;
+        }
+
+        let bands: Vec<_> = model.catalog.matrices.iter().flat_map(|matrix| form.bands(matrix)).collect();
+        let unbuilt = bands.iter().filter(|band| shelf.describe(&form.band_name(&band.span)).is_err());
+        shelf.make_room(
+            unbuilt.map(|band| form.usual_format(band.span.len / 2).bytes(band.span.len / 2) as u64).sum(),
+        )?;
+        let total = bands.iter().map(|band| band.span.len as u64).sum();
+        let lengths = parallel::map(workers, &bands, |band| {
+            convert_band(&*model.source, &shelf, form, band).inspect(|_| on_progress(band.span.len as u64, total))
+        })?;
+
+        let (mut manifest, mut saved) = (Manifest::new(), 0);
+        for (Band { span, .. }, len) in bands.iter().zip(lengths) {
+            manifest.entry(span.file.to_string()).or_default().push((span.offset, span.offset + span.len as u64, len));
+            saved += if len > 0 { span.len - len } else { 0 };
+        }
+        manifest.values_mut().for_each(|bands| bands.sort_unstable());
+        label.forms.retain(|(name, _)| name != form.name());
+        label.forms.push((form.name().into(), manifest));
+        shelf.set_label(&label)?;
+        let before = model.catalog.spine_bytes();
+        Ok([before, before - saved].map(|bytes| bytes as u64))
+    }
+}
+
+fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span, .. }: &Band) -> Result<usize> {
+    let name = form.band_name(span);
+    if let Ok(built) = (shelf as &dyn Source).read_all(&name, span.len as u64)
+        && form.usual_format(0).sized(span.len / 2, built.len()).is_some()
+    {
+        return Ok(built.len());
+    }
+    let mut bf16 = vec![0; span.len];
+    source.read(&span.file, span.offset, &mut bf16)?;
+    let Some(encoded) = form.encode(&bf16) else { return Ok(0) };
+    shelf.put(&name, 0o666, |append| append(&encoded))?;
+    Ok(encoded.len())
+}
+
+/// `None` unless the manifest's bands make up the matrix, or it has none of them.
+fn listed_bands(form: SpineForm, manifest: &Manifest, matrix: &MatrixEntry) -> Option<Vec<Band>> {
+    let (span, row_bytes) = (&matrix.span, (matrix.span.len / matrix.outputs) as u64);
+    let listed = manifest.get(&*span.file).into_iter().flatten();
+    let (mut bands, mut row) = (Vec::new(), 0);
+    for &(start, end, len) in listed.filter(|(start, ..)| (span.offset..span.offset + span.len as u64).contains(start))
+    {
+        let rows = (end.checked_sub(start)? / row_bytes).min((matrix.outputs - row) as u64) as usize;
+        let band = Some(matrix.published(row..row + rows))
+            .filter(|band| rows > 0 && (band.span.offset, band.span.len as u64) == (start, end - start))?;
+        bands.push(if len == 0 { band } else { form.converted(band, len)? });
+        row += rows;
+    }
+    [0, matrix.outputs].contains(&row).then_some(bands)
+}
+
+fn damaged(form: SpineForm, shelf: &Shelf) -> moonwell_storage::Error {
+    let name = form.name();
+    moonwell_storage::Error::Store(format!(
+        "the {name} spine in {shelf} is damaged; `moonwell convert --spine {name}` repairs it"
+    ))
+}
+
+struct WithSpine {
+    rest: Arc<dyn Source>,
+    shelf: Shelf,
+}
+
+impl fmt::Display for WithSpine {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.rest.fmt(f)
+    }
+}
+
+impl Source for WithSpine {
+    fn describe(&self, file: &str) -> moonwell_storage::Result<FileInfo> {
+        if SpineForm::parse_band_name(file).is_some() { self.shelf.describe(file) } else { self.rest.describe(file) }
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> moonwell_storage::Result<()> {
+        let Some((form, ..)) = SpineForm::parse_band_name(file) else { return self.rest.read(file, offset, into) };
+        self.shelf.read(file, offset, into).map_err(|error| match error {
+            moonwell_storage::Error::Io { .. } => error,
+            _ => damaged(form, &self.shelf),
+        })
+    }
+
+    fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> moonwell_storage::Result<()> {
+        self.rest.read_hot(file, offset, into)
+    }
+
+    fn parallelism(&self) -> usize {
+        self.rest.parallelism()
+    }
+
+    fn method(&self) -> Option<String> {
+        self.rest.method()
+    }
+
+    fn is_local(&self) -> bool {
+        self.rest.is_local()
+    }
+
+    fn holds(&self, file: &str, range: Range<u64>) -> bool {
+        self.rest.holds(file, range)
+    }
+}

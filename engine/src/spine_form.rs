@@ -1,0 +1,76 @@
+//! What is known of each form of the spine without converting anything.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::backend::Format;
+use crate::backend::formats::{int8, packed};
+use crate::checkpoint::Span;
+use crate::open::Model;
+use crate::settings::{SpineForm, TILE_BYTES};
+use crate::weights::{Band, MatrixEntry, Role};
+
+impl SpineForm {
+    pub(crate) const CONVERTED: [Self; 2] = [Self::Packed, Self::Int8];
+
+    pub fn name(self) -> &'static str {
+        ["auto", "bf16", "packed", "int8"][self as usize]
+    }
+
+    /// The bands that it converts a matrix in. None, if it leaves the matrix as it is.
+    pub(crate) fn bands(self, matrix: &MatrixEntry) -> Vec<Band> {
+        match (self, matrix.role) {
+            (Self::Packed, Role::Plain | Role::Router) | (Self::Int8, Role::Plain) => matrix.cut(TILE_BYTES),
+            _ => Vec::new(),
+        }
+    }
+
+    /// `None` if the band is better left as it is.
+    pub(crate) fn encode(self, bf16: &[u8]) -> Option<Vec<u8>> {
+        let encoded = if self == Self::Int8 { int8::encode(bf16)? } else { packed::encode(bf16).0 };
+        // With more escapes than this leaves room for, a packed band is also slower.
+        (encoded.len() <= bf16.len() / 5 * 4).then_some(encoded)
+    }
+
+    /// For so many trained weights.
+    pub(crate) fn usual_format(self, weights: usize) -> Format {
+        match self {
+            Self::Packed => Format::Packed { escapes: (weights as f64 / 8.0 * packed::USUAL_ESCAPES) as usize },
+            Self::Int8 => Format::Int8,
+            _ => Format::Bf16,
+        }
+    }
+
+    /// The file that holds a published span in this form.
+    pub(crate) fn band_name(self, span: &Span) -> String {
+        format!("{}/{}/{}-{}", self.name(), span.file, span.offset, span.offset + span.len as u64)
+    }
+
+    pub(crate) fn parse_band_name(name: &str) -> Option<(Self, &str, Range<u64>)> {
+        let (form, rest) = name.split_once('/')?;
+        let (shard, (start, end)) =
+            rest.rsplit_once('/').and_then(|(shard, range)| Some((shard, range.split_once('-')?)))?;
+        let form = Self::CONVERTED.into_iter().find(|known| known.name() == form)?;
+        Some((form, shard, start.parse().ok()?..end.parse().ok()?))
+    }
+
+    /// A published band as this form has it, in so many bytes.
+    pub(crate) fn converted(self, band: Band, len: usize) -> Option<Band> {
+        let format = self.usual_format(0).sized(band.span.len / 2, len)?;
+        Some(Band { span: Span { file: self.band_name(&band.span).into(), offset: 0, len }, format, ..band })
+    }
+}
+
+impl Model {
+    /// With the spine that a conversion would probably give. Only the synthetic source can be read so.
+    pub(crate) fn with_usual_spine(mut self, form: SpineForm) -> Self {
+        for matrix in &mut Arc::make_mut(&mut self.catalog).matrices {
+            let usual = |band: Band| {
+                let weights = band.span.len / 2;
+                form.converted(band, form.usual_format(weights).bytes(weights))
+            };
+            matrix.converted = form.bands(matrix).into_iter().filter_map(usual).collect();
+        }
+        Self { spine: form, ..self }
+    }
+}

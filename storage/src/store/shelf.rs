@@ -1,0 +1,199 @@
+//! Checksummed files that are made on this machine: converted spines, and saved states.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fmt, io};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::cache::Ranking;
+use super::checksums::{self, CHECKED, Piece, SUM};
+use super::disk::{self, Draft, Drive};
+use super::home::{self, Home};
+use crate::{Error, FileInfo, Result, Source, check_name, size, uncached};
+
+const FILES: &str = "files";
+const LABEL: &str = "label.json";
+
+/// A folder in the home. Each file on it is its bytes and then their checksums, and appears whole or not at all.
+#[derive(Clone, Debug)]
+pub struct Shelf {
+    home: Home,
+    folder: PathBuf,
+}
+
+pub struct Shelved {
+    pub name: String,
+    /// On disk.
+    pub size: u64,
+    pub used: SystemTime,
+}
+
+impl Shelf {
+    pub(super) fn new(home: Home, folder: PathBuf) -> Self {
+        Self { home, folder }
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        check_name(name).map(|()| self.folder.join(FILES).join(name))
+    }
+
+    fn create(&self) -> Result<&Path> {
+        if !self.folder.is_dir() {
+            self.home.create()?;
+            fs::create_dir_all(&self.folder).map_err(Error::writing(&self.folder))?;
+            home::keep_from_spotlight(&self.folder);
+        }
+        Ok(&self.folder)
+    }
+
+    /// `write` is given a function that appends to the file. `mode` is the file's permissions.
+    pub fn put<E: From<Error>>(
+        &self,
+        name: &str,
+        mode: u32,
+        write: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let (path, mut draft) = (self.path(name)?, Draft::with_mode(self.create()?, mode)?);
+        let (mut block, mut sums) = (Vec::new(), Vec::new());
+        let mut end_block = |block: &mut Vec<u8>| {
+            sums.extend(checksums::sums(name, sums.len() as u64 / SUM * CHECKED, block));
+            draft.write(block).map(|()| block.clear())
+        };
+        write(&mut |mut bytes| {
+            while let Some(more) = bytes.split_off(..CHECKED as usize - block.len()) {
+                block.extend(more);
+                end_block(&mut block)?;
+            }
+            block.extend(bytes);
+            Ok(())
+        })?;
+        end_block(&mut block)?;
+        draft.write(&sums)?;
+        Ok(draft.publish(&path)?)
+    }
+
+    pub fn entries(&self) -> Vec<Shelved> {
+        let entry = |name: String| {
+            let metadata = self.path(&name).ok()?.metadata().ok()?;
+            Some(Shelved { name, size: metadata.len(), used: metadata.modified().ok()? })
+        };
+        self.names().into_iter().filter_map(entry).collect()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        disk::files_under(&self.folder.join(FILES))
+    }
+
+    /// Marks a file as just used, if it is there. Returns whether it is.
+    pub fn touch(&self, name: &str) -> bool {
+        self.path(name).is_ok_and(|path| File::open(path).and_then(|file| file.set_modified(SystemTime::now())).is_ok())
+    }
+
+    /// Another process may have been quicker, which is as good.
+    pub fn discard(&self, name: &str) {
+        let _ = self.path(name).map(fs::remove_file);
+    }
+
+    pub fn empty(&self) -> Result<()> {
+        super::remove_folder(&self.folder.join(FILES))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        super::remove_folder(&self.folder)
+    }
+
+    pub fn label<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        disk::read_json(&self.folder.join(LABEL))
+    }
+
+    pub fn set_label(&self, label: &impl Serialize) -> Result<()> {
+        disk::write_json(self.create()?, &self.folder.join(LABEL), label)
+    }
+
+    /// Keeps other writers away for as long as the file is open.
+    pub fn take_turn(&self) -> Result<File> {
+        let busy = || Error::Store(format!("another moonwell is writing to {self}; let it finish, or stop it"));
+        disk::try_turn(&self.create()?.join("lock"))?.ok_or_else(busy)
+    }
+
+    /// What the drive has free, once what killed writers left is gone, and its size.
+    pub fn space(&self) -> Result<(u64, u64)> {
+        disk::sweep(&self.folder);
+        Drive::of(&self.folder).map(|drive| (drive.free, drive.size))
+    }
+
+    /// Makes the caches of experts give way. Nothing is evicted if that would not be enough.
+    pub fn make_room(&self, bytes: u64) -> Result<()> {
+        let mut lacking = bytes.saturating_sub(self.space()?.0);
+        let mut caches = Ranking::of(self.home.folders(home::MODELS).into_iter().filter(|_| lacking > 0));
+        if lacking > caches.bytes {
+            let (needed, lacking) = (size(bytes), size(lacking - caches.bytes));
+            return Err(Error::Store(format!("{self} needs {needed}; free {lacking} on its drive")));
+        }
+        while lacking > 0
+            && let Some(freed) = caches.evict()
+        {
+            lacking = lacking.saturating_sub(freed);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Shelf {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.folder.display().fmt(f)
+    }
+}
+
+impl Source for Shelf {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        let path = self.path(file)?;
+        match path.metadata().map(|metadata| metadata.len()) {
+            Ok(len) => Ok(FileInfo::new(len.saturating_sub(len.div_ceil(CHECKED + SUM) * SUM))),
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                Err(Error::not_found(file, self))
+            }
+            Err(cause) => Err(Error::reading(&path)(cause)),
+        }
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        let info = self.describe(file)?;
+        info.range(file, offset, into.len())?;
+        let piece = Piece { range: 0..info.size, path: self.path(file)?, side_file: None, is_cached: false };
+        piece.read(file, offset, into).map(drop)
+    }
+
+    fn parallelism(&self) -> usize {
+        uncached::READERS
+    }
+
+    fn is_local(&self) -> bool {
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::conformance;
+
+    #[test]
+    fn it_conforms_and_notices_damage() {
+        let home = tempfile::tempdir().unwrap();
+        let shelf = Home::at(home.path().into()).shelf("things");
+        let whole_blocks = ("blocks", vec![7; 2 * CHECKED as usize]);
+        for (name, bytes) in conformance::files().into_iter().chain([whole_blocks]) {
+            shelf.put(name, 0o600, |append| bytes.chunks(100_003).try_for_each(append)).unwrap();
+            assert!((&shelf as &dyn Source).read_all(name, u64::MAX).unwrap() == bytes, "{name}");
+        }
+        conformance::check(&shelf);
+
+        let file = File::options().write(true).open(shelf.path("blocks").unwrap()).unwrap();
+        file.set_len(CHECKED + SUM).unwrap();
+        assert!(matches!(shelf.read("blocks", 0, &mut [0]), Err(Error::Damaged { .. })));
+    }
+}
