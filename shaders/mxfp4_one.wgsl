@@ -38,7 +38,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     workgroupBarrier();
     for (var output = thread; output < TEAMS * OUTPUTS; output += TEAMS * BLOCKS) {
         var total = 0.0;
-        for (var i = 0u; i < BLOCKS; i++) { total += block_sums[output * STRIDE + i]; }
+        for (var i = 0u; i < BLOCKS; i++) { total = fma(block_sums[output * STRIDE + i], opaque_one(), total); }
         store(job, 0u, first_output + output, total);
     }
 }

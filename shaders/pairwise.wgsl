@@ -9,14 +9,31 @@ var<immediate> p: Params;
 
 fn saturated(x: f32, limit: f32) -> f32 { return limit * safe_tanh(x / limit); }
 
+// By formula 26.2.17 of Abramowitz and Stegun.
+fn normal_cdf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.2316419 * abs(x));
+    let series = t * (0.31938154 + t * (-0.35656378 + t * (1.7814779 + t * (-1.8212559 + t * 1.3302745))));
+    let tail = 0.3989423 * safe_exp(-0.5 * x * x) * series;
+    return select(1.0 - tail, tail, x < 0.0);
+}
+
+fn rotated(row: u32, column: u32) -> f32 {
+    let turn = at(p.b, row, column & ~1u);
+    let other = a[at(p.a, row, column ^ 1u)];
+    return a[at(p.a, row, column)] * b[turn] + select(other, -other, column % 2u == 0u) * b[turn + 1u];
+}
+
 // The cases are `Pairwise`'s, in order.
-fn apply(a: f32, b: f32) -> f32 {
+fn apply(row: u32, column: u32, a: f32, b: f32) -> f32 {
     switch p.function {
         case 0u: { return a; }
         case 1u: { return a + b; }
         case 2u: { return a * sigmoid(b); }
         case 3u: { return a * sigmoid(a) * b; }
-        default: { return saturated(a, p.gate_limit) * sigmoid(a) * saturated(b, p.up_limit); }
+        case 4u: { return saturated(a, p.gate_limit) * sigmoid(a) * saturated(b, p.up_limit); }
+        case 5u: { return a * sigmoid(1.5957692 * (a + 0.044715 * a * a * a)); }
+        case 6u: { return a * normal_cdf(a); }
+        default: { return rotated(row, column); }
     }
 }
 
@@ -25,5 +42,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let i = unfold(group, groups) * 256u + thread;
     let row = i / p.width;
     let column = i % p.width;
-    if row < p.rows { y[at(p.y, row, column)] = apply(a[at(p.a, row, column)], b[at(p.b, row, column)]); }
+    if row < p.rows { y[at(p.y, row, column)] = apply(row, column, a[at(p.a, row, column)], b[at(p.b, row, column)]); }
 }

@@ -52,7 +52,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     workgroupBarrier();
     if thread < TEAMS * ROWS * OUTPUTS {
         var total = 0.0;
-        for (var i = 0u; i < LANES; i++) { total += lane_sums[thread * STRIDE + i]; }
+        for (var i = 0u; i < LANES; i++) { total = fma(lane_sums[thread * STRIDE + i], opaque_one(), total); }
         store(job, thread / OUTPUTS % ROWS, (first_team + thread / (ROWS * OUTPUTS)) * OUTPUTS + thread % OUTPUTS, total);
     }
 }

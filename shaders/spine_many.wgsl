@@ -31,7 +31,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
             loaded = load(job, thread, output, select(lane + 1u, unit + 2u * LANES, unit + 2u * LANES < units));
             sums = add_staged(sums, thread);
         }
-        total = add_scaled(total, sums, vec4(1.0), vec4(1.0));
+        total = add_scaled(total, sums, vec4(opaque_one()), vec4(opaque_one()));
     }
     store_sums(job, thread, first_output, total);
 }

@@ -57,6 +57,8 @@ fn chat_edits_remembers_and_takes_a_paste() {
     terminal.ask("What is the capital of Peru?\r", "The capital of Peru is Lima.");
     terminal.ask("And Kenya?\r", "The capital of Kenya is Nairobi.");
     terminal.ask("\x04", "");
+    // On macOS, a program cannot exit until its terminal has been read.
+    while terminal.advance() {}
     assert!(terminal.child.wait().unwrap().success());
 
     let mut terminal = Terminal::open(newcomer(&home, &["chat"]));
@@ -88,9 +90,9 @@ fn a_turn_prefills_only_what_is_new() {
         .collect();
     let second = r#"{"messages": [{"role": "user", "content": "And Kenya?"}], "reasoning_effort": "none"}"#;
     let new = moonwell().args(["tokenize", "--chat"]).with_input(second.as_bytes()).out.split(',').count();
-    // The last reply's stop token was sampled, and never run.
+    // The last reply's stop token was sampled, and never run. A new chat still starts with the same system message.
     assert!(
-        counts[0][0] == counts[0][1] && counts[1][0] == new + 1 && counts[2][0] == counts[2][1],
+        counts[0][0] == counts[0][1] && counts[1][0] == new + 1 && (1..counts[2][1] / 2).contains(&counts[2][0]),
         "{counts:?} {new}"
     );
     assert!(said.out.contains("Nairobi"));

@@ -1,13 +1,14 @@
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Write;
+use std::io::{Cursor, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub use crate::support::files_under;
 use crate::support::{self, fixture};
 
 /// The binary, untouched by whatever the person running the tests has set.
@@ -20,6 +21,8 @@ pub fn moonwell() -> Command {
         }
     }
     command.env("HOME", env!("CARGO_TARGET_TMPDIR")).env("HF_HUB_OFFLINE", "1");
+    // Or one test would go on from the state that another saved.
+    command.env("MOONWELL_STATE", "memory");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -75,11 +78,7 @@ impl Finish for Command {
 
 /// A copy of `k3-tiny` to tamper with.
 pub fn copy_of_tiny() -> TempDir {
-    let folder = tempfile::Builder::new().prefix("modèle à moi ").tempdir().unwrap();
-    for entry in fs::read_dir(fixture("k3-tiny")).unwrap().map(Result::unwrap) {
-        fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
-    }
-    folder
+    support::copy_of(&fixture("k3-tiny"))
 }
 
 /// A copy of `k3-tiny` that stops at these tokens.
@@ -113,17 +112,15 @@ pub fn edit_header(path: &Path, shift: usize, edit: impl FnOnce(&mut serde_json:
     });
 }
 
-/// Sorted.
-pub fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    let mut files: Vec<_> =
-        paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
-    files.sort();
-    files
-}
-
 pub fn list(tokens: &[u32]) -> String {
     tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+}
+
+pub fn png([height, width, _]: [usize; 3], pixels: Vec<u8>) -> Vec<u8> {
+    let (image, mut file) =
+        (image::RgbImage::from_raw(width as u32, height as u32, pixels).unwrap(), Cursor::default());
+    image.write_to(&mut file, image::ImageFormat::Png).unwrap();
+    file.into_inner()
 }
 
 pub fn has_gpu() -> Option<()> {

@@ -1,6 +1,9 @@
 //! Tests of the built binary, as people and scripts use it.
 
+mod batch;
 mod demo;
+mod formats;
+mod fuzz;
 mod harness;
 mod options;
 mod reference;
@@ -8,6 +11,8 @@ mod refusals;
 mod run;
 mod server;
 mod spines;
+mod state;
+mod steering;
 mod storage;
 mod support;
 mod terminal;

@@ -1,5 +1,7 @@
 //! Flags, our variables and Deltafin's.
 
+use std::process::Stdio;
+
 use crate::harness::{Finish, has_gpu, moonwell, tiny};
 use crate::support::{fixture, json_lines};
 
@@ -25,6 +27,11 @@ fn deltafins_variables_have_their_effects() {
     assert!(said(&[("K3_PRELOAD", "0")], "").contains("no reading ahead"));
     let guesses = |value| said(&[("K3_PREFETCH", value)], "--weight-memory 3MB").contains("guessing experts");
     assert!(guesses("1") && !guesses("0"));
+    let drafted = |value| {
+        let mut command = crate::harness::run("demo", "--json --chat --think off");
+        command.arg("Repeat after me: one two three four five six").env("K3_SPEC", value).json()["stats"]["drafted_tokens"].take()
+    };
+    assert!(drafted("1") != 0 && drafted("0") == 0);
     tiny("Hi").env("K3_DEV", "tpu").fails_with(&["K3_DEV", "mps, cuda or cpu"]);
 
     let root = tempfile::tempdir().unwrap();
@@ -54,4 +61,13 @@ fn without_a_driver_auto_takes_the_cpu_and_gpu_is_refused() {
 #[test]
 fn a_budget_over_the_machines_is_obeyed_with_a_warning() {
     assert!(said(&[], "--memory 900TB").contains("warning: --memory 900.00 TB is over"));
+}
+
+#[test]
+fn the_shell_completes_commands_and_options() {
+    let Some(mut bash) = crate::harness::program("bash") else { return };
+    let script = moonwell().args(["completions", "bash"]).succeeds().out;
+    let tab = "COMP_WORDS=(moonwell run --weight-); COMP_CWORD=2; _moonwell moonwell --weight- run; echo $COMPREPLY";
+    bash.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    assert_eq!(bash.with_input(format!("{script}\n{tab}").as_bytes()).out, "--weight-memory\n");
 }

@@ -10,7 +10,8 @@ fn generates_the_reference(preset: &str, options: &str) -> Vec<Value> {
     let Some(folder) = support::checkpoint(preset) else { return Vec::new() };
     let cases = Case::all(preset).into_iter().map(|case| {
         let trace = tempfile::NamedTempFile::new().unwrap();
-        let words = format!("--json --tokens {} --max-new {} {options}", list(&case.prompt), case.greedy.len());
+        let words =
+            format!("--json --draft off --tokens {} --max-new {} {options}", list(&case.prompt), case.greedy.len());
         let output = run(&folder, &words).arg("--trace").arg(trace.path()).json();
         assert_eq!(output["tokens"], json!(case.greedy), "{preset} {}", case.name);
         for (ours, expected) in output["logprobs"].as_array().unwrap().iter().zip(&case.logprobs) {

@@ -1,6 +1,10 @@
 //! Where tests find their data. Shared by the engine's tests and the binary's.
 #![allow(dead_code, reason = "each suite uses a part")]
 
+#[path = "mutate.rs"]
+pub mod mutate;
+
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -32,6 +36,25 @@ pub fn fixture(preset: &str) -> PathBuf {
     tests_folder().join(if preset == "demo" { "../engine" } else { "fixtures" }).join(preset)
 }
 
+/// To tamper with.
+pub fn copy_of(folder: &Path) -> tempfile::TempDir {
+    let copy = tempfile::Builder::new().prefix("modèle à moi ").tempdir().unwrap();
+    for file in files_under(folder) {
+        let path = copy.path().join(file.strip_prefix(folder).unwrap());
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, fs::read(file)?)).unwrap();
+    }
+    copy
+}
+
+/// Sorted.
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> =
+        paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
+    files.sort();
+    files
+}
+
 /// A committed checkpoint, or one that is too large to commit and has been generated.
 pub fn checkpoint(preset: &str) -> Option<PathBuf> {
     let variable = format!("MOONWELL_{}", preset.to_uppercase().replace('-', "_"));
@@ -39,15 +62,11 @@ pub fn checkpoint(preset: &str) -> Option<PathBuf> {
 }
 
 pub fn json(path: impl AsRef<Path>) -> serde_json::Value {
-    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
 pub fn json_lines(path: impl AsRef<Path>) -> Vec<serde_json::Value> {
-    std::fs::read_to_string(path)
-        .unwrap()
-        .split_terminator('\n')
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect()
+    fs::read_to_string(path).unwrap().split_terminator('\n').map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// A case of a reference checkpoint, with what Moonshot's own code gave for it.
@@ -65,15 +84,30 @@ pub const TOLERANCE: f32 = 2e-3;
 impl Case {
     /// The cases of a preset that need no image.
     pub fn all(preset: &str) -> Vec<Self> {
+        Self::read(preset, false)
+    }
+
+    pub fn image(preset: &str) -> Option<Self> {
+        Self::read(preset, true).pop()
+    }
+
+    /// The shape and the bytes of its image.
+    pub fn pixels(&self) -> ([usize; 3], Vec<u8>) {
+        let tensors = safetensors::SafeTensors::deserialize(&self.expected).unwrap();
+        let pixels = tensors.tensor("image.pixels").unwrap();
+        (pixels.shape().try_into().unwrap(), pixels.data().into())
+    }
+
+    fn read(preset: &str, has_image: bool) -> Vec<Self> {
         let folder = tests_folder().join("reference").join(preset);
         let cases = json(folder.join("cases.json"));
-        let cases = cases["cases"].as_object().unwrap().iter().filter(|(name, _)| *name != "image");
+        let cases = cases["cases"].as_object().unwrap().iter().filter(|(name, _)| (*name == "image") == has_image);
         let cases = cases.map(|(name, case)| Self {
             name: name.clone(),
             prompt: serde_json::from_value(case["prompt"].clone()).unwrap(),
             greedy: serde_json::from_value(case["greedy"].clone()).unwrap(),
             logprobs: serde_json::from_value(case["greedy_logprobs"].clone()).unwrap(),
-            expected: std::fs::read(folder.join("expected.safetensors")).unwrap(),
+            expected: fs::read(folder.join("expected.safetensors")).unwrap(),
         });
         cases.collect()
     }

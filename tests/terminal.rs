@@ -40,7 +40,7 @@ impl Terminal {
     }
 
     /// Takes in what the program writes next. `false` once it has exited.
-    fn advance(&mut self) -> bool {
+    pub fn advance(&mut self) -> bool {
         let mut bytes = [0; 4096];
         let count = self.keyboard_and_screen.read(&mut bytes).unwrap_or(0);
         self.emulator.process(&bytes[..count]);

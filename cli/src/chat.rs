@@ -9,7 +9,7 @@ use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use serde_json::{Value, json};
 
 use crate::models::{self, RunModelOptions};
-use crate::options::{Diagnostics, EngineOptions};
+use crate::options::{Diagnostics, EngineOptions, StateOptions};
 use crate::reply::{Follower, ReplyOptions};
 use crate::say;
 
@@ -25,6 +25,8 @@ pub struct Chat {
     #[command(flatten)]
     reply: ReplyOptions,
     #[command(flatten)]
+    state: StateOptions,
+    #[command(flatten)]
     model: RunModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
@@ -36,7 +38,7 @@ impl Chat {
     pub fn execute(self) -> Result<()> {
         let (model, mut settings) = (self.model.model()?, self.engine.settings());
         model.check(&self.reply.request(Prompt::raw(vec![0])))?;
-        settings.keeps_last_request = true;
+        self.state.apply(&mut settings);
         self.diagnostics.apply(&mut settings)?;
         let (engine, follower) = (Engine::start(model, &settings)?, Follower::new(true)?);
         self.reply.announce(engine.setup());
@@ -78,7 +80,7 @@ impl Chat {
     }
 
     fn answer(&self, engine: &Engine, follower: &Follower, messages: &[Value]) -> Result<Value> {
-        let request = self.reply.request(self.reply.chat(engine.model().tokenizer(), messages)?);
+        let request = self.reply.request(self.reply.chat(engine.model().tokenizer(), messages, None)?);
         let outcome = follower.follow(engine, request, || ())?;
         Ok(json!({"role": "assistant", "content": outcome.text, "reasoning_content": outcome.reasoning}))
     }

@@ -1,5 +1,6 @@
 //! The `moonwell` command: flags, progress and printing. Text goes to standard output, all else to standard error.
 
+mod batch;
 mod bench;
 mod chat;
 mod convert;
@@ -24,9 +25,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+const EXAMPLES: &str = "Examples:
+  moonwell run --chat \"What is 17 + 25?\"    Try the tiny built-in model
+  moonwell plan                             See how K3 would run here
+  moonwell pull && moonwell chat            Download K3, and talk to it";
+
 /// Run Kimi K3 exactly on one laptop or workstation.
 #[derive(Parser)]
-#[command(name = "moonwell", version, max_term_width = 100)]
+#[command(name = "moonwell", version, max_term_width = 100, after_help = EXAMPLES)]
 enum Command {
     /// Complete raw text, or with --chat answer it
     Run(Box<run::Run>),
@@ -34,6 +40,8 @@ enum Command {
     Chat(chat::Chat),
     /// Serve OpenAI's API over HTTP
     Serve(serve::Serve),
+    /// Answer a file of requests, many at once
+    Batch(batch::Batch),
     /// Download a model into the store; K3 unless another is named
     Pull(pull::Pull),
     /// Make a model and its mirrors the default, copying nothing
@@ -52,6 +60,9 @@ enum Command {
     Plan(plan::Plan),
     /// Measure speed against this machine's limits
     Bench(bench::Bench),
+    /// Print a script that completes moonwell's commands and options in a shell
+    #[command(after_help = "Example, for ~/.bashrc: source <(moonwell completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Writes a line to standard error. Nothing can be done if that fails.
@@ -80,6 +91,13 @@ impl log::Log for Logger {
     fn flush(&self) {}
 }
 
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // Not straight to standard output, where a closed pipe would be a panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "moonwell", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
 fn dispatch() -> Result<ExitCode> {
     let _ = log::set_logger(&Logger).map(|()| log::set_max_level(log::LevelFilter::Info));
     let matches = deltafin::add_defaults(Command::command())?.get_matches();
@@ -87,6 +105,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Run(run) => return run.execute(),
         Command::Chat(command) => command.execute(),
         Command::Serve(command) => command.execute(),
+        Command::Batch(command) => command.execute(),
         Command::Pull(command) => command.execute(),
         Command::Use(command) => command.execute(),
         Command::Status(command) => command.execute(),
@@ -96,6 +115,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Convert(command) => command.execute(),
         Command::Plan(command) => command.execute(),
         Command::Bench(command) => command.execute(),
+        Command::Completions { shell } => print_completions(shell),
     }
     .map(|()| ExitCode::SUCCESS)
 }

@@ -69,6 +69,11 @@ impl RunModelOptions {
         self.chosen_model(&self.source.choice_or_demo()?)
     }
 
+    /// For work that it would be a pity to have done by the demo.
+    pub fn named_model(&self) -> Result<Model> {
+        self.chosen_model(&self.source.required_choice()?)
+    }
+
     fn chosen_model(&self, choice: &Choice) -> Result<Model> {
         let spine = [SpineForm::Auto, SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8][self.spine as usize];
         self.source.agreed_model(&self.source.open_with(choice, spine)?)

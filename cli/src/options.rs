@@ -20,6 +20,13 @@ enum DeviceChoice {
     Cpu,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Draft {
+    Off,
+    /// Copy what followed the same words before
+    Ngram,
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Machine")]
 pub struct EngineOptions {
@@ -49,6 +56,9 @@ pub struct EngineOptions {
     #[arg(long, env = "MOONWELL_PREFETCH", value_name = "on|off", default_value = "on")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     prefetch: bool,
+    /// Guess the next tokens, to check several in one sweep; it changes only the speed
+    #[arg(long, env = "MOONWELL_DRAFT", default_value = "ngram", ignore_case = true)]
+    draft: Draft,
     /// On a GPU, multiply prompts in 16 bits, which is not exact
     #[arg(long, env = "MOONWELL_APPROX", value_parser = BoolishValueParser::new())]
     approx: bool,
@@ -74,11 +84,38 @@ impl EngineOptions {
         settings.weight_memory = self.weight_memory;
         settings.pinned_layers = self.pin_layers;
         settings.read_ahead = self.read_ahead;
+        settings.drafts = self.draft == Draft::Ngram;
         settings.guesses = self.prefetch;
         settings.approximates = self.approx;
         settings.context = self.context;
         settings.sweep_rows = self.sweep_rows;
         settings
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Keep {
+    /// In memory, and in the store for other commands and later runs
+    Disk,
+    Memory,
+    Off,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Saved state")]
+pub struct StateOptions {
+    /// Where to keep what has been worked out of prompts, so that none is prefilled twice
+    #[arg(long, env = "MOONWELL_STATE", default_value = "disk", ignore_case = true)]
+    state: Keep,
+    /// A cap on the state kept on disk
+    #[arg(long, env = "MOONWELL_STATE_SIZE", value_name = "SIZE", default_value = "20GB", value_parser = parse_size)]
+    state_size: u64,
+}
+
+impl StateOptions {
+    pub fn apply(&self, settings: &mut Settings) {
+        (settings.keeps_state, settings.state_size) = (self.state != Keep::Off, self.state_size);
+        settings.state_home = (self.state == Keep::Disk).then(|| crate::models::home().path().into());
     }
 }
 

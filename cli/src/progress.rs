@@ -12,7 +12,6 @@ const SLOW: Duration = Duration::from_millis(700);
 pub const LOG_EVERY: Duration = Duration::from_secs(30);
 
 pub struct SweepProgress {
-    prompt_tokens: usize,
     latest: Option<Progress>,
     sweep_began: Instant,
     last_logged: Instant,
@@ -22,9 +21,9 @@ pub struct SweepProgress {
 }
 
 impl SweepProgress {
-    pub fn new(prompt_tokens: usize) -> Self {
+    pub fn new() -> Self {
         let now = Instant::now();
-        Self { prompt_tokens, latest: None, sweep_began: now, last_logged: now, bar: None, is_below_text: false }
+        Self { latest: None, sweep_began: now, last_logged: now, bar: None, is_below_text: false }
     }
 
     pub fn update(&mut self, progress: Progress) {
@@ -37,10 +36,10 @@ impl SweepProgress {
     /// Called on a timer. `is_mid_line` says whether the terminal's cursor stands after some text.
     pub fn draw(&mut self, is_mid_line: bool) {
         let Some(progress) = self.latest.as_ref().filter(|_| self.sweep_began.elapsed() >= SLOW) else { return };
-        let what = match progress.positions.end.checked_sub(self.prompt_tokens + 1) {
+        let what = match progress.positions.end.checked_sub(progress.prompt + 1) {
             Some(generated) => format!("token {}", generated + 2),
-            None if progress.positions.end == self.prompt_tokens => "prompt".into(),
-            None => format!("prompt, up to token {} of {}", progress.positions.end, self.prompt_tokens),
+            None if progress.positions.end == progress.prompt => "prompt".into(),
+            None => format!("prompt, up to token {} of {}", progress.positions.end, progress.prompt),
         };
         if !io::stderr().is_terminal() || std::env::var_os("TERM").is_none_or(|name| name == "dumb") {
             if self.last_logged.elapsed() >= LOG_EVERY && !is_mid_line {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use moonwell_engine::{Engine, Event, Finish, Piece, Prompt, Request, Setup, Stats, Timing, Token, Tokenizer};
 use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -39,6 +40,9 @@ pub struct ReplyOptions {
     /// In a chat, how hard to think before answering
     #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
     think: Think,
+    /// In a chat, the most tokens of thinking, after which the answer begins
+    #[arg(long, env = "MOONWELL_THINK_BUDGET", value_name = "TOKENS")]
+    think_budget: Option<usize>,
     /// The most tokens to generate [default: until the model ends or the context is full]
     #[arg(long, env = "MOONWELL_MAX_NEW", value_name = "N")]
     max_new: Option<usize>,
@@ -59,15 +63,22 @@ fn new_seed() -> u64 {
 
 impl ReplyOptions {
     /// `messages` are in OpenAI's form.
-    pub fn chat(&self, tokenizer: &Tokenizer, messages: &[Value]) -> Result<Prompt> {
+    pub fn chat(&self, tokenizer: &Tokenizer, messages: &[Value], schema: Option<&RawValue>) -> Result<Prompt> {
         let system = self.system.iter().map(|text| json!({"role": "system", "content": text}));
         let messages: Vec<_> = system.chain(messages.iter().cloned()).collect();
-        Ok(tokenizer.chat(&json!({"messages": messages, "reasoning_effort": self.think.effort()}).to_string())?)
+        let (messages, effort) = (Value::from(messages), self.think.effort());
+        // Spliced in as text, so that the model is shown its numbers as they were written.
+        let format = schema.map_or("null".into(), |schema| {
+            format!(r#"{{"type": "json_schema", "json_schema": {{"schema": {schema}}}}}"#)
+        });
+        Ok(tokenizer.chat(&format!(
+            r#"{{"messages": {messages}, "reasoning_effort": "{effort}", "response_format": {format}}}"#
+        ))?)
     }
 
     pub fn request(&self, prompt: Prompt) -> Request {
         let mut request = Request::new(prompt);
-        request.max_tokens = self.max_new;
+        (request.max_tokens, request.thinking_budget) = (self.max_new, self.think_budget);
         (request.sampling.temperature, request.sampling.top_p) = (self.temperature, self.top_p);
         request.sampling.seed = self.seed;
         request
@@ -127,7 +138,7 @@ impl Follower {
         let mut outcome = Outcome { prompt_tokens: request.prompt.tokens().to_vec(), ..Outcome::default() };
         let (mut interrupts, mut reply) = (signal(SignalKind::interrupt())?, engine.submit(request)?);
         on_start();
-        let mut progress = SweepProgress::new(outcome.prompt_tokens.len());
+        let mut progress = SweepProgress::new();
         let (mut ticks, mut is_interrupted) = (tokio::time::interval(Duration::from_millis(100)), false);
         while outcome.ending.is_none() {
             tokio::select! {
@@ -171,7 +182,7 @@ fn report(outcome: &Outcome, context: usize) {
         _ => {}
     }
     if !stats.profile.is_empty() {
-        let (prompt, reused) = (outcome.prompt_tokens.len(), stats.cached_tokens);
+        let (prompt, reused) = (stats.prompt_tokens, stats.cached_tokens);
         say(format_args!("prefilled {} of the prompt's {prompt} tokens", prompt - reused));
     }
     report_profile(&stats.profile);

@@ -6,14 +6,16 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use clap::{ArgGroup, Args};
-use moonwell_engine::{Engine, Finish, Prompt, Tokenizer};
+use moonwell_engine::{Engine, Finish, Prompt, Tokenizer, decode_file};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
-use crate::input::read_text;
+use crate::input::{read_file, read_text};
 use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions};
+use crate::options::{Diagnostics, EngineOptions, StateOptions};
 use crate::reply::{Follower, Outcome, ReplyOptions};
 
 /// What shells report for a command that Ctrl-C ended.
@@ -38,11 +40,19 @@ pub struct Run {
     /// Answer the prompt as a user's message, instead of continuing it
     #[arg(long)]
     chat: bool,
+    /// Show the model a PNG, JPEG, WebP or GIF; repeatable. With --tokens, each takes the place of one pad token
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
+    /// Hold the answer to the JSON Schema in a file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     /// Print one JSON object at the end, instead of text as it comes
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     reply: ReplyOptions,
+    #[command(flatten)]
+    state: StateOptions,
     #[command(flatten)]
     model: RunModelOptions,
     #[command(flatten)]
@@ -57,7 +67,7 @@ struct Printed<'a> {
     #[serde(flatten)]
     outcome: &'a Outcome,
     finish_reason: &'static str,
-    stats: serde_json::Value,
+    stats: Value,
     model: String,
 }
 
@@ -69,12 +79,14 @@ enum Input {
 impl Run {
     pub fn execute(self) -> Result<ExitCode> {
         ensure!(self.chat || self.reply.system.is_none(), "a system message needs --chat; add it");
+        ensure!(self.chat || self.tokens.is_some() || self.image.is_empty(), "an image needs --chat; add it");
         let (input, began) = (self.input()?, Instant::now());
         let model = self.model.model()?;
         let request = self.reply.request(self.prompt(model.tokenizer(), input)?);
         model.check(&request)?;
         let mut settings = self.engine.settings();
-        settings.expect_only(&request);
+        settings.expect_only(&model, &request)?;
+        self.state.apply(&mut settings);
         self.diagnostics.apply(&mut settings)?;
         let engine = Engine::start(model, &settings)?;
         let (setup, loading) = (engine.setup(), began.elapsed());
@@ -98,6 +110,9 @@ impl Run {
                 "sweeps": stats.sweeps,
                 "bytes_read": setup.bytes_read + stats.bytes_read,
                 "peak_memory": peak_memory(),
+                "cached_tokens": stats.cached_tokens,
+                "drafted_tokens": stats.drafted,
+                "accepted_tokens": stats.accepted,
             });
             let printed = Printed { model: engine.model().name(), outcome: &outcome, finish_reason, stats };
             crate::print(serde_json::to_string(&printed)?)?;
@@ -124,12 +139,31 @@ impl Run {
     }
 
     fn prompt(&self, tokenizer: &Tokenizer, input: Input) -> Result<Prompt> {
-        match input {
-            Input::Tokens(tokens) => Ok(Prompt::raw(tokens)),
-            Input::Text(text) if text.is_empty() || !self.chat => Ok(Prompt::raw(tokenizer.encode(&text)?)),
-            Input::Text(text) => self.reply.chat(tokenizer, &[json!({"role": "user", "content": text})]),
-        }
+        let schema =
+            self.schema.as_ref().map(|path| read_file(path, |bytes| Ok(RawValue::from_string(decode_file(&bytes)?)?)));
+        let (schema, mut images) = (schema.transpose()?, self.image.iter());
+        let prompt = match input {
+            Input::Tokens(tokens) => images
+                .try_fold(Prompt::raw(tokens), |prompt, path| read_file(path, |bytes| Ok(prompt.with_image(bytes)?)))?,
+            Input::Text(text) if !self.chat || (text.is_empty() && self.image.is_empty()) => {
+                Prompt::raw(tokenizer.encode(&text)?)
+            }
+            Input::Text(text) => {
+                let parts =
+                    images.map(|path| read_file(path, image_part)).chain([Ok(json!({"type": "text", "text": text}))]);
+                let message = json!({"role": "user", "content": parts.collect::<Result<Value>>()?});
+                return self.reply.chat(tokenizer, &[message], schema.as_deref());
+            }
+        };
+        Ok(schema.into_iter().try_fold(prompt, |prompt, schema| prompt.with_schema(schema.get()))?)
     }
+}
+
+fn image_part(file: Vec<u8>) -> Result<Value> {
+    let url = format!("data:;base64,{}", BASE64_STANDARD.encode(&file));
+    // Now, so that a refusal names the file.
+    Prompt::raw(Vec::new()).with_image(file)?;
+    Ok(json!({"type": "image_url", "image_url": {"url": url}}))
 }
 
 /// The most resident memory that the process has had, in bytes. Only Linux says.

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use moonwell_engine::Engine;
-use moonwell_server::Options;
+use moonwell_server::{Defaults, Options};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions, between};
+use crate::options::{Diagnostics, EngineOptions, StateOptions, between};
 use crate::reply::{Think, announce};
 use crate::say;
 
@@ -32,18 +32,6 @@ pub struct Serve {
     /// A name that clients reach this machine by, or *; repeatable
     #[arg(long, env = "MOONWELL_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
     allow_host: Vec<String>,
-    /// How hard to think, for requests that do not say
-    #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
-    think: Think,
-    /// For requests that do not say
-    #[arg(long, env = "MOONWELL_TEMPERATURE", value_name = "T", default_value = "0", value_parser = between(0.0, 100.0))]
-    temperature: f32,
-    /// A hard cap on the tokens of a reply, to which larger requests are clamped
-    #[arg(long, env = "MOONWELL_MAX_TOKENS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..))]
-    max_tokens: Option<usize>,
-    /// How many replies share each sweep
-    #[arg(long, env = "MOONWELL_PARALLEL", value_name = "N", default_value = "1")]
-    parallel: usize,
     /// How many more requests may wait
     #[arg(long, env = "MOONWELL_QUEUE", value_name = "N", default_value = "64")]
     queue: u16,
@@ -54,11 +42,46 @@ pub struct Serve {
     #[arg(long, env = "MOONWELL_GRACE", value_name = "SECONDS", default_value = "25", value_parser = between(0.0, 1e6))]
     grace: f32,
     #[command(flatten)]
+    defaults: RequestDefaults,
+    #[command(flatten)]
+    state: StateOptions,
+    #[command(flatten)]
     model: RunModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
     #[command(flatten)]
     diagnostics: Diagnostics,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Requests")]
+pub struct RequestDefaults {
+    /// How hard to think, for requests that do not say
+    #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
+    think: Think,
+    /// The most tokens of thinking, for requests that do not say
+    #[arg(long, env = "MOONWELL_THINK_BUDGET", value_name = "TOKENS")]
+    think_budget: Option<usize>,
+    /// For requests that do not say
+    #[arg(long, env = "MOONWELL_TEMPERATURE", value_name = "T", default_value = "0", value_parser = between(0.0, 100.0))]
+    temperature: f32,
+    /// A hard cap on the tokens of a reply, to which larger requests are clamped
+    #[arg(long, env = "MOONWELL_MAX_TOKENS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..))]
+    max_tokens: Option<usize>,
+    /// The most replies that share each sweep [default: by the memory at hand]
+    #[arg(long, env = "MOONWELL_PARALLEL", value_name = "N")]
+    pub parallel: Option<usize>,
+}
+
+impl RequestDefaults {
+    pub fn defaults(&self) -> Defaults {
+        Defaults {
+            effort: self.think.effort(),
+            temperature: self.temperature,
+            thinking_budget: self.think_budget,
+            max_tokens: self.max_tokens,
+        }
+    }
 }
 
 impl Serve {
@@ -73,7 +96,8 @@ impl Serve {
         listener.set_nonblocking(true)?;
 
         let (model, mut settings) = (self.model.model()?, self.engine.settings());
-        (settings.sequences, settings.keeps_last_request) = (self.parallel, true);
+        settings.sequences = self.defaults.parallel;
+        self.state.apply(&mut settings);
         self.diagnostics.apply(&mut settings)?;
         let engine = Arc::new(Engine::start(model, &settings)?);
         announce(engine.setup(), "");
@@ -85,10 +109,7 @@ impl Serve {
             api_key,
             origins: self.allow_origin,
             hosts: [self.allow_host, vec![host.into()]].concat(),
-            effort: self.think.effort(),
-            temperature: self.temperature,
-            max_tokens: self.max_tokens,
-            parallel: self.parallel,
+            defaults: self.defaults.defaults(),
             queue: self.queue.into(),
             keep_alive: Duration::from_secs_f32(self.keep_alive),
             grace: Duration::from_secs_f32(self.grace),
@@ -100,7 +121,7 @@ impl Serve {
             .build()?;
         let shutdown = on_signal()?;
         runtime.block_on(async {
-            say(format_args!("serving {} at http://{address}/v1", engine.model().name()));
+            say(format_args!("serving {}, with a page at / and the API at http://{address}/v1", engine.model().name()));
             let listener = tokio::net::TcpListener::from_std(listener)?;
             moonwell_server::serve(engine, listener, options, shutdown).await;
             Ok(())

@@ -4,6 +4,7 @@ use crate::input::read_text;
 use crate::models::ModelOptions;
 
 #[derive(clap::Args)]
+#[command(after_help = "Example: printf Hello | moonwell tokenize")]
 pub struct Tokenize {
     /// Read the JSON body of a chat request, and give its prompt
     #[arg(long)]

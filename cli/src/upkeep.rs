@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use moonwell_engine::install::Spines;
-use moonwell_engine::registry;
+use moonwell_engine::{STATES, registry};
 use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Recorded};
 use serde_json::json;
@@ -13,6 +13,7 @@ use crate::models::{ModelOptions, default_choice, home, remember};
 use crate::{deltafin, print, say};
 
 #[derive(Args)]
+#[command(after_help = "Example: moonwell use --model /Volumes/A/k3 --mirror /Volumes/B/k3")]
 pub struct Use {
     #[command(flatten)]
     model: ModelOptions,
@@ -83,10 +84,12 @@ impl Status {
             text += &format!("\n\nconverted spines of {model}\n  {names}: {}", size(bytes));
             spines.push(json!({"model": model, "forms": forms, "bytes": bytes}));
         }
+        let states: u64 = home.shelf(STATES).entries().iter().map(|file| file.size).sum();
+        text.extend((states > 0).then(|| format!("\n\nsaved states: {}", size(states))));
         if self.json {
             let default = default.map(|all| json!({"model": all[0], "mirrors": all[1..]}));
             print(
-                json!({"home": home.path().to_string_lossy(), "default": default, "models": models, "spines": spines}),
+                json!({"home": home.path().to_string_lossy(), "default": default, "models": models, "spines": spines, "states": states}),
             )?;
         } else {
             print(text)?;
@@ -96,6 +99,7 @@ impl Status {
 }
 
 #[derive(Args)]
+#[command(after_help = "Example: moonwell verify --record --model /Volumes/A/k3")]
 pub struct Verify {
     /// Take checksums of your own folders, which later reads are held to; nothing is written into them
     #[arg(long)]
@@ -138,6 +142,7 @@ impl Verify {
 }
 
 #[derive(Args)]
+#[command(after_help = "Example: moonwell remove --cache")]
 pub struct Remove {
     /// Only the cache of experts, keeping what was pulled
     #[arg(long)]
@@ -145,12 +150,18 @@ pub struct Remove {
     /// Only the spines that `convert` built
     #[arg(long, conflicts_with = "cache")]
     spines: bool,
+    /// Only the saved states, of every model
+    #[arg(long, conflicts_with_all = ["cache", "spines"])]
+    states: bool,
     #[command(flatten)]
     model: ModelOptions,
 }
 
 impl Remove {
     pub fn execute(self) -> Result<()> {
+        if self.states {
+            return Ok(home().shelf(STATES).remove().inspect(|()| say("removed the saved states"))?);
+        }
         let (choice, home, registry) = (self.model.required_choice()?, home(), registry());
         let (mut stores, mut folders) = (Vec::new(), Vec::new());
         for address in [&choice.model].into_iter().chain(&choice.mirrors).map(|address| deltafin::redirect(address)) {

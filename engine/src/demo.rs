@@ -129,7 +129,8 @@ mod tests {
     fn it_passes_its_exam_on_inputs_that_training_left_out() {
         let model = Model::open(registry().open(DEMO).unwrap()).unwrap();
         let engine =
-            Engine::start(model, &Settings { sequences: 50, context: Some(2000), ..Settings::default() }).unwrap();
+            Engine::start(model, &Settings { sequences: Some(50), context: Some(2000), ..Settings::default() })
+                .unwrap();
         let exam = support::json_lines(support::tests_folder().join("reference/demo/exam.jsonl"));
         for (skill, pass_mark) in [("sums", 0.95), ("repeats", 0.95), ("tools", 0.9)] {
             let questions: Vec<_> = exam.iter().filter(|question| question["skill"] == skill).collect();

@@ -1,17 +1,17 @@
 //! Starting an engine, and handing it requests.
 
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
+use crate::activity::{Activity, Board};
 use crate::backend::gpu::Gpu;
 use crate::backend::{APPROXIMATE, Backend, Shapes, Tier, cpu};
 use crate::checkpoint::Config;
 use crate::error::{Error, Result, size};
 use crate::open::Model;
 use crate::request::{Reply, Request};
-use crate::scheduler::{self, Generation, Queue, Scheduler, Totals};
+use crate::scheduler::{self, Generation, Queue, Scheduler};
 use crate::settings::{Device, Settings, SpineForm};
 use crate::weights::Plan;
 
@@ -22,7 +22,8 @@ const SMALL_MODEL: usize = 32 << 20;
 pub struct Engine {
     model: Arc<Model>,
     setup: Setup,
-    totals: Arc<Totals>,
+    board: Arc<Board>,
+    drafts: bool,
     queue: Option<mpsc::Sender<Vec<Generation>>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -38,6 +39,10 @@ pub struct Setup {
     pub warnings: Vec<String>,
     /// The most tokens in a prompt and its reply together.
     pub context: usize,
+    /// The most requests that run at once.
+    pub sequences: usize,
+    /// The most tokens in one image.
+    pub image_tokens: usize,
     /// The bytes of weights other than the embedding that were read to get ready.
     pub bytes_read: u64,
 }
@@ -47,19 +52,18 @@ impl Engine {
         settings.check()?;
         let (model, settings) = (model.into(), settings.clone());
         let ((queue, requests), (report, started)) = (mpsc::channel(), mpsc::channel());
-        let totals = Arc::<Totals>::default();
-        let (served, counted) = (model.clone(), totals.clone());
+        let (board, drafts) = (Arc::<Board>::default(), settings.drafts);
+        let (served, posted) = (model.clone(), board.clone());
         // A back end's handles stay on the thread that made them.
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
-            let (first, setup) = match prepare(served.clone(), &settings) {
+            let (first, setup) = match prepare(served.clone(), &settings, posted.clone()) {
                 Ok(prepared) => prepared,
                 Err(error) => return report.send(Err(error)).unwrap_or(()),
             };
-            let (requests, settings) =
-                (Queue::new(requests, setup.context, counted), Settings { context: Some(setup.context), ..settings });
+            let (requests, settings) = (Queue::new(requests), Settings { context: Some(setup.context), ..settings });
             let _ = report.send(Ok(setup));
             scheduler::serve(first, requests, || {
-                let (scheduler, setup) = prepare(served.clone(), &settings)?;
+                let (scheduler, setup) = prepare(served.clone(), &settings, posted.clone())?;
                 log::warn!(
                     "started again after a failure: {}",
                     [vec![setup.summary], setup.warnings].concat().join("; ")
@@ -69,7 +73,7 @@ impl Engine {
         });
         let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         let setup = started.recv().map_err(|_| Error::Device("the engine failed while starting".into()))??;
-        Ok(Self { model, setup, totals, queue: Some(queue), thread: Some(thread) })
+        Ok(Self { model, setup, board, drafts, queue: Some(queue), thread: Some(thread) })
     }
 
     pub fn model(&self) -> &Model {
@@ -80,23 +84,27 @@ impl Engine {
         &self.setup
     }
 
-    /// Since it started.
-    pub fn sweeps(&self) -> u64 {
-        self.totals.sweeps.load(Relaxed)
+    /// The map of the experts takes a moment to make.
+    #[doc(hidden)]
+    pub fn activity(&self, with_experts: bool) -> Activity {
+        let experts = if with_experts { self.board.experts(&self.model) } else { Vec::new() };
+        Activity { experts, ..self.board.activity().clone() }
     }
 
-    /// From storage, by its sweeps.
-    pub fn bytes_read(&self) -> u64 {
-        self.totals.bytes_read.load(Relaxed)
-    }
-
-    /// Refuses what [`submit`](Self::submit) would.
+    /// Refuses what [`submit`](Self::submit) would. Its images are decoded for that, once their sizes have passed.
     pub fn check(&self, request: &Request) -> Result<()> {
-        let (tokens, context) = (request.prompt.tokens.len(), self.setup.context);
-        if tokens + usize::from(request.max_tokens != Some(0)) > context {
-            return Err(Error::TooLong { tokens, context });
+        let ((tokens, images), Setup { context, image_tokens: most, .. }) =
+            (self.model.lay_out(&request.prompt)?, &self.setup);
+        if tokens.len() + usize::from(request.max_tokens != Some(0)) > *context {
+            return Err(Error::TooLong { tokens: tokens.len(), context: *context });
+        } else if let Some((places, image)) = images.iter().find(|(places, _)| places.len() > *most) {
+            let (tokens, remedy) = (places.len(), "shrink it, or raise --sweep-rows or --memory");
+            return Err(Error::Request(format!(
+                "the {image:?} is {tokens} tokens, and there is room to see {most}; {remedy}"
+            )));
         }
-        self.model.check(request)
+        self.model.check(request)?;
+        images.iter().try_for_each(|(_, image)| image.check(self.model.tower()?.config.patch_size))
     }
 
     pub fn submit(&self, request: Request) -> Result<Reply> {
@@ -106,7 +114,8 @@ impl Engine {
     /// They reach the scheduler at once, so none starts a sweep without the others. One that is refused stops them all.
     pub fn submit_together(&self, requests: Vec<Request>) -> Result<Vec<Reply>> {
         requests.iter().try_for_each(|request| self.check(request))?;
-        let (generations, replies) = requests.into_iter().map(Generation::new).unzip();
+        let generations = requests.into_iter().map(|request| Generation::new(&self.model, request, self.drafts));
+        let (generations, replies) = generations.collect::<Result<_>>()?;
         // If the thread has died, the replies say so.
         if let Some(queue) = &self.queue {
             let _ = queue.send(generations);
@@ -123,7 +132,7 @@ impl Drop for Engine {
     }
 }
 
-fn prepare(model: Arc<Model>, settings: &Settings) -> Result<(Scheduler, Setup)> {
+fn prepare(model: Arc<Model>, settings: &Settings, board: Arc<Board>) -> Result<(Scheduler, Setup)> {
     let mut warnings = Vec::new();
     let is_small = settings.device == Device::Auto && model.catalog.bytes() < SMALL_MODEL;
     let settings = &Settings { device: if is_small { Device::Cpu } else { settings.device }, ..settings.clone() };
@@ -135,8 +144,10 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> Result<(Scheduler, Setup)>
     let (pass, plan) = model.load(backend, settings)?;
     warnings.extend(plan.warnings.iter().cloned());
     let summary = summary(&model, &device, &plan);
-    let setup = Setup { device, summary, warnings, context: plan.context, bytes_read: pass.weights.traffic().bytes };
-    Ok((Scheduler::new(model, pass, plan, settings), setup))
+    let (context, sequences, image_tokens) = (plan.work.context, plan.work.sequences, plan.work.image_tokens);
+    let setup =
+        Setup { device, summary, warnings, context, sequences, image_tokens, bytes_read: pass.weights.traffic().bytes };
+    Ok((Scheduler::new(model, (pass, plan), settings, board)?, setup))
 }
 
 pub(crate) fn open_backend(
@@ -210,7 +221,8 @@ fn summary(model: &Model, device: &str, plan: &Plan) -> String {
         Some(memory),
         Some(format!("{} of the {} {form}spine resident", size(resident), size(resident + plan.spine_in(None)))),
         Some(format!("room for {} of {experts} experts", plan.experts())),
-        Some(format!("context {}", plan.context)),
+        Some(format!("context {}", plan.work.context)),
+        (plan.work.sequences > 1).then(|| format!("{} requests at once", plan.work.sequences)),
         model.source.method(),
         (plan.spine_slots == 1).then(|| "no reading ahead".into()),
         plan.guesses.then(|| "guessing experts ahead".into()),

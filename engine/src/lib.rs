@@ -17,6 +17,7 @@
 //! # Ok::<(), moonwell_engine::Error>(())
 //! ```
 
+mod activity;
 mod awake;
 mod backend;
 #[doc(hidden)]
@@ -25,6 +26,7 @@ mod checkpoint;
 mod demo;
 mod engine;
 mod error;
+mod image;
 #[doc(hidden)]
 pub mod install;
 mod model;
@@ -42,6 +44,8 @@ mod text;
 mod weights;
 
 #[doc(hidden)]
+pub use activity::Activity;
+#[doc(hidden)]
 pub use awake::Awake;
 pub use demo::{DEMO, registry};
 pub use engine::{Engine, Setup};
@@ -49,6 +53,8 @@ pub use error::{Error, Result};
 pub use install::{Install, Location};
 pub use open::Model;
 pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
+#[doc(hidden)]
+pub use scheduler::STATES;
 pub use settings::{Device, Settings, SpineForm};
 pub use synthetic::K3 as SYNTHETIC_K3;
 pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall, decode_file};

@@ -1,7 +1,8 @@
 //! Opening a model: everything that can be checked before any weight is read.
 
+use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use moonwell_storage::{FileInfo, Source, parallel};
 use sha2::{Digest, Sha256};
@@ -9,10 +10,11 @@ use sha2::{Digest, Sha256};
 use crate::backend::Backend;
 use crate::checkpoint::{Config, Tensors};
 use crate::error::{Error, Result};
-use crate::model::{Network, Pass, footprint};
+use crate::image::Image;
+use crate::model::{Network, Pass, Tower, footprint};
 use crate::request::Request;
 use crate::settings::{Settings, SpineForm};
-use crate::text::Tokenizer;
+use crate::text::{Prompt, Tokenizer, xtml};
 use crate::weights::{Catalog, Loader, Machine, Plan, Weights};
 
 /// A checkpoint whose config, tokenizer and shards are all there and agree.
@@ -24,12 +26,17 @@ pub struct Model {
     pub(crate) config: Config,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) network: Arc<Network>,
+    pub(crate) tower: Result<Arc<Tower>>,
+    /// Built for the first grammar.
+    pub(crate) parsers: Arc<OnceLock<Result<llguidance::ParserFactory>>>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) spine: SpineForm,
     pub(crate) shards: Vec<Arc<str>>,
     /// Of all its tensors.
     pub(crate) bytes: u64,
 }
+
+pub type PlacedImage = (Range<usize>, Arc<Image>);
 
 pub fn hexadecimal(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -44,6 +51,14 @@ impl Model {
     pub(crate) fn open_showing(source: Arc<dyn Source>, show: impl FnOnce(&Tensors)) -> Result<Self> {
         let config = Config::read(&*source)?;
         let (tensors, mut catalog) = (Tensors::read(&*source, &config)?, Catalog::default());
+        // First in the catalog, so that reading ahead leads from the tower into the layers, and never the other way.
+        let blind =
+            || Error::Unsupported("this model has no vision tower that moonwell can run; leave the images out".into());
+        let tower = config
+            .vision
+            .ok_or_else(blind)
+            .and_then(|vision| Tower::load(Loader::new(&config, &tensors, &mut catalog).at_root(), vision));
+        let tower = tower.map(Arc::new).inspect_err(|_| catalog.matrices.clear());
         let network = Network::load(Loader::new(&config, &tensors, &mut catalog))?;
         show(&tensors);
         let shards = tensors.shards();
@@ -56,6 +71,8 @@ impl Model {
             config,
             tokenizer,
             network,
+            tower,
+            parsers: Arc::default(),
             catalog,
             spine: SpineForm::Bf16,
             shards,
@@ -84,6 +101,36 @@ impl Model {
         &self.tokenizer
     }
 
+    pub(crate) fn tower(&self) -> Result<&Tower> {
+        self.tower.as_deref().map_err(Error::clone)
+    }
+
+    /// A prompt's tokens with each image's pad repeated for all of its rows, and where each image then lies.
+    pub(crate) fn lay_out(&self, prompt: &Prompt) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
+        if prompt.images.is_empty() {
+            return Ok((prompt.tokens.clone(), Vec::new()));
+        }
+        let (patch, pad) = (self.tower()?.config.patch_size, self.tokenizer.control(xtml::PAD));
+        let (pads, images) = (prompt.tokens.iter().filter(|&&token| Some(token) == pad).count(), prompt.images.len());
+        if pads != images {
+            let pad = pad.map_or(xtml::PAD.into(), |id| id.to_string());
+            return Err(Error::Request(format!(
+                "there are {images} images and {pads} pad tokens; give a token {pad} for each image"
+            )));
+        }
+        let (mut tokens, mut placed, context) = (Vec::new(), Vec::new(), self.config.longest_context());
+        for &token in &prompt.tokens {
+            let image = prompt.images.get(placed.len()).filter(|_| Some(token) == pad);
+            let places = tokens.len()..tokens.len() + image.map_or(1, |image| image.tokens(patch));
+            if places.end > context {
+                return Err(Error::TooLong { tokens: places.end, context });
+            }
+            tokens.resize(places.end, token);
+            placed.extend(image.map(|image| (places, image.clone())));
+        }
+        Ok((tokens, placed))
+    }
+
     /// Refuses a request that no engine could serve with this model.
     pub fn check(&self, request: &Request) -> Result<()> {
         let (tokens, vocabulary, sampling) = (&request.prompt.tokens, self.config.vocab_size, &request.sampling);
@@ -99,9 +146,9 @@ impl Model {
                 tokens.len(),
                 self.config.longest_context()
             )
-        } else if request.prompt.has_images {
-            "images are not supported; leave them out".into()
         } else {
+            self.lay_out(&request.prompt)?;
+            request.prompt.grammar.iter().try_for_each(|grammar| grammar.matcher(self).map(drop))?;
             return sampling.check();
         };
         Err(Error::Request(fault))

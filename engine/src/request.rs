@@ -18,8 +18,10 @@ pub struct Request {
     pub sampling: Sampling,
     /// The answer ends before the first of these. The thinking does not.
     pub stop: Vec<String>,
-    /// The reply ends with this many calls. With 0, it ends where a call would have come.
+    /// The reply ends with this many calls.
     pub max_calls: Option<usize>,
+    /// After so many tokens of thinking, it is closed and the answer begins.
+    pub thinking_budget: Option<usize>,
     /// How many of the likeliest tokens each [`Token`] lists.
     pub top_logprobs: usize,
     /// Asks for an [`Event::PromptToken`] for each token of the prompt but the first.
@@ -36,6 +38,7 @@ impl Request {
             sampling: Sampling::default(),
             stop: Vec::new(),
             max_calls: None,
+            thinking_budget: None,
             top_logprobs: 0,
             scores_prompt: false,
             is_endless: false,
@@ -132,6 +135,8 @@ pub struct Progress {
     pub layers: usize,
     /// The positions in the request's sequence that the sweep carries.
     pub positions: std::ops::Range<usize>,
+    /// How many positions the prompt takes.
+    pub prompt: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,8 +157,13 @@ pub struct Stats {
     /// Up to and including the first token.
     pub prefill: Duration,
     pub decode: Duration,
-    /// The tokens of the prompt that needed no prefill.
+    /// With every token of its images.
+    pub prompt_tokens: usize,
+    /// Those of them that needed no prefill.
     pub cached_tokens: usize,
+    /// Tokens that rode in a sweep ahead of their turn, and those of them that were then chosen.
+    pub drafted: usize,
+    pub accepted: usize,
     pub sweeps: usize,
     pub bytes_read: u64,
     pub profile: Vec<Timing>,

@@ -1,6 +1,7 @@
 //! How an engine is to use the machine. None of this changes a bit of any result, except the device and `approximates`.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,15 +32,15 @@ pub enum SpineForm {
 
 pub(crate) const TILE_BYTES: usize = 64 << 20;
 
-/// The last request is kept at the end of the prompt, and as far as the reply has come. A reply that is sent back may be tokenized otherwise
-/// than it was sampled, or have lost its thinking; then the first still fits.
-pub(crate) const SNAPSHOTS: usize = 2;
-
 /// The one request that an engine will be given, so that it sets aside no more memory than that needs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Workload {
     pub prompt: usize,
     pub reply: Option<usize>,
+    /// The tokens of its largest image.
+    pub image: usize,
+    /// Whether some of its tokens may be forced.
+    pub is_guided: bool,
 }
 
 /// Sizes are bytes. What is `None` is chosen to suit the machine.
@@ -65,13 +66,20 @@ pub struct Settings {
     /// The most rows in a sweep. A longer prompt takes several.
     pub sweep_rows: Option<usize>,
     /// How many requests may share a sweep.
-    pub sequences: usize,
-    /// Keeps the last request's state, so that a request that goes on from it prefills only what is new.
-    pub keeps_last_request: bool,
+    pub sequences: Option<usize>,
+    /// Lets guesses at a reply's next tokens ride in its sweeps, where that is likely to pay.
+    pub drafts: bool,
+    /// Keeps snapshots, so that a request that starts as an earlier one did prefills only what is new.
+    pub keeps_state: bool,
+    /// The store's folder, if snapshots are also to be saved on disk, and a cap on their size there.
+    pub state_home: Option<PathBuf>,
+    pub state_size: u64,
     /// Fills [`Stats::profile`](crate::Stats::profile), at some cost in speed on a GPU.
     pub profile: bool,
     /// Receives a line of JSON for each sweep and MoE layer.
     pub trace: Option<Arc<File>>,
+    /// How many requests there are, if nobody is waiting for any one of them.
+    pub(crate) batch: Option<usize>,
     pub(crate) workload: Option<Workload>,
     pub(crate) recorder: Option<std::sync::mpsc::Sender<crate::scheduler::Record>>,
     pub(crate) tile_bytes: usize,
@@ -93,8 +101,12 @@ impl Default for Settings {
             approximates: false,
             context: None,
             sweep_rows: None,
-            sequences: 1,
-            keeps_last_request: false,
+            sequences: Some(1),
+            drafts: true,
+            keeps_state: true,
+            state_home: None,
+            state_size: 20_000_000_000,
+            batch: None,
             profile: false,
             trace: None,
             workload: None,
@@ -107,14 +119,25 @@ impl Default for Settings {
 
 impl Settings {
     /// Fits the memory plan to one request, which leaves the most for weights.
-    pub fn expect_only(&mut self, request: &crate::Request) {
-        self.workload = Some(Workload { prompt: request.prompt.tokens.len(), reply: request.max_tokens });
+    pub fn expect_only(&mut self, model: &crate::Model, request: &crate::Request) -> crate::Result<()> {
+        let (tokens, images) = model.lay_out(&request.prompt)?;
+        let image = images.iter().map(|(places, _)| places.len()).max().unwrap_or(0);
+        let is_guided = request.prompt.grammar.is_some() || request.thinking_budget.is_some();
+        self.workload = Some(Workload { prompt: tokens.len(), reply: request.max_tokens, image, is_guided });
+        Ok(())
+    }
+
+    /// Puts throughput first: as many of so many requests as fit share every sweep, and state is kept only for the
+    /// starts that they have in common.
+    pub fn expect_batch(&mut self, requests: usize) {
+        self.batch = Some(requests.max(1));
     }
 
     /// For a benchmark: this many replies at once to prompts of one token, or one to a longer prompt.
     pub(crate) fn expect(&mut self, prompt: usize, reply: usize, streams: usize) {
-        self.workload = Some(Workload { prompt: prompt.max(streams), reply: Some(reply + 1) });
-        self.sequences = streams;
+        self.workload =
+            Some(Workload { prompt: prompt.max(streams), reply: Some(reply + 1), image: 0, is_guided: false });
+        (self.sequences, self.batch, self.drafts, self.keeps_state) = (Some(streams), Some(streams), false, false);
     }
 
     pub(crate) fn thread_count(&self) -> usize {
@@ -124,7 +147,7 @@ impl Settings {
     pub(crate) fn check(&self) -> crate::Result<()> {
         let counts = [
             ("threads", self.threads, 1024),
-            ("sequences", Some(self.sequences), 4096),
+            ("sequences", self.sequences, 4096),
             ("context", self.context, usize::MAX),
             ("sweep rows", self.sweep_rows, usize::MAX),
         ];

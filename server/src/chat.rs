@@ -10,7 +10,6 @@ use crate::fields::Fields;
 use crate::job::Dialect;
 
 const CHUNK: &str = "chat.completion.chunk";
-pub const NOT_ENFORCED: &str = "nothing here holds the model to a format or a call, so ask for it in the prompt";
 
 pub struct Chat {
     envelope: Envelope,
@@ -20,17 +19,14 @@ pub struct Chat {
 
 /// The prompt for a chat request's body.
 pub fn prompt(body: &str, tools: &[Value], server: &Server) -> Result<Prompt> {
-    for tool in tools {
-        if !tool["function"]["name"].is_string() {
-            return Err(ApiError::field("tools", "must be functions, each with a name"));
-        } else if tool["function"]["strict"] == true {
-            return Err(ApiError::unsupported(
-                "tools[].strict",
-                "arguments are not held to their schema, so set it to false",
-            ));
-        }
+    if !tools.iter().all(|tool| tool["function"]["name"].is_string()) {
+        return Err(ApiError::field("tools", "must be functions, each with a name"));
     }
-    Ok(server.engine.model().tokenizer().chat_within(body, server.options.effort, server.engine.setup().context)?)
+    Ok(server.engine.model().tokenizer().chat_within(
+        body,
+        server.options.defaults.effort,
+        server.engine.setup().context,
+    )?)
 }
 
 fn call((id, call): &(String, ToolCall)) -> Value {
@@ -50,8 +46,6 @@ impl Dialect for Chat {
 
     fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {
         fields.refuse(&[
-            ("response_format", &[json!({"type": "text"})], NOT_ENFORCED),
-            ("tool_choice", &[json!("auto"), json!("none")], NOT_ENFORCED),
             ("functions", &[], "use `tools`"),
             ("function_call", &[], "use `tool_choice`"),
             ("modalities", &[json!(["text"])], "the model writes only text"),

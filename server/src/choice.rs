@@ -1,6 +1,6 @@
 //! One reply as far as it has come.
 
-use moonwell_engine::{Event, Finish, Part, Piece, Token, Tokenizer, ToolCall};
+use moonwell_engine::{Event, Finish, Part, Piece, Stats, Token, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
 use crate::Server;
@@ -22,7 +22,7 @@ pub struct Choice {
     /// With their ids.
     pub calls: Vec<(String, ToolCall)>,
     pub finish: Option<Finish>,
-    pub cached_tokens: usize,
+    pub stats: Stats,
 }
 
 impl Choice {
@@ -33,7 +33,7 @@ impl Choice {
             Event::Piece(Piece::Reasoning(text)) => self.reasoning += text,
             Event::Piece(Piece::Text(text)) => self.text += text,
             Event::Piece(Piece::Call(call)) => self.calls.push((new_id("call_"), call.clone())),
-            Event::Finished(finish, stats) => (self.finish, self.cached_tokens) = (Some(*finish), stats.cached_tokens),
+            Event::Finished(finish, stats) => (self.finish, self.stats) = (Some(*finish), stats.clone()),
             _ => {}
         }
     }
@@ -83,8 +83,8 @@ impl Usage {
     pub fn of(choices: &[Choice], n: usize) -> Self {
         let (firsts, tokens) = (|| choices.iter().step_by(n), || choices.iter().flat_map(|choice| &choice.tokens));
         Self {
-            prompt: firsts().map(|choice| choice.prompt.len()).sum(),
-            cached: firsts().map(|choice| choice.cached_tokens).sum(),
+            prompt: firsts().map(|choice| choice.stats.prompt_tokens).sum(),
+            cached: firsts().map(|choice| choice.stats.cached_tokens).sum(),
             generated: tokens().count(),
             reasoning: tokens().filter(|token| token.part == Part::Reasoning).count(),
         }

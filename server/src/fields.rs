@@ -92,7 +92,7 @@ impl Fields {
     ) -> Result<Vec<Request>> {
         let mut base = self.request(server)?;
         adjust(&mut base);
-        base.max_tokens = base.max_tokens.into_iter().chain(server.options.max_tokens).min();
+        base.max_tokens = base.max_tokens.into_iter().chain(server.options.defaults.max_tokens).min();
         let n = self.count("n", 1..=MOST_CHOICES / prompts.len())?.unwrap_or(1);
         // Before anything is copied `n` times.
         for prompt in &prompts {
@@ -123,7 +123,7 @@ impl Fields {
         let (sampling, number) = (&mut request.sampling, |name, range, default| {
             self.number(name, range).map(|number| number.map_or(default, |number| number as f32))
         });
-        sampling.temperature = number("temperature", 0.0..=100.0, server.options.temperature)?;
+        sampling.temperature = number("temperature", 0.0..=100.0, server.options.defaults.temperature)?;
         sampling.top_p = number("top_p", 0.0..=1.0, 1.0)?;
         sampling.min_p = number("min_p", 0.0..=1.0, 0.0)?;
         sampling.frequency_penalty = number("frequency_penalty", -2.0..=2.0, 0.0)?;
@@ -154,11 +154,11 @@ impl Fields {
         for name in ["max_tokens", "max_completion_tokens", "max_output_tokens"] {
             request.max_tokens = self.count(name, 0..=usize::MAX)?.or(request.max_tokens);
         }
-        request.max_calls = match (self.at("tool_choice").as_str(), self.flag("parallel_tool_calls")?) {
-            (Some("none"), _) => Some(0),
-            (_, Some(false)) => Some(1),
-            _ => None,
-        };
+        request.thinking_budget = server.options.defaults.thinking_budget;
+        for name in ["thinking_token_budget", "thinking.budget_tokens", "thinking_budget"] {
+            request.thinking_budget = self.count(name, 0..=usize::MAX)?.or(request.thinking_budget);
+        }
+        request.max_calls = (self.flag("parallel_tool_calls")? == Some(false)).then_some(1);
         Ok(request)
     }
 }

@@ -30,6 +30,8 @@ async fn admit(request: Request, next: Next, options: &Options) -> Response {
         let methods = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
         (StatusCode::NO_CONTENT, methods, asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]), ())
             .into_response()
+    } else if let Some(file) = crate::page::file(request.uri().path()).filter(|_| request.method().is_safe()) {
+        file
     } else if request.uri().path() == "/health"
         || options.api_key.as_ref().is_none_or(|key| has_key(request.headers(), key))
     {

@@ -61,12 +61,14 @@ pub async fn handle<D: Dialect>(State(server): Shared, body: Body) -> Result<Res
     let (body, room) = read_body(body, &server.room_for_bodies).await?;
     let ticket = server.tickets.take()?;
     // Parsing and tokenizing a large body would hold up every other connection.
-    let started = tokio::task::spawn_blocking(move || (Job::<D>::start(server, ticket, &body), room).0).await;
-    let (mut job, replies, is_streamed) =
-        started.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))??;
+    let started = tokio::task::spawn_blocking(move || {
+        let (job, requests, is_streamed) = (Job::<D>::prepare(server, ticket, &body), room).0?;
+        Ok::<_, ApiError>((job.server.engine.submit_together(requests)?, job, is_streamed))
+    });
+    let (replies, mut job, is_streamed) =
+        started.await.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))??;
     if !is_streamed {
-        let usage = job.follow(replies).await?;
-        return Ok(Json(job.dialect.whole(&job.choices, usage, job.server.engine.model().tokenizer())).into_response());
+        return Ok(Json(job.whole(replies).await?).into_response());
     }
     // The job goes at the engine's pace, so a client that reads slowly keeps nothing but its own text waiting.
     let ((sender, backlog), (to_client, mut frames)) = (mpsc::unbounded_channel(), mpsc::channel(64));
@@ -115,7 +117,7 @@ async fn read_body(body: Body, room: &Arc<Semaphore>) -> Result<(String, OwnedSe
     Ok((moonwell_engine::decode_file(&bytes.map_err(|_| too_large())?)?, room))
 }
 
-struct Job<D: Dialect> {
+pub struct Job<D: Dialect> {
     server: Arc<Server>,
     ticket: Ticket,
     dialect: D,
@@ -123,13 +125,14 @@ struct Job<D: Dialect> {
     /// Choices for each prompt.
     n: usize,
     sender: Option<UnboundedSender<sse::Event>>,
-    progress: Option<(usize, Progress)>,
+    progress: Option<Progress>,
     began: Instant,
     has_ended: bool,
 }
 
 impl<D: Dialect> Job<D> {
-    fn start(server: Arc<Server>, ticket: Ticket, body: &str) -> Result<(Self, Vec<Reply>, bool)> {
+    /// With the requests to submit, and whether a stream is asked for.
+    pub fn prepare(server: Arc<Server>, ticket: Ticket, body: &str) -> Result<(Self, Vec<Request>, bool)> {
         let fields = Fields::parse(body)?;
         let (is_streamed, n) =
             (fields.flag("stream")? == Some(true), fields.at("n").as_f64().map_or(1, |n| n as usize));
@@ -138,10 +141,6 @@ impl<D: Dialect> Job<D> {
             .iter()
             .map(|request| Choice { prompt: request.prompt.tokens().into(), ..Choice::default() })
             .collect();
-        let replies = requests
-            .into_iter()
-            .map(|request| server.engine.submit(request))
-            .collect::<moonwell_engine::Result<_>>()?;
         let job = Self {
             server,
             ticket,
@@ -153,7 +152,12 @@ impl<D: Dialect> Job<D> {
             began: Instant::now(),
             has_ended: false,
         };
-        Ok((job, replies, is_streamed))
+        Ok((job, requests, is_streamed))
+    }
+
+    pub async fn whole(mut self, replies: Vec<Reply>) -> Result<Value> {
+        let usage = self.follow(replies).await?;
+        Ok(self.dialect.whole(&self.choices, usage, self.server.engine.model().tokenizer()))
     }
 
     fn send(&self, frames: Vec<Value>) {
@@ -186,7 +190,7 @@ impl<D: Dialect> Job<D> {
                 next = events.next() => match next {
                     None => break Ok(Usage::of(&self.choices, self.n)),
                     Some((_, Err(error))) => break Err(error.into()),
-                    Some((index, Ok(Event::Progress(progress)))) => self.progress = Some((index, progress)),
+                    Some((_, Ok(Event::Progress(progress)))) => self.progress = Some(progress),
                     Some((index, Ok(event))) => {
                         server.metrics.generated_tokens.fetch_add(matches!(event, Event::Token(_)).into(), Relaxed);
                         self.choices[index].take(&event);
@@ -211,8 +215,8 @@ impl<D: Dialect> Job<D> {
         let Some(sender) = &self.sender else { return };
         let news = match &self.progress {
             None => format!("queued, {} ahead", self.ticket.ahead()),
-            Some((index, Progress { layer, layers, positions, .. })) => {
-                let (prompt, end, layer) = (self.choices[*index].prompt.len(), positions.end, layer + 1);
+            Some(Progress { layer, layers, positions, prompt, .. }) => {
+                let (end, layer) = (positions.end, layer + 1);
                 match end.checked_sub(prompt + 1) {
                     None => format!("prefill, up to token {end} of {prompt}, layer {layer} of {layers}"),
                     Some(generated) => format!("decode, token {}, layer {layer} of {layers}", generated + 2),
@@ -232,11 +236,15 @@ impl<D: Dialect> Job<D> {
             Ok(Usage { prompt, cached, generated, .. }) => {
                 metrics.prompt_tokens.fetch_add(*prompt as u64, Relaxed);
                 metrics.cached_tokens.fetch_add(*cached as u64, Relaxed);
-                log::info!("{}: {prompt} tokens in ({cached} cached), {generated} out, in {seconds:.1} s", D::NAME);
+                log::log!(
+                    self.server.log_level,
+                    "{}: {prompt} tokens in ({cached} cached), {generated} out, in {seconds:.1} s",
+                    D::NAME
+                );
             }
             Err(error) => {
                 metrics.failed.fetch_add(1, Relaxed);
-                log::warn!("{} failed after {seconds:.1} s: {}", D::NAME, error.message);
+                log::log!(self.server.log_level, "{} failed after {seconds:.1} s: {}", D::NAME, error.message);
             }
         }
     }
@@ -246,7 +254,12 @@ impl<D: Dialect> Drop for Job<D> {
     fn drop(&mut self) {
         if !self.has_ended {
             self.server.metrics.abandoned.fetch_add(1, Relaxed);
-            log::info!("{}: the client left after {:.1} s", D::NAME, self.began.elapsed().as_secs_f32());
+            log::log!(
+                self.server.log_level,
+                "{}: the client left after {:.1} s",
+                D::NAME,
+                self.began.elapsed().as_secs_f32()
+            );
         }
     }
 }

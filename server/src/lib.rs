@@ -10,11 +10,13 @@ mod fields;
 mod guard;
 mod job;
 mod metrics;
+mod offline;
+mod page;
 mod responses;
 mod tickets;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -22,6 +24,7 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router, middleware};
 use moonwell_engine::Engine;
+pub use offline::Offline;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
@@ -30,18 +33,24 @@ use self::error::ApiError;
 use self::metrics::Metrics;
 use self::tickets::Tickets;
 
+/// For requests that do not say.
+#[derive(Default)]
+pub struct Defaults {
+    pub effort: &'static str,
+    pub temperature: f32,
+    pub thinking_budget: Option<usize>,
+    /// No reply is longer, whatever its request says.
+    pub max_tokens: Option<usize>,
+}
+
+#[derive(Default)]
 pub struct Options {
     pub api_key: Option<String>,
     /// Web origins, and names in `Host`, to accept beside our own. `*` stands for any.
     pub origins: Vec<String>,
     pub hosts: Vec<String>,
-    /// For requests that do not say.
-    pub effort: &'static str,
-    pub temperature: f32,
-    /// No reply is longer.
-    pub max_tokens: Option<usize>,
-    /// How many requests the engine runs at once, and how many more may wait.
-    pub parallel: usize,
+    pub defaults: Defaults,
+    /// How many requests may wait, beside those that the engine runs at once.
     pub queue: usize,
     pub keep_alive: Duration,
     /// How long a shutdown waits for the replies under way.
@@ -55,8 +64,27 @@ struct Server {
     room_for_bodies: Arc<Semaphore>,
     metrics: Metrics,
     started: u64,
+    began: Instant,
+    /// Of the line for each request.
+    log_level: log::Level,
     /// Set once a shutdown will wait no longer.
     is_closing: watch::Sender<bool>,
+}
+
+impl Server {
+    fn new(engine: Arc<Engine>, options: Options) -> Self {
+        Self {
+            tickets: Tickets::new(engine.setup().sequences + options.queue),
+            room_for_bodies: Semaphore::new(job::ALL_BODIES).into(),
+            metrics: Metrics::default(),
+            started: now(),
+            began: Instant::now(),
+            log_level: log::Level::Info,
+            is_closing: watch::Sender::new(false),
+            engine,
+            options,
+        }
+    }
 }
 
 type Shared = State<Arc<Server>>;
@@ -67,17 +95,7 @@ fn now() -> u64 {
 
 /// Serves until `shutdown` comes, and the requests under way have ended or been told why they will not.
 pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options, shutdown: impl Future<Output = ()>) {
-    let (tickets, is_closing) = (Tickets::new(options.parallel + options.queue), watch::Sender::new(false));
-    let room_for_bodies = Semaphore::new(job::ALL_BODIES).into();
-    let server = Arc::new(Server {
-        engine,
-        options,
-        tickets,
-        room_for_bodies,
-        metrics: Metrics::default(),
-        started: now(),
-        is_closing,
-    });
+    let server = Arc::new(Server::new(engine, options));
     let router = Router::new()
         .route("/v1/chat/completions", post(job::handle::<chat::Chat>))
         .route("/v1/completions", post(job::handle::<completions::Completions>))
@@ -85,6 +103,7 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         .route("/v1/models", get(async |state: Shared| Json(json!({"object": "list", "data": [model(&state)]}))))
         .route("/v1/models/{*name}", get(async |state: Shared| Json(model(&state))))
         .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .route("/status", get(page::status))
         .route("/metrics", get(metrics::page))
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")

@@ -27,14 +27,14 @@ impl Metrics {
 }
 
 pub async fn page(State(server): Shared) -> impl IntoResponse {
-    let (engine, metrics) = (&server.engine, &server.metrics);
+    let (activity, metrics) = (server.engine.activity(false), &server.metrics);
     let heading = |name: &str, help: &str| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         format!("# HELP moonwell_{name} {help}\n# TYPE moonwell_{name} {kind}\n")
     };
     let series = [
-        ("sweeps_total", "Passes through the model's layers.", engine.sweeps()),
-        ("read_bytes_total", "Weights read from storage by sweeps.", engine.bytes_read()),
+        ("sweeps_total", "Passes through the model's layers.", activity.sweeps),
+        ("read_bytes_total", "Weights read from storage by sweeps.", activity.bytes_read),
         ("prompt_tokens_total", "Tokens in the prompts of finished replies.", metrics.prompt_tokens.load(Relaxed)),
         ("cached_tokens_total", "Those of them that needed no prefill.", metrics.cached_tokens.load(Relaxed)),
         ("generated_tokens_total", "Tokens generated.", metrics.generated_tokens.load(Relaxed)),

@@ -28,6 +28,9 @@ fn job_of(group: vec3u) -> Job {
 
 fn output_group(group: vec3u, groups: vec3u) -> u32 { return unfold(group.yzx, groups.yzx); }
 
+// 1, which the compiler cannot see. Metal may reorder plain sums, and would make one of an fma with a literal 1.
+fn opaque_one() -> f32 { return f32(min(p.outputs, 1u)); }
+
 // Rows and outputs past the end repeat the last one, and are not stored.
 fn x_unit(job: Job, row: u32, unit: u32) -> Unit {
     let i = at(p.x, job.x_row + min(row, job.rows - 1u), 0u) / 4u + 2u * unit;

@@ -124,9 +124,18 @@ mod tests {
         ] {
             assert_eq!(registry.open(written).unwrap().to_string(), shown);
         }
-        for bad in ["ftp://me:secret@host/k3", "hf://secret", "http://me:secret@/k3", "s3://me:secret@b/k3", "src/no"] {
+        for bad in [
+            "ftp://me:secret@host/k3",
+            "hf://secret",
+            "http://me:secret@/k3",
+            "s3://me:secret@b/k3",
+            "s3://my bucket",
+            "src/no",
+        ] {
             let message = registry.open(bad).err().unwrap().to_string();
             assert!(message.starts_with("cannot use") && !message.contains("secret"), "{message}");
         }
+        let pasted = Registry::with_variables([("GOOGLE_SERVICE_ACCOUNT", r#"{"private_key": "secret"}"#)]);
+        assert!(!pasted.open("gs://bucket").err().unwrap().to_string().contains("secret"));
     }
 }

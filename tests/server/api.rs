@@ -1,8 +1,7 @@
 //! What the routes answer.
 
 use super::*;
-use crate::harness::{Finish, program};
-use crate::support::{skip, tests_folder};
+use crate::harness::Finish;
 
 fn weather_tool() -> Value {
     let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
@@ -195,7 +194,7 @@ fn a_field_that_cannot_be_honoured_is_named_and_an_unknown_one_ignored() {
         [(CHAT, body.clone()), (COMPLETIONS, body), (RESPONSES, json!({"input": "Hi", "max_output_tokens": 1}))];
     let faults = [
         json!({
-            "response_format": {"type": "json_object"}, "tool_choice": "required", "functions": [{}], "modalities": ["audio"],
+            "thinking_budget": -1, "functions": [{}], "modalities": ["audio"],
             "temperature": -1, "top_p": "high", "n": 0, "max_tokens": 1.5, "stop": [1], "logit_bias": {"a": 1}, "seed": "x",
             "stream": "yes", "top_logprobs": 21, "messages": [], "tools": [{"type": "custom"}], "presence_penalty": 3,
         }),
@@ -261,31 +260,4 @@ fn responses_carry_namespaces_and_free_text_tools_through() {
             .unwrap();
     let longer = server.whole(COMPLETIONS, &json!({"prompt": ([&tokens[..], &[1]].concat()), "max_tokens": 1}));
     assert_eq!(longer["usage"]["prompt_tokens_details"]["cached_tokens"], tokens.len());
-}
-
-/// The official SDKs, driven by the scripts beside this file.
-fn official_client(interpreter: &str, script: &str) {
-    let Some(packages) = std::env::var_os("MOONWELL_OPENAI_SDKS") else {
-        return skip("set MOONWELL_OPENAI_SDKS (see docs/testing.md)").unwrap_or(());
-    };
-    let (Some(mut client), server) = (program(interpreter), serve("--api-key secret --context 2000 --keep-alive 0.01"))
-    else {
-        return;
-    };
-    client
-        .env("NODE_PATH", packages)
-        .env("OPENAI_API_KEY", "secret")
-        .env("OPENAI_BASE_URL", format!("http://{}/v1", server.address));
-    let output = client.arg(tests_folder().join("server").join(script)).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-}
-
-#[test]
-fn the_official_python_client() {
-    official_client("python3", "sdk.py");
-}
-
-#[test]
-fn the_official_javascript_client() {
-    official_client("node", "sdk.cjs");
 }

@@ -1,7 +1,12 @@
 //! `moonwell serve`, over real sockets.
 
 mod api;
+mod clients;
 mod guards;
+mod images;
+mod replicas;
+mod soak;
+mod state;
 mod waiting;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -93,6 +98,11 @@ impl Served {
         while self.metric(name) != value {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
+    }
+
+    fn resident_kilobytes(&self) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).ok()?;
+        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok()
     }
 
     fn signal(&self) {

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use super::*;
 use crate::harness::copy_of_tiny;
 use crate::storage::mock::{Fault, Mock};
@@ -13,7 +15,7 @@ use crate::support::{self, fixture};
 
 #[test]
 fn the_queue_is_bounded_and_says_where_a_request_stands() {
-    let server = serve("--queue 2 --keep-alive 0.05");
+    let server = serve("--parallel 1 --queue 2 --keep-alive 0.05");
     let mut running = server.post(COMPLETIONS, &endless(json!({})));
     running.until("text_completion");
     let second = server.post(COMPLETIONS, &endless(json!({})));
@@ -128,6 +130,10 @@ fn idle_sleep_is_blocked_while_working_and_only_then() {
 #[test]
 fn two_hundred_clients_with_a_third_leaving_get_right_answers_in_flat_memory() {
     const CLIENTS: u64 = 200;
+    // macOS allows 256 open files unless it is asked.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(u64::MAX).min(10_240)), ..limit })
+        .unwrap();
     let server = serve("--parallel 16 --queue 120 --context 256");
     let bodies: Vec<_> = (0..20).map(|index| json!({"prompt": [40 + index], "max_tokens": 2, "logprobs": 0})).collect();
     let expected: Vec<_> = bodies.iter().map(|body| server.whole(COMPLETIONS, body)["choices"][0].take()).collect();
@@ -171,8 +177,7 @@ fn two_hundred_clients_with_a_third_leaving_get_right_answers_in_flat_memory() {
             assert!(outcomes.iter().all(Result::is_ok));
         });
         server.wait_for("requests", 0);
-        let status = fs::read_to_string(format!("/proc/{}/status", server.process.0.id())).ok()?;
-        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+        server.resident_kilobytes()
     };
     let (warm, later) = (resident_after(3000), resident_after(10_000));
     println!("{answered:?} answered and {refused:?} refused; resident: {warm:?} kB, then {later:?} kB");

@@ -5,7 +5,7 @@ mod faults;
 mod hub;
 mod mirrors;
 pub mod mock;
-mod peers;
+pub mod peers;
 mod pull;
 
 use std::fs;
@@ -17,7 +17,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use self::mock::{Mock, Request, sha256};
-use crate::harness::{Finish, copy_of_tiny, edit_header, list, moonwell, tiny};
+use crate::harness::{Finish, copy_of_tiny, edit_header, files_under, list, moonwell, tiny};
+use crate::support::mutate::Dice;
 use crate::support::{Case, fixture};
 
 const THIRD: &str = "model-00003-of-000012.safetensors";
@@ -89,14 +90,6 @@ fn gives_the_reference(command: impl Fn(&str) -> Command) {
     }
 }
 
-fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut files: Vec<_> =
-        paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
-    files.sort();
-    files
-}
-
 fn assert_published(checkpoints: &[PathBuf]) {
     let hashes = |files: Vec<PathBuf>| -> std::collections::BTreeSet<_> {
         files.iter().map(|file| (file.file_name().unwrap().to_owned(), sha256(file))).collect()
@@ -148,16 +141,6 @@ fn inflated(bytes: u64) -> TempDir {
     let file = fs::File::options().write(true).open(path).unwrap();
     file.set_len(file.metadata().unwrap().len() + bytes).unwrap();
     folder
-}
-
-/// Seeded, and uniform enough.
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, limit: u64) -> u64 {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (self.0 >> 33) % limit
-    }
 }
 
 /// The conformance suite's files, in a folder.

@@ -38,52 +38,59 @@ fn upload(site: &Path, remote: &str) -> Option<()> {
     Some(())
 }
 
+/// In the foreground, and writing only in its folder.
+pub fn start_nginx(folder: &Path, config: &str, port: u16) -> Option<Server> {
+    let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;"));
+    let config = config.replace("http {", &format!("http {{ access_log off; {}", paths.concat()));
+    fs::write(folder.join("nginx.conf"), format!("daemon off; master_process off; pid pid;\n{config}")).unwrap();
+    Some(Server::start(program("nginx")?.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder), port))
+}
+
 #[test]
 fn nginx() {
-    let Some(mut nginx) = program("nginx") else { return };
     let (site, port) = (site(), free_port());
-    let paths =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;")).concat();
-    let config = format!(
-        "daemon off; master_process off; pid pid; events {{}}
-        http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; root .; }} }}"
-    );
-    fs::write(site.path().join("nginx.conf"), config).unwrap();
-    let _server = Server::start(nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(site.path()), port);
+    let config = format!("events {{}} http {{ server {{ listen 127.0.0.1:{port}; root .; }} }}");
+    let Some(_server) = start_nginx(site.path(), &config, port) else { return };
     serves_both(&format!("http://127.0.0.1:{port}"), &[]);
+}
+
+/// A [`site`] as `s3://bucket`, on SeaweedFS.
+pub struct Bucket {
+    endpoint: String,
+    _running: (Server, TempDir),
+}
+
+impl Bucket {
+    pub fn start() -> Option<Self> {
+        let (mut weed, data, port) = (program("weed")?, tempfile::tempdir().unwrap(), free_port());
+        let identity = r#"{"name": "test", "credentials": [{"accessKey": "id", "secretKey": "secret"}], "actions": ["Admin", "Read", "List", "Write"]}"#;
+        fs::write(data.path().join("s3.json"), format!(r#"{{"identities": [{identity}]}}"#)).unwrap();
+        weed.current_dir(data.path())
+            .args("server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.config=s3.json".split(' '));
+        weed.args(["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", &format!("-s3.port={port}")]);
+        let others =
+            "master.port volume.port filer.port master.port.grpc volume.port.grpc filer.port.grpc s3.port.grpc";
+        let server =
+            Server::start(weed.args(others.split(' ').map(|option| format!("-{option}={}", free_port()))), port);
+        let endpoint = format!("http://127.0.0.1:{port}");
+        let remote =
+            format!(":s3,provider=SeaweedFS,access_key_id=id,secret_access_key=secret,endpoint='{endpoint}':bucket");
+        upload(site().path(), &remote).map(|()| Self { endpoint, _running: (server, data) })
+    }
+
+    pub fn variables(&self) -> [(&str, &str); 3] {
+        [("AWS_ENDPOINT_URL", &self.endpoint), ("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")]
+    }
 }
 
 #[test]
 fn s3_on_seaweedfs_with_signed_requests() {
-    let Some(mut weed) = program("weed") else { return };
-    let (site, data, port) = (site(), tempfile::tempdir().unwrap(), free_port());
-    let identity = r#"{"name": "test", "credentials": [{"accessKey": "id", "secretKey": "secret"}], "actions": ["Admin", "Read", "List", "Write"]}"#;
-    fs::write(data.path().join("s3.json"), format!(r#"{{"identities": [{identity}]}}"#)).unwrap();
-    weed.current_dir(data.path())
-        .args("server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.config=s3.json".split(' '));
-    weed.args(["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", &format!("-s3.port={port}")]);
-    let others = [
-        "master.port",
-        "volume.port",
-        "filer.port",
-        "master.port.grpc",
-        "volume.port.grpc",
-        "filer.port.grpc",
-        "s3.port.grpc",
-    ];
-    let _server = Server::start(weed.args(others.map(|option| format!("-{option}={}", free_port()))), port);
-    let endpoint = format!("http://127.0.0.1:{port}");
-    let remote =
-        format!(":s3,provider=SeaweedFS,access_key_id=id,secret_access_key=secret,endpoint='{endpoint}':bucket");
-    let Some(()) = upload(site.path(), &remote) else { return };
-    serves_both(
-        "s3://bucket",
-        &[("AWS_ENDPOINT_URL", &endpoint), ("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "secret")],
-    );
+    let Some(bucket @ Bucket { endpoint, .. }) = &Bucket::start() else { return };
+    serves_both("s3://bucket", &bucket.variables());
 
     let user = User::new();
     user.run("--model s3://bucket/tiny")
-        .env("AWS_ENDPOINT_URL", &endpoint)
+        .env("AWS_ENDPOINT_URL", endpoint)
         .fails_with(&["denies access", "check the keys"]);
     fs::create_dir(user.home.path().join(".aws")).unwrap();
     fs::write(user.home.path().join(".aws/credentials"), "[work]\naws_access_key_id=id\naws_secret_access_key=secret")

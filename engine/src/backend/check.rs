@@ -52,6 +52,7 @@ type Operation = fn(&mut Trial) -> Result<Rows>;
 
 const OPERATIONS: &[(&str, Operation)] = &[
     ("the BF16 product", |trial| trial.matmul(Format::Bf16, trial.shapes.width)),
+    ("the BF16 product of whole steps", |trial| trial.matmul(Format::Bf16, 1024)),
     ("the MXFP4 product into an expert", |trial| trial.matmul(Format::Mxfp4, trial.shapes.expert_widths[0])),
     ("the MXFP4 product out of an expert", |trial| trial.matmul(Format::Mxfp4, trial.shapes.expert_widths[1])),
     ("the product by head", |trial| trial.product_by_head(false)),
@@ -59,6 +60,7 @@ const OPERATIONS: &[(&str, Operation)] = &[
     ("attention", |trial| trial.attention()),
     ("the norm", |trial| trial.norm()),
     ("an elementwise function", |trial| trial.pairwise()),
+    ("the rotation", |trial| trial.rotate()),
     ("the sum of experts", |trial| trial.gather()),
     ("the mixture of residuals", |trial| trial.mix_residuals()),
     ("the convolution", |trial| trial.convolve()),
@@ -145,9 +147,9 @@ impl Trial<'_> {
         let queries = self.random(self.count, heads * dim, 2.0);
         let (earlier, own) = (self.random(earlier, dim, 2.0), self.input(dim, 2.0));
         self.output(heads * dim, |rows, y| {
-            let pages = [earlier.clone(), own.rows(0..rows.end)];
+            let pages = [earlier.clone(), own.rows(0..rows.end)].map(|page| [page.clone(), page]);
             let queries = queries.rows(rows).reshape(dim);
-            attend(backend, &queries, &pages, heads, (dim as f32).sqrt().recip(), &y.reshape(dim));
+            attend(backend, &queries, &pages, Sight::Causal { heads }, (dim as f32).sqrt().recip(), &y.reshape(dim));
         })
     }
 
@@ -160,7 +162,7 @@ impl Trial<'_> {
     /// Half of the arguments are large enough to break a careless tanh or exp.
     fn pairwise(&mut self) -> Result<Rows> {
         use Pairwise::*;
-        let functions = [First, Add, Gate, Silu, Situ { gate_limit: 4.0, up_limit: 25.0 }];
+        let functions = [First, Add, Gate, Silu, Situ { gate_limit: 4.0, up_limit: 25.0 }, GeluTanh, Gelu];
         let width = self.shapes.outputs;
         let arguments = [3.0, 3000.0].map(|largest| [self.input(width, largest), self.input(width, largest)]);
         self.output(2 * functions.len() * width, |rows, y| {
@@ -169,6 +171,13 @@ impl Trial<'_> {
                 let y = y.columns(index * width..(index + 1) * width);
                 self.backend.pairwise(function, &a.rows(rows.clone()), &b.rows(rows.clone()), &y);
             }
+        })
+    }
+
+    fn rotate(&mut self) -> Result<Rows> {
+        let [x, turns] = [(); 2].map(|()| self.input(self.shapes.head_dim, 1.0));
+        self.output(x.width, |rows, y| {
+            self.backend.pairwise(Pairwise::Rotate, &x.rows(rows.clone()), &turns.rows(rows), y)
         })
     }
 

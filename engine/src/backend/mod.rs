@@ -14,7 +14,7 @@ pub mod tests;
 
 use std::sync::Arc;
 
-pub use attention::attend;
+pub use attention::{Sight, attend};
 pub use check::{Shapes, check};
 pub use formats::Format;
 pub use host_memory::HostMemory;
@@ -52,8 +52,8 @@ pub enum Memory {
     Host,
     /// A GPU that works in host memory, up to a limit if it states one.
     Unified(Option<u64>),
-    /// A GPU with this much free memory of its own.
-    Discrete(u64),
+    /// A GPU with this much free memory of its own, and a limit on how much of the host's it can map.
+    Discrete { free: u64, mappable: Option<u64> },
 }
 
 /// Blocks any thread until the work recorded before it was made has finished.

@@ -88,6 +88,12 @@ pub enum Pairwise {
     Silu,
     /// `a σ(a) b`, with the bare `a` and `b` each saturated by tanh at its limit.
     Situ { gate_limit: f32, up_limit: f32 },
+    /// `a Φ(a)`, by the usual approximation with tanh.
+    GeluTanh,
+    /// `a Φ(a)`
+    Gelu,
+    /// Each pair of columns of `a`, turned by the angle whose cosine and sine are in those of `b`.
+    Rotate,
 }
 
 /// One term of a weighted sum of rows.

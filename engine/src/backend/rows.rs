@@ -24,9 +24,18 @@ impl Rows {
         self.buffer.downcast_ref().expect("rows stay on the back end that made them")
     }
 
+    /// The same for all the handles of one buffer, of which there are so many [`holders`](Self::holders).
+    pub fn address(&self) -> usize {
+        Rc::as_ptr(&self.buffer).addr()
+    }
+
+    pub fn holders(&self) -> usize {
+        Rc::strong_count(&self.buffer)
+    }
+
     /// Whether a write would be seen through another handle.
     pub fn is_shared(&self) -> bool {
-        Rc::strong_count(&self.buffer) > 1
+        self.holders() > 1
     }
 
     pub fn rows(&self, range: Range<usize>) -> Self {

@@ -69,7 +69,7 @@ fn hits(share: f64) -> f64 {
 impl Hardware {
     pub fn describe(Description { ram, vram, pipes }: Description, settings: &Settings) -> Self {
         let (name, memory) = match vram {
-            Some(vram) => ("a described machine with a GPU", Memory::Discrete(vram)),
+            Some(vram) => ("a described machine with a GPU", Memory::Discrete { free: vram, mappable: None }),
             None => ("a described machine with unified memory", Memory::Unified(None)),
         };
         let device = Info {
@@ -148,7 +148,7 @@ impl Hardware {
         let (plan, catalog) = (self.plan(model, 1, &self.settings)?, &model.catalog);
         let (bytes_per_token, seconds_per_token) = self.sweep(model, &plan, form, 1);
         let wide = self.plan(model, prompt.min(model.config.longest_context() / 2), &self.settings)?;
-        let sweeps = prompt.div_ceil(wide.sweep_rows);
+        let sweeps = prompt.div_ceil(wide.work.sweep_rows);
         let bands = catalog.spine().flat_map(|matrix| &matrix.converted);
         let (converted, experts) =
             (bands.map(|band| band.span.len as u64).sum::<u64>(), catalog.expert_count() * catalog.expert_bytes);
@@ -211,7 +211,7 @@ impl Hardware {
                 }
             }),
             ("a GPU with twice the memory", |Hardware { machine, settings, .. }| {
-                if let Memory::Discrete(free) = &mut machine.device.memory {
+                if let Memory::Discrete { free, .. } = &mut machine.device.memory {
                     (*free, settings.gpu_memory) = (2 * *free, settings.gpu_memory.map(|bytes| 2 * bytes));
                 }
             }),

@@ -99,11 +99,8 @@ impl Model {
 
     /// For a sweep of so many rows, of which only some go through the head.
     fn operations(&self, rows: usize, heads: usize) -> u64 {
-        let (catalog, config) = (&self.catalog, &self.config);
-        let (head, expert) =
-            (config.vocab_size * config.hidden_size, 3 * config.expert_width() * config.moe_intermediate_size);
-        let spine = catalog.spine().map(|matrix| matrix.span.len / 2).sum::<usize>() - head;
-        2 * (rows * (spine + catalog.experts.len() * config.num_experts_per_token * expert) + heads * head) as u64
+        let head = self.config.vocab_size * self.config.hidden_size;
+        2 * (rows * (self.catalog.weights_of_a_row() - head) + heads * head) as u64
     }
 }
 

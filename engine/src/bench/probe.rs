@@ -40,7 +40,7 @@ pub struct Probe {
 impl Probe {
     /// `memory` is a ceiling that it stays well under.
     pub fn new(backend: Rc<dyn Backend>, memory: Option<u64>) -> Result<Self> {
-        let tier = if matches!(backend.info().memory, Memory::Discrete(_)) { Tier::Device } else { Tier::Host };
+        let tier = if matches!(backend.info().memory, Memory::Discrete { .. }) { Tier::Device } else { Tier::Host };
         let most = memory.map_or(ROTATION, |memory| (memory as usize / 2).clamp(ROTATION / 8, ROTATION));
         let pool_bytes = most.min(backend.info().largest_buffer);
         let pool = Place { slab: Rc::new(backend.slab(pool_bytes, tier)?), offset: 0 };

@@ -55,6 +55,42 @@ pub struct Config {
     pub prefix: &'static str,
     #[serde(skip)]
     pub stop_tokens: Vec<u32>,
+    /// `None` also if it is not one that we can run, which must not stop the text model.
+    #[serde(skip)]
+    pub vision: Option<VisionConfig>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct VisionConfig {
+    pub patch_size: usize,
+    merge_kernel_size: [usize; 2],
+    pub init_pos_emb_height: usize,
+    pub init_pos_emb_width: usize,
+    pub vt_num_hidden_layers: usize,
+    pub vt_hidden_size: usize,
+    pub vt_intermediate_size: usize,
+    pub vt_num_attention_heads: usize,
+    pub qkv_hidden_size: usize,
+    pub projector_ln_eps: f32,
+}
+
+impl VisionConfig {
+    fn is_supported(&self) -> bool {
+        let (width, heads) = (backend::WIDTH_MULTIPLE, self.vt_num_attention_heads.clamp(1, 1024));
+        let sizes = [
+            (self.patch_size, 2, 64),
+            (self.init_pos_emb_height, 1, 1024),
+            (self.init_pos_emb_width, 1, 1024),
+            (self.vt_num_hidden_layers, 1, MOST_LAYERS),
+            (self.vt_hidden_size, width, LARGEST_SIZE),
+            (self.vt_intermediate_size, width, LARGEST_SIZE),
+            (self.vt_num_attention_heads, 1, heads),
+            (self.qkv_hidden_size, heads * width, LARGEST_SIZE),
+        ];
+        let fits =
+            |(size, multiple, most): (usize, usize, usize)| (1..=most).contains(&size) && size.is_multiple_of(multiple);
+        self.merge_kernel_size == [crate::image::MERGED; 2] && sizes.into_iter().all(fits)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -86,7 +122,8 @@ impl Config {
     pub fn parse(root: &Value) -> Result<Self> {
         foreign::check_config(root)?;
         let (text, prefix) = root.get("text_config").map_or((root, ""), |text| (text, "language_model."));
-        let config = Self { prefix, ..Self::deserialize(text).map_err(|cause| files::damaged(FILE, cause))? };
+        let vision = VisionConfig::deserialize(&root["vision_config"]).ok().filter(VisionConfig::is_supported);
+        let config = Self { prefix, vision, ..Self::deserialize(text).map_err(|cause| files::damaged(FILE, cause))? };
         let refuse = |cause| Error::Unsupported(format!("{FILE} describes a model that moonwell cannot run: {cause}"));
         check_assumptions(text).and_then(|()| config.check_sizes()).map_err(refuse)?;
         Ok(config)

@@ -10,7 +10,7 @@ pub mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
-pub use config::Config;
+pub use config::{Config, VisionConfig};
 use moonwell_storage::{Source, parallel};
 pub use safetensors::Dtype;
 
@@ -27,6 +27,11 @@ pub struct Span {
 impl Span {
     pub fn part(&self, range: std::ops::Range<usize>) -> Self {
         Self { file: self.file.clone(), offset: self.offset + range.start as u64, len: range.len() }
+    }
+
+    /// Whether it can be read with no network.
+    pub fn is_held_by(&self, source: &dyn Source) -> bool {
+        source.holds(&self.file, self.offset..self.offset + self.len as u64)
     }
 
     pub fn is_followed_by(&self, next: &Self) -> bool {

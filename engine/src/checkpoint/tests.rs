@@ -67,7 +67,7 @@ fn the_real_headers_give_the_published_offsets() {
 
     // All of the spine is used, but for the embedding and the zeros after each layer's 96 values of A_log.
     let vectors = catalog.vectors.iter().flat_map(|vector| &vector.parts).map(|(span, _)| span.len);
-    let spine: usize = catalog.matrices.iter().map(|matrix| matrix.span.len).chain(vectors).sum();
+    let spine: usize = catalog.spine().map(|matrix| matrix.span.len).chain(vectors).sum();
     assert_eq!(spine + 2_348_810_240 + 69 * 32 * 4, 113_509_540_864);
 }
 

@@ -1,7 +1,7 @@
 //! What the forward pass allocates, for the memory plan.
 
 use super::kda::KdaState;
-use super::{mla, moe};
+use super::{Tower, mla, moe};
 use crate::checkpoint::Config;
 use crate::weights::Footprint;
 
@@ -24,17 +24,23 @@ pub fn footprint(config: &Config, page: usize) -> Footprint {
 
     let kda_layers = (0..config.num_hidden_layers).filter(|&layer| config.is_kda(layer)).count();
     let position = (config.num_hidden_layers - kda_layers) * key;
+    let state: usize = KdaState::shapes(config).iter().map(|[count, width]| count * width).sum();
+    let (image_token, widest_image_token) = config.vision.map_or((0, 0), |vision| Tower::footprint(&vision, hidden));
     Footprint {
-        sweep: 4 * (KdaState::floats(config) + moe::LEAST_SEATS * 3 * inner),
+        sweep: 4 * (state + moe::LEAST_SEATS * 3 * inner),
         row: 4 * (blocks + 4 * hidden + busiest),
+        resting_row: 4 * (blocks + hidden),
+        draft_row: 4 * (kda_layers * (4 * kda_inner + config.kda.num_heads) + 2 * config.vocab_size),
         chunk_row: 4 * heads * (page + key + config.kv_lora_rank + 2),
         chunk: mla::CHUNK,
         widest_row: 4 * widest,
         // They are read back, and ranked for sampling.
         logits: 4 * 8 * config.vocab_size,
         // The last page is allocated whole.
-        sequence: 4 * (kda_layers * KdaState::floats(config) + page * position),
+        sequence: 4 * (kda_layers * state + page * position),
         position: 4 * position,
         longest_context: config.longest_context(),
+        image_token,
+        widest_image_token,
     }
 }

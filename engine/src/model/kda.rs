@@ -1,6 +1,8 @@
 //! Kimi Delta Attention: a recurrent state of fixed size in place of a cache.
 
-use super::{LATENT_EPSILON, Pass, Segment, with_rows};
+use std::ops::Range;
+
+use super::{LATENT_EPSILON, Pass, Segment, Sequence, with_rows};
 use crate::backend::{Convolution, DeltaRule, Pairwise, Rows};
 use crate::checkpoint::Config;
 use crate::error::Result;
@@ -24,14 +26,23 @@ pub struct Kda {
 #[derive(Clone)]
 pub struct KdaState {
     /// The last inputs of the convolution.
-    history: Rows,
-    memory: Rows,
+    pub history: Rows,
+    pub memory: Rows,
 }
 
 impl KdaState {
-    pub fn floats(config: &Config) -> usize {
-        let kda = &config.kda;
-        kda.num_heads * kda.head_dim * (3 * (kda.short_conv_kernel_size - 1) + kda.head_dim)
+    pub fn shapes(Config { kda, .. }: &Config) -> [[usize; 2]; 2] {
+        let inner = kda.num_heads * kda.head_dim;
+        [[kda.short_conv_kernel_size - 1, 3 * inner], [inner, kda.head_dim]]
+    }
+}
+
+/// All that the recurrence needs of some rows: q, k and v side by side, the forget gate, and beta.
+pub struct KdaInputs([Rows; 3]);
+
+impl KdaInputs {
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        Self(self.0.each_ref().map(|all| all.rows(rows.clone())))
     }
 }
 
@@ -77,36 +88,60 @@ impl Kda {
         for (part, matrix) in self.qkv.into_iter().enumerate() {
             pass.linear_into(x, matrix, &projected.columns(part * inner..(part + 1) * inner))?;
         }
-        let forget = pass.linears(x, &self.forget)?;
-        let beta = pass.linear(x, self.beta)?;
+        let inputs = KdaInputs([projected, pass.linears(x, &self.forget)?, pass.linear(x, self.beta)?]);
 
-        let (backend, config) = (&pass.backend, &pass.config.kda);
-        let (kept, dim) = (config.short_conv_kernel_size - 1, config.head_dim);
-        let y = backend.rows(x.count, inner);
+        let y = pass.backend.rows(x.count, inner);
         for (rows, segment) in with_rows(segments) {
-            let state = &mut segment.sequence.layers[self.layer].kda;
-            let before = state.take().unwrap_or_else(|| KdaState {
-                history: backend.zeros(kept, 3 * inner),
-                memory: backend.zeros(inner, dim),
+            let advance = |state: &KdaState, rows: Range<usize>| {
+                self.advance(pass, state, &inputs.rows(rows.clone()), &y.rows(rows))
+            };
+            let (sequence, certain) = (&mut segment.sequence, rows.end - segment.drafts);
+            let mut state = sequence.layers[self.layer].kda.take().unwrap_or_else(|| {
+                let [history, memory] =
+                    KdaState::shapes(&pass.config).map(|[count, width]| pass.backend.zeros(count, width));
+                KdaState { history, memory }
             });
-            let after =
-                state.insert(KdaState { history: backend.rows(kept, 3 * inner), memory: backend.rows(inner, dim) });
-            let [x, forget, beta, y] = &[&projected, &forget, &beta, &y].map(|all| all.rows(rows.clone()));
-            let (qkv, taps) = (&backend.rows(x.count, 3 * inner), pass.vector(self.taps));
-            backend.convolve(Convolution { x, history: &before.history, taps, y: qkv, next_history: &after.history });
-            backend.delta_rule(DeltaRule {
-                qkv,
-                forget,
-                beta,
-                bias: pass.vector(self.forget_bias),
-                log_rate: pass.vector(self.log_rate),
-                lower_bound: config.gate_lower_bound,
-                epsilon: LATENT_EPSILON,
-                state: &before.memory,
-                y,
-                next_state: &after.memory,
-            });
+            let mut done = rows.start;
+            for cut in &mut segment.cuts {
+                let end = rows.start + cut.len - sequence.len;
+                (state, done) = (advance(&state, done..end), end);
+                cut.layers[self.layer].kda = Some(state.clone());
+            }
+            state = advance(&state, done..certain);
+            // A state cannot be cut short. So the drafts' is dropped, and made again for those that are accepted.
+            if segment.drafts > 0 {
+                advance(&state, certain..rows.end);
+                let copies = inputs.rows(certain..rows.end).0.map(|part| pass.pairwise(Pairwise::First, &part, &part));
+                segment.drafted.push(KdaInputs(copies));
+            }
+            sequence.layers[self.layer].kda = Some(state);
         }
         Ok(y)
+    }
+
+    pub fn replay(&self, pass: &Pass, inputs: &KdaInputs, sequence: &mut Sequence) {
+        let (state, unused) =
+            (&mut sequence.layers[self.layer].kda, pass.backend.rows(inputs.0[0].count, self.qkv[0].outputs));
+        *state = state.take().map(|state| self.advance(pass, &state, inputs, &unused));
+    }
+
+    fn advance(&self, pass: &Pass, before: &KdaState, KdaInputs([x, forget, beta]): &KdaInputs, y: &Rows) -> KdaState {
+        let backend = &pass.backend;
+        let [history, memory] = KdaState::shapes(&pass.config).map(|[count, width]| backend.rows(count, width));
+        let (qkv, taps) = (&backend.rows(x.count, x.width), pass.vector(self.taps));
+        backend.convolve(Convolution { x, history: &before.history, taps, y: qkv, next_history: &history });
+        backend.delta_rule(DeltaRule {
+            qkv,
+            forget,
+            beta,
+            bias: pass.vector(self.forget_bias),
+            log_rate: pass.vector(self.log_rate),
+            lower_bound: pass.config.kda.gate_lower_bound,
+            epsilon: LATENT_EPSILON,
+            state: &before.memory,
+            y,
+            next_state: &memory,
+        });
+        KdaState { history, memory }
     }
 }

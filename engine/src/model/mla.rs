@@ -2,7 +2,7 @@
 //! queries and the results, for prompts as well as replies, so that both give the same bits.
 
 use super::{LATENT_EPSILON, Pass, Segment, with_rows};
-use crate::backend::{Backend, Factor, Groups, Pairwise, Place, Product, Rows, attend};
+use crate::backend::{Backend, Factor, Groups, Pairwise, Place, Product, Rows, Sight, attend};
 use crate::checkpoint::Config;
 use crate::error::Result;
 use crate::weights::{Loader, Matrix, Role, Vector};
@@ -115,6 +115,7 @@ fn attend_by_head(backend: &dyn Backend, config: &Config, expand: &Place, querie
     by_head(queries, own, expand, true, &absorbed, rank);
     backend.copy(&queries.reshape(own + shared).columns(own..own + shared), &absorbed.reshape(key).columns(rank..key));
     let scale = ((own + shared) as f32).sqrt().recip();
-    attend(backend, &absorbed.reshape(key), pages, heads, scale, &context.reshape(rank));
+    let pages: Vec<_> = pages.iter().map(|page| [page.clone(), page.columns(0..rank)]).collect();
+    attend(backend, &absorbed.reshape(key), &pages, Sight::Causal { heads }, scale, &context.reshape(rank));
     by_head(&context, rank, &value_rows, false, y, value);
 }

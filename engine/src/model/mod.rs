@@ -10,15 +10,19 @@ mod moe;
 mod pass;
 mod residuals;
 mod routes;
+mod sequence;
 mod sweep;
 #[cfg(test)]
 pub mod tests;
+mod vision;
 
 pub use footprint::footprint;
 pub use moe::run_experts;
 pub use pass::{Lap, Pass};
 pub use routes::Routes;
-pub use sweep::{Segment, Sequence, Sweep};
+pub use sequence::Sequence;
+pub use sweep::{Segment, Sweep};
+pub use vision::Tower;
 
 use self::kda::Kda;
 use self::mla::Mla;
@@ -49,7 +53,7 @@ impl Network {
             from.layer += 1;
         }
         Ok(Self {
-            embedding: from.table("model.embed_tokens", vocabulary, hidden)?,
+            embedding: from.tensor("model.embed_tokens", &[vocabulary, hidden])?,
             layers,
             head_intake: Intake::load(&mut from, "model.output_attn_res", "model.norm")?,
             head: from.matrix("lm_head", vocabulary, hidden)?,

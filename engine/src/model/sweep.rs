@@ -2,33 +2,45 @@
 
 use std::ops::Range;
 
-use super::kda::KdaState;
+use super::kda::KdaInputs;
 use super::residuals::Residuals;
 use super::routes::not_finite;
-use super::{Network, Pass, Routes};
+use super::{Attention, Network, Pass, Routes, Sequence};
 use crate::backend::Rows;
 use crate::error::Result;
 
-/// What the model remembers of the tokens so far. A clone is a snapshot, and costs nothing until one of them goes on.
-#[derive(Clone, Default)]
-pub struct Sequence {
-    pub len: usize,
-    pub(super) layers: Vec<LayerState>,
-}
-
-/// A layer uses the field of its kind of attention.
-#[derive(Clone, Default)]
-pub(super) struct LayerState {
-    pub kda: Option<KdaState>,
-    pub pages: Vec<Rows>,
-}
-
 /// The next tokens of a sequence. The sweep owns the sequence, and gives it back only at its end.
+#[derive(Default)]
 pub struct Segment {
     pub sequence: Sequence,
     pub tokens: Vec<u32>,
     /// How many of the last rows' logits are wanted.
     pub logits: usize,
+    /// How many of the last tokens may yet be rejected.
+    pub drafts: usize,
+    /// Snapshots to fill in: each has a length inside the tokens that are certain, and they rise.
+    pub cuts: Vec<Sequence>,
+    /// What stands in for the embeddings, each from some row on.
+    pub images: Vec<(usize, Rows)>,
+    /// For each KDA layer so far, what it was given for the drafts.
+    pub drafted: Vec<KdaInputs>,
+}
+
+impl Segment {
+    /// After its sweep: the sequence with so many of the drafts, and the snapshots. No weight is read.
+    pub fn commit(mut self, pass: &Pass, network: &Network, accepted: usize) -> (Sequence, Vec<Sequence>) {
+        let kdas = network
+            .layers
+            .iter()
+            .filter_map(|layer| if let Attention::Kda(kda) = &layer.attention { Some(kda) } else { None });
+        for (kda, inputs) in kdas.zip(self.drafted).filter(|_| accepted > 0) {
+            kda.replay(pass, &inputs.rows(0..accepted), &mut self.sequence);
+        }
+        self.sequence.len += self.tokens.len() - self.drafts + accepted;
+        self.cuts.iter_mut().for_each(|cut| cut.share_pages(&self.sequence, pass.page));
+        self.sequence.share_pages(&self.sequence.clone(), pass.page);
+        (self.sequence, self.cuts)
+    }
 }
 
 /// Each segment with the rows that it has in its sweep.
@@ -41,21 +53,30 @@ pub(super) fn with_rows(segments: &mut [Segment]) -> impl Iterator<Item = (Range
 }
 
 pub struct Sweep {
-    segments: Vec<Segment>,
+    pub segments: Vec<Segment>,
     pub(super) residuals: Residuals,
     pub next_layer: usize,
 }
 
 impl Sweep {
-    /// There must be a segment, and each must have tokens, all in the vocabulary.
+    /// There must be a segment, and each must have a certain token, and none outside the vocabulary.
     pub fn start(pass: &mut Pass, network: &Network, mut segments: Vec<Segment>) -> Result<Self> {
-        for segment in &mut segments {
-            segment.sequence.layers.resize_with(network.layers.len(), LayerState::default);
-        }
         let tokens: Vec<_> = segments.iter().flat_map(|segment| segment.tokens.iter().copied()).collect();
         let embedded = pass.weights.look_up(&network.embedding, pass.config.hidden_size, &tokens)?;
+        for (rows, segment) in with_rows(&mut segments) {
+            for sequence in segment.cuts.iter_mut().chain([&mut segment.sequence]) {
+                sequence.layers.resize_with(network.layers.len(), Default::default);
+            }
+            for (first, image) in segment.images.drain(..) {
+                pass.backend.copy(&image, &embedded.rows(rows.clone()).rows(first..first + image.count));
+            }
+        }
         pass.lap("embedding")?;
         Ok(Self { segments, residuals: Residuals::new(pass, embedded), next_layer: 0 })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.residuals.running.count
     }
 
     /// Runs the next layer, and returns its routes if it has experts. A sweep that failed must be dropped.
@@ -65,15 +86,16 @@ impl Sweep {
         layer.forward(pass, &mut self.residuals, &mut self.segments, next)
     }
 
-    /// Drops the segments that are not marked to be kept. At least one must be.
-    pub fn retain(&mut self, pass: &Pass, keep: &[bool]) {
-        let kept = with_rows(&mut self.segments).zip(keep).filter(|(_, keep)| **keep).flat_map(|((rows, _), _)| rows);
-        self.residuals = self.residuals.select(&*pass.backend, kept);
-        let mut keep = keep.iter();
-        self.segments.retain(|_| keep.next() == Some(&true));
+    /// Takes a segment out, as a sweep of its own. Another must be left.
+    pub fn remove(&mut self, pass: &Pass, index: usize) -> Self {
+        let (rows, _) = with_rows(&mut self.segments).nth(index).expect("there is such a segment");
+        let (backend, others) = (&*pass.backend, (0..rows.start).chain(rows.end..self.rows()));
+        let residuals = self.residuals.select(backend, rows);
+        self.residuals = self.residuals.select(backend, others);
+        Self { segments: vec![self.segments.remove(index)], residuals, next_layer: self.next_layer }
     }
 
-    /// After the last layer: shows each wanted row's logits, with the index of its segment, and returns the sequences.
+    /// After the last layer: shows each wanted row's logits, with the index of its segment, and returns the segments.
     /// The head is applied to `at_once` rows at a time, as their logits take much memory.
     pub fn finish(
         mut self,
@@ -81,7 +103,7 @@ impl Sweep {
         network: &Network,
         at_once: usize,
         mut on_logits: impl FnMut(usize, &[f32]),
-    ) -> Result<Vec<Sequence>> {
+    ) -> Result<Vec<Segment>> {
         assert_eq!(self.next_layer, network.layers.len());
         let wanted = with_rows(&mut self.segments).enumerate();
         let wanted = wanted
@@ -96,7 +118,6 @@ impl Sweep {
             wanted.iter().zip(logits.chunks(network.head.outputs)).for_each(|((index, _), row)| on_logits(*index, row));
             pass.lap("head")?;
         }
-        let advanced = |Segment { sequence, tokens, .. }| Sequence { len: sequence.len + tokens.len(), ..sequence };
-        Ok(self.segments.into_iter().map(advanced).collect())
+        Ok(self.segments)
     }
 }

@@ -10,6 +10,7 @@ use super::*;
 use crate::backend::seeded::Seeded;
 use crate::backend::tests::{gpu, peak_of_rows};
 use crate::backend::{Backend, Memory, Tier, cpu};
+use crate::image::Pixels;
 use crate::random::noise;
 use crate::support::{self, Case, TOLERANCE};
 use crate::{Engine, Event, Finish, Model, Prompt, Reply, Request, Settings};
@@ -58,7 +59,7 @@ fn cpu(threads: usize) -> Rc<dyn Backend> {
 }
 
 fn segment(sequence: Sequence, tokens: &[u32]) -> Segment {
-    Segment { sequence, tokens: tokens.into(), logits: tokens.len() }
+    Segment { sequence, tokens: tokens.into(), logits: tokens.len(), ..Segment::default() }
 }
 
 fn complete(pass: &mut Pass, model: &Model, mut sweep: Sweep) -> Result<Vec<(Sequence, Vec<f32>)>> {
@@ -66,12 +67,12 @@ fn complete(pass: &mut Pass, model: &Model, mut sweep: Sweep) -> Result<Vec<(Seq
         sweep.step(pass, &model.network)?;
     }
     let mut logits = std::collections::BTreeMap::<_, Vec<f32>>::new();
-    let sequences =
+    let segments =
         sweep.finish(pass, &model.network, 50, |segment, row| logits.entry(segment).or_default().extend(row))?;
-    Ok(sequences
+    Ok(segments
         .into_iter()
         .enumerate()
-        .map(|(index, sequence)| (sequence, logits.remove(&index).unwrap_or_default()))
+        .map(|(index, segment)| (segment.commit(pass, &model.network, 0).0, logits.remove(&index).unwrap_or_default()))
         .collect())
 }
 
@@ -95,9 +96,20 @@ fn matches_the_reference(preset: &str, backend: Rc<dyn Backend>, page: usize) {
     let model = Model::open(Arc::new(Folder::open(folder).unwrap())).unwrap();
     let settings = Settings { page, context: Some(512), weight_memory: Some(1 << 30), ..Settings::default() };
     let (pass, _) = &mut model.load(backend.clone(), &settings).unwrap();
-    for case in Case::all(preset) {
-        let (tokens, name) = (case.rows(), format!("{preset} {} on {}", case.name, backend.info().name));
-        let mut sweep = Sweep::start(pass, &model.network, vec![segment(Sequence::default(), &tokens)]).unwrap();
+    for case in Case::all(preset).into_iter().chain(Case::image(preset)) {
+        let (mut tokens, name) = (case.rows(), format!("{preset} {} on {}", case.name, backend.info().name));
+        let mut images = Vec::new();
+        if case.name == "image" {
+            let ([height, width, _], rgb) = case.pixels();
+            let seen = model.tower().unwrap().see(pass, &Pixels { width, height, rgb }, || true).unwrap().unwrap();
+            let (ours, expected) = (backend.read(&seen).unwrap(), case.expected("image_embeddings"));
+            let gap = largest_gap(&ours, &expected) / largest_gap(&vec![0.0; ours.len()], &expected);
+            assert!(gap < TOLERANCE / 10.0, "{name}: the embeddings are off by {gap} of their size");
+            tokens.splice(3..4, vec![tokens[3]; seen.count]);
+            images.push((3, seen));
+        }
+        let segments = vec![Segment { images, ..segment(Sequence::default(), &tokens) }];
+        let mut sweep = Sweep::start(pass, &model.network, segments).unwrap();
         let mut experts = Vec::new();
         for (layer, expected) in case.expected("hidden").chunks(model.config.hidden_size).enumerate() {
             experts.extend(sweep.step(pass, &model.network).unwrap().into_iter().flat_map(|routes| routes.ids));
@@ -197,7 +209,7 @@ fn in_turmoil(pass: &mut Pass, model: &Model, texts: &[Vec<u32>], dice: &mut See
                 other.step(pass, network).unwrap();
             }
         }
-        sweep.retain(pass, &(0..=riders.len()).map(|index| index > 0).collect::<Vec<_>>());
+        sweep.remove(pass, 0);
         for (i, (sequence, rows)) in riders.into_iter().zip(complete(pass, model, sweep).unwrap()) {
             sequences[i] = sequence;
             logits[i].extend(bits(&rows));
@@ -239,12 +251,17 @@ fn bits_never_change_on_the_cpu() {
 #[test]
 fn bits_never_change_on_the_gpu() {
     let (Some(a), Some(b)) = (gpu(), gpu()) else { return };
-    bits_never_change(&[Rc::new(a.pretend(Memory::Unified(None))), Rc::new(b.pretend(Memory::Discrete(1 << 32)))]);
+    bits_never_change(&[
+        Rc::new(a.pretend(Memory::Unified(None))),
+        Rc::new(b.pretend(Memory::Discrete { free: 1 << 32, mappable: None })),
+    ]);
 }
 
 #[test]
 fn weights_shared_between_a_card_and_the_host_give_the_same_bits() {
-    let Some(gpu) = gpu().map(|gpu| Rc::new(gpu.pretend(Memory::Discrete(1 << 32)))) else { return };
+    let Some(gpu) = gpu().map(|gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }))) else {
+        return;
+    };
     let (model, _) = open(&support::fixture("k3-tiny"));
     let tokens = Case::all("k3-tiny").remove(1).rows();
     let load = |gpu_memory| {
@@ -282,7 +299,14 @@ fn a_sweep_reads_each_weight_once_and_an_expert_in_one_read() {
                     })
                 });
                 let is_resident = turn == 1 && weight_memory.is_none();
-                assert_eq!(reads.len(), if is_resident { 0 } else { plan.tiles.len() + experts.count() });
+                assert_eq!(
+                    reads.len(),
+                    if is_resident {
+                        0
+                    } else {
+                        plan.tiles.iter().filter(|tile| tile.is_spine).count() + experts.count()
+                    }
+                );
                 reads.sort();
                 assert!(reads.is_sorted_by(|a, b| a < b), "something was read twice");
             }
@@ -325,6 +349,16 @@ fn the_footprint_covers_what_a_sweep_allocates() {
     }
 }
 
+#[test]
+fn the_footprint_covers_what_the_vision_tower_allocates() {
+    let (model, pixels) =
+        (open(&support::fixture("k3-tiny")).0, Pixels { width: 560, height: 420, rgb: vec![9; 3 * 560 * 420] });
+    let (pass, plan) = &mut model.load(cpu(2), &Settings::default()).unwrap();
+    let (peak, planned) =
+        (peak_of_rows(|| drop(model.tower().unwrap().see(pass, &pixels, || true))), 300 * plan.footprint.image_token);
+    assert!((planned / 2..=planned).contains(&peak), "{peak} of {planned}");
+}
+
 fn collect(mut reply: Reply) -> (Vec<(u32, u32)>, Finish, usize, crate::Stats) {
     let (mut tokens, mut layers) = (Vec::new(), 0);
     loop {
@@ -342,7 +376,7 @@ fn requests_that_share_sweeps_get_what_they_would_alone() {
     let (model, meddler) = open(&support::fixture("k3-tiny"));
     let start = |sequences, sweep_rows| {
         let settings = Settings { device: crate::Device::Cpu, weight_memory: Some(0), ..Settings::default() };
-        Engine::start(model.clone(), &Settings { sequences, sweep_rows, ..settings }).unwrap()
+        Engine::start(model.clone(), &Settings { sequences: Some(sequences), sweep_rows, ..settings }).unwrap()
     };
     let requests = Case::all("k3-tiny").into_iter().map(|case| {
         let mut request = Request::new(Prompt::raw(case.prompt));
@@ -368,31 +402,9 @@ fn requests_that_share_sweeps_get_what_they_would_alone() {
 }
 
 #[test]
-fn a_request_that_goes_on_from_the_last_gets_the_bits_of_a_cold_one() {
-    let (model, _) = open(&support::fixture("k3-tiny"));
-    let start =
-        |keeps_last_request| Engine::start(model.clone(), &Settings { keeps_last_request, ..Settings::default() });
-    let (warm, cold) = (start(true).unwrap(), start(false).unwrap());
-    let ask = |tokens: &[u32]| {
-        let request = Request { max_tokens: Some(5), is_endless: true, ..Request::new(Prompt::raw(tokens.into())) };
-        let [(ours, .., stats), (expected, ..)] =
-            [&warm, &cold].map(|engine| collect(engine.submit(request.clone()).unwrap()));
-        assert_eq!(ours, expected);
-        (ours.iter().map(|(token, _)| *token).collect::<Vec<_>>(), stats.cached_tokens)
-    };
-    let first: Vec<_> = (10..30).collect();
-    let second = [&first[..], &ask(&first).0, &[7, 8]].concat();
-    assert_eq!(ask(&second).1, 24);
-    assert_eq!(ask(&[&second[..], &[9]].concat()).1, 27, "with the reply changed");
-    assert_eq!(ask(&first).1, 0);
-}
-
-#[test]
 fn a_prompts_scores_are_the_bits_that_generating_it_gave() {
     let (model, _) = open(&support::fixture("k3-tiny"));
-    let engine =
-        Engine::start(model, &Settings { sweep_rows: Some(9), keeps_last_request: true, ..Settings::default() })
-            .unwrap();
+    let engine = Engine::start(model, &Settings { sweep_rows: Some(9), ..Settings::default() }).unwrap();
     let ask = |tokens: Vec<u32>, max_tokens, scores_prompt| {
         let request = Request {
             max_tokens: Some(max_tokens),

@@ -6,43 +6,98 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::sync::mpsc::{self, UnboundedSender};
 
+use super::drafts::{Drafter, NGrams};
+use super::guide::Guide;
+use super::kept::{Score, Snapshot};
 use super::sampling::{choose, score};
 use super::stops::Stops;
-use crate::error::Result;
-use crate::model::Lap;
-use crate::open::Model;
-use crate::request::{Event, Finish, Reply, Request, Stats, Timing, Token};
+use crate::error::{Error, Result};
+use crate::model::{Lap, Sequence};
+use crate::open::{Model, PlacedImage};
+use crate::request::{Event, Finish, Progress, Reply, Request, Stats, Timing, Token};
 use crate::text::{Part, Piece, ReplyParser};
 
 pub struct Generation {
     request: Request,
-    /// The prompt, then the reply so far.
+    /// In the order of arrival.
+    pub number: u64,
+    /// The prompt, with a pad for each row of an image, then the reply so far.
     pub tokens: Vec<u32>,
+    /// What state is kept under: each token, or in a pad's place a hash of its image.
+    pub marks: Vec<u64>,
+    pub images: Vec<PlacedImage>,
+    pub prompt_len: usize,
     /// The first position whose token has not been scored or chosen.
     next: usize,
+    /// Up to there, if the prompt is scored.
+    scores: Option<Vec<Score>>,
+    pub(super) drafter: Option<Box<dyn Drafter>>,
+    guide: Option<Guide>,
     parser: ReplyParser,
     stops: Stops,
     calls: usize,
     /// Whether the reply has come to an end of its own.
     is_over: bool,
     pub stats: Stats,
-    events: UnboundedSender<Result<Event>>,
+    /// `None` after the last event.
+    events: Option<UnboundedSender<Result<Event>>>,
     is_cancelled: Arc<AtomicBool>,
 }
 
 impl Generation {
-    pub fn new(request: Request) -> (Self, Reply) {
+    /// The model has checked the request.
+    pub fn new(model: &Model, request: Request, drafts: bool) -> Result<(Self, Reply)> {
+        let (tokens, images) = model.lay_out(&request.prompt)?;
+        let mut marks: Vec<_> = tokens.iter().copied().map(u64::from).collect();
+        for (places, image) in &images {
+            marks[places.clone()].fill(u64::from_le_bytes(image.digest.as_chunks().0[0]) | 1 << 63);
+        }
         let ((events, receiver), is_cancelled) = (mpsc::unbounded_channel(), Arc::<AtomicBool>::default());
-        let reply = Reply { events: receiver, is_cancelled: is_cancelled.clone() };
-        let (tokens, parser) = (request.prompt.tokens.clone(), ReplyParser::new(request.prompt.reply));
-        let (next, stops, stats) =
-            (if request.scores_prompt { 1 } else { tokens.len() }, Stops::default(), Stats::default());
-        (Self { request, tokens, next, parser, stops, calls: 0, is_over: false, stats, events, is_cancelled }, reply)
+        let (reply, parser) =
+            (Reply { events: receiver, is_cancelled: is_cancelled.clone() }, ReplyParser::new(request.prompt.reply));
+        let generation = Self {
+            number: 0,
+            prompt_len: tokens.len(),
+            next: if request.scores_prompt { 1 } else { tokens.len() },
+            scores: request.scores_prompt.then(Vec::new),
+            drafter: drafts.then(|| Box::new(NGrams::after(tokens.len())) as _),
+            guide: Guide::new(model, &request, &parser)?,
+            stops: Stops::default(),
+            calls: 0,
+            is_over: false,
+            stats: Stats { prompt_tokens: tokens.len(), ..Stats::default() },
+            events: Some(events),
+            request,
+            tokens,
+            marks,
+            images,
+            parser,
+            is_cancelled,
+        };
+        Ok((generation, reply))
     }
 
-    pub fn send(&self, event: Result<Event>) {
+    fn send(&self, event: Event) {
         // A reply that was dropped has cancelled its request.
-        let _ = self.events.send(event);
+        self.events.iter().for_each(|events| _ = events.send(Ok(event.clone())));
+    }
+
+    pub fn report(&self, layer: usize, layers: usize, positions: &Range<usize>) {
+        self.send(Event::Progress(Progress { layer, layers, positions: positions.clone(), prompt: self.prompt_len }));
+    }
+
+    pub fn fail(&mut self, error: &Error) {
+        self.events.take().iter().for_each(|events| _ = events.send(Err(error.clone())));
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed) || self.events.is_none()
+    }
+
+    /// How many more tokens it may generate.
+    pub fn room_left(&self, context: usize) -> usize {
+        let end = self.request.max_tokens.map_or(context, |most| context.min(self.prompt_len.saturating_add(most)));
+        end.saturating_sub(self.tokens.len())
     }
 
     /// Why there is nothing more to do, if that is so.
@@ -50,18 +105,13 @@ impl Generation {
         let is_scored = self.next == self.tokens.len();
         if self.is_over {
             Some(if self.calls > 0 { Finish::ToolCalls } else { Finish::Stop })
-        } else if is_scored && Some(self.generated()) == self.request.max_tokens {
+        } else if is_scored && self.room_left(usize::MAX) == 0 {
             Some(Finish::MaxTokens)
         } else if is_scored && self.tokens.len() >= context {
             Some(Finish::ContextFull)
         } else {
-            self.is_cancelled.load(Ordering::Relaxed).then_some(Finish::Cancelled)
+            self.is_cancelled().then_some(Finish::Cancelled)
         }
-    }
-
-    /// The tokens whose rows need not be run, if their state is at hand.
-    pub fn skippable(&self) -> &[u32] {
-        &self.tokens[..self.next - 1]
     }
 
     /// How many of the last of these rows' logits are wanted.
@@ -69,28 +119,100 @@ impl Generation {
         positions.end.saturating_sub(self.next - 1)
     }
 
+    /// Whether it starts with these marks, and needs no logits of so many first rows.
+    pub fn can_skip(&self, marks: &[u64], rows: usize) -> bool {
+        rows < self.next && self.marks.starts_with(marks)
+    }
+
+    pub fn can_resume(&self, Snapshot { marks, logits, scores, .. }: &Snapshot) -> bool {
+        let is_scored = |scores: &Vec<Score>| scores.iter().all(|(_, top)| top.len() >= self.request.top_logprobs);
+        let has_the_rest = || logits.is_some() && (marks.len() == self.next || scores.as_ref().is_some_and(is_scored));
+        self.marks.starts_with(marks) && (marks.len() < self.next || has_the_rest())
+    }
+
+    /// From a snapshot that it [can](Self::can_resume). That may give it a token.
+    pub fn resume(&mut self, model: &Model, Snapshot { sequence, logits, scores, .. }: &Snapshot) -> Sequence {
+        self.count_cached(sequence.len);
+        for (logprob, top) in scores.iter().flatten().skip(self.next - 1) {
+            self.emit(
+                Event::PromptToken,
+                self.tokens[self.next],
+                (*logprob, top[..self.request.top_logprobs].into()),
+                Part::Text,
+            );
+        }
+        if let Some(logits) = logits.as_ref().filter(|_| self.next == sequence.len) {
+            self.take(model, logits);
+        }
+        sequence.clone()
+    }
+
+    pub fn count_cached(&mut self, tokens: usize) {
+        if self.stats.sweeps == 0 {
+            self.stats.cached_tokens = tokens.min(self.prompt_len);
+        }
+    }
+
+    /// Of a sequence of its own first tokens.
+    pub fn snapshot(&self, sequence: Sequence, logits: Option<Arc<[f32]>>) -> Snapshot {
+        let scores = self.scores.as_ref().and_then(|scores| Some(scores.get(..sequence.len.checked_sub(1)?)?.into()));
+        Snapshot { marks: self.marks[..sequence.len].into(), sequence, logits, scores }
+    }
+
+    /// How much of an older request's prompt this one could go on from, were a snapshot taken there.
+    pub fn shared_with(&self, senior: &Self) -> usize {
+        let pairs = self.marks[..self.prompt_len].iter().zip(&senior.marks[..senior.prompt_len]);
+        let common = pairs.take_while(|(a, b)| a == b).count();
+        match (&self.scores, &senior.scores) {
+            (Some(_), Some(_)) if self.request.top_logprobs <= senior.request.top_logprobs => common,
+            (Some(_), _) => 0,
+            // Only at a prompt's end are there logits.
+            _ => common - usize::from(common == self.prompt_len && common < senior.prompt_len),
+        }
+    }
+
+    /// Guesses at the next tokens, each with its chance. What a grammar forces is certain.
+    pub fn draft(&mut self, most: usize) -> Vec<(u32, f32)> {
+        let forced = self.guide.as_mut().map(|guide| guide.forced(&self.parser)).unwrap_or_default();
+        match &mut self.drafter {
+            Some(drafter) if forced.is_empty() => drafter.draft(&self.tokens, most),
+            _ => forced.into_iter().take(most).map(|token| (token, 1.0)).collect(),
+        }
+    }
+
     /// Takes the next wanted row's logits: they score a token of the prompt, or lead to a new one.
     pub fn take(&mut self, model: &Model, logits: &[f32]) {
-        let token = |id, part| {
-            let (logprob, top) = score(logits, id, self.request.top_logprobs);
-            Token { id, logprob, top, part }
-        };
+        let top = self.request.top_logprobs;
         if let Some(&id) = self.tokens.get(self.next) {
-            self.send(Ok(Event::PromptToken(token(id, Part::Text))));
+            return self.emit(Event::PromptToken, id, score(logits, id, top), Part::Text);
         } else if self.request.max_tokens == Some(0) {
             return;
-        } else {
-            let id = choose(logits, &self.request.sampling, &self.tokens, self.prompt_len());
-            self.is_over = !self.request.is_endless && model.config.stop_tokens.contains(&id);
-            let part = if self.is_over { Part::Markup } else { self.parser.part_of(&model.tokenizer, id) };
-            self.send(Ok(Event::Token(token(id, part))));
-            self.tokens.push(id);
-            if !self.is_over
-                && let Some(piece) = self.parser.push(&model.tokenizer, id)
-            {
-                self.pass_on(piece);
-            }
         }
+        let sample = |logits: &[f32]| choose(logits, &self.request.sampling, &self.tokens, self.prompt_len);
+        let id = match self
+            .guide
+            .as_mut()
+            .map_or_else(|| Ok(sample(logits)), |guide| guide.choose(&self.parser, logits, sample))
+        {
+            Ok(id) => id,
+            Err(error) => return self.fail(&error),
+        };
+        self.is_over = !self.request.is_endless && model.config.stop_tokens.contains(&id);
+        let part = if self.is_over { Part::Markup } else { self.parser.part_of(&model.tokenizer, id) };
+        self.emit(Event::Token, id, score(logits, id, top), part);
+        self.tokens.push(id);
+        self.marks.push(id.into());
+        if !self.is_over
+            && let Some(piece) = self.parser.push(&model.tokenizer, id)
+        {
+            self.pass_on(piece);
+        }
+        self.guide.iter_mut().for_each(|guide| guide.check_budget(&self.parser));
+    }
+
+    fn emit(&mut self, event: fn(Token) -> Event, id: u32, (logprob, top): Score, part: Part) {
+        self.scores.iter_mut().for_each(|scores| scores.push((logprob, top.clone())));
+        self.send(event(Token { id, logprob, top, part }));
         self.next += 1;
     }
 
@@ -103,31 +225,32 @@ impl Generation {
                     return;
                 }
             }
-            Piece::Call(_) if self.request.max_calls == Some(0) => return self.is_over = true,
             Piece::Call(_) => {
                 self.calls += 1;
-                self.is_over |= self.request.max_calls == Some(self.calls);
+                self.is_over |= self.request.max_calls.is_some_and(|most| self.calls >= most);
             }
             Piece::Reasoning(_) => {}
         }
-        self.send(Ok(Event::Piece(piece)));
+        self.send(Event::Piece(piece));
     }
 
-    pub fn finish(mut self, reason: Finish) {
+    /// Sends the last events if there is nothing more to do, and returns whether that is so.
+    pub fn finish_if_over(&mut self, context: usize) -> bool {
+        let Some(reason) = self.reason_to_finish(context) else { return false };
         if let Some(piece) = self.parser.finish().filter(|_| !self.stops.is_met) {
             self.pass_on(piece);
         }
         if let Some(held) = Some(self.stops.finish()).filter(|held| !held.is_empty()) {
-            self.send(Ok(Event::Piece(Piece::Text(held))));
+            self.send(Event::Piece(Piece::Text(held)));
         }
-        self.send(Ok(Event::Finished(reason, self.stats.clone())));
+        self.send(Event::Finished(reason, self.stats.clone()));
+        true
     }
 
-    /// Counts a sweep over some positions, or as much of it as this request took part in.
-    pub fn account(&mut self, positions: &Range<usize>, start: &Lap, laps: &[Lap], end: &Lap) {
-        let (is_prefill, stats) = (positions.start < self.prompt_len(), &mut self.stats);
+    /// Counts a step of a sweep that has its rows from some position on.
+    pub fn account(&mut self, position: usize, start: &Lap, laps: &[Lap], end: &Lap) {
+        let (is_prefill, stats) = (position < self.prompt_len, &mut self.stats);
         *(if is_prefill { &mut stats.prefill } else { &mut stats.decode }) += end.ended - start.ended;
-        stats.sweeps += 1;
         stats.bytes_read += end.traffic.bytes - start.traffic.bytes;
         for (before, lap) in [start].into_iter().chain(laps).zip(laps) {
             let known =
@@ -139,14 +262,6 @@ impl Generation {
             stats.profile[index].total += lap.ended - before.ended;
             stats.profile[index].waiting += lap.traffic.waited - before.traffic.waited;
         }
-    }
-
-    pub fn prompt_len(&self) -> usize {
-        self.request.prompt.tokens.len()
-    }
-
-    fn generated(&self) -> usize {
-        self.tokens.len() - self.prompt_len()
     }
 }
 
@@ -169,7 +284,8 @@ mod tests {
         let script = script.control("<|end_of_msg|>").encode(&model.tokenizer, usize::MAX).unwrap();
         let prompt = model.tokenizer.chat(r#"{"messages": [{"role": "user", "content": "Go"}]}"#).unwrap();
         for block in [1, 7, 64] {
-            let ((mut generation, mut reply), mut calls) = (Generation::new(Request::new(prompt.clone())), Vec::new());
+            let ((mut generation, mut reply), mut calls) =
+                (Generation::new(&model, Request::new(prompt.clone()), false).unwrap(), Vec::new());
             for tokens in script.chunks(block) {
                 assert_eq!(generation.reason_to_finish(usize::MAX), None);
                 for &token in tokens {

@@ -1,53 +1,59 @@
-//! The engine's thread: puts the live requests' rows into sweeps, and turns logits into events.
+//! The engine's thread: admits requests, launches sweeps of their rows, and steps those a layer at a time.
 
+mod drafts;
+mod flight;
 mod generation;
+mod guide;
+mod kept;
+mod launch;
+mod policy;
 mod queue;
 mod sampling;
-mod snapshots;
+mod saved;
 mod stops;
+#[cfg(test)]
+mod tests;
 
-use std::fs::File;
-use std::io::Write;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
+pub use flight::Record;
 pub use generation::Generation;
-pub use queue::{Queue, Totals};
+pub use queue::Queue;
+pub use saved::SHELF as STATES;
 
-use self::snapshots::Snapshots;
+use self::flight::Flight;
+use self::kept::{Kept, Snapshot};
+use self::policy::{Lane, Lanes};
+use self::saved::Saved;
+use crate::activity::Board;
 use crate::awake::Awake;
+use crate::backend::Rows;
 use crate::error::{Error, Result};
-use crate::model::{Lap, Pass, Routes, Segment, Sequence, Sweep};
+use crate::model::{Pass, Sequence};
 use crate::open::Model;
-use crate::request::{Event, Progress};
 use crate::settings::Settings;
-use crate::weights::Plan;
+use crate::weights::{Plan, Traffic};
 
 pub struct Scheduler {
     model: Arc<Model>,
     pass: Pass,
     plan: Plan,
-    sequences: usize,
-    trace: Option<Arc<File>>,
-    recorder: Option<std::sync::mpsc::Sender<Record>>,
-    snapshots: Option<Snapshots>,
+    settings: Settings,
+    board: Arc<Board>,
+    lanes: Lanes,
+    /// The sweep under way in each lane.
+    flights: [Option<Flight>; 2],
     /// The requests that are between sweeps, oldest first.
-    live: Vec<(Generation, Sequence)>,
+    idle: Vec<(Generation, Sequence)>,
+    kept: Kept,
+    saved: Option<Saved>,
+    /// The rows of an image that did not fit one sweep, with its digest.
+    last_image: Option<([u8; 32], Rows)>,
+    launched: u64,
+    /// How much of the reading has been put down to some request.
+    counted: Traffic,
 }
-
-/// For benchmarks: a sweep that has ended.
-pub struct Record {
-    pub start: Lap,
-    pub end: Lap,
-    pub rows: usize,
-    /// The experts of each layer that has them.
-    pub routes: Vec<Vec<usize>>,
-}
-
-/// A request in a sweep, and the positions that it has there.
-type Rider = (Generation, Range<usize>);
 
 /// Serves requests until the engine has been dropped and they have ended. When the device fails, so do the requests on
 /// it, and the next request has `restart` set everything up again.
@@ -59,216 +65,152 @@ pub fn serve(first: Scheduler, mut queue: Queue, mut restart: impl FnMut() -> Re
         let scheduler =
             sound.take().map_or_else(|| catch_unwind(AssertUnwindSafe(&mut restart)).unwrap_or_else(broken), Ok);
         match scheduler {
-            Ok(mut scheduler) => {
-                let work = AssertUnwindSafe(|| if scheduler.work(&mut queue) { Some(scheduler) } else { None });
-                sound = catch_unwind(work).unwrap_or(None);
-            }
-            Err(error) => queue.pop().iter().for_each(|generation| generation.send(Err(error.clone()))),
+            Ok(scheduler) => sound = catch_unwind(AssertUnwindSafe(|| scheduler.work(&mut queue))).unwrap_or(None),
+            Err(error) => queue.waiting.pop_front().iter_mut().for_each(|generation| generation.fail(&error)),
         }
     }
 }
 
 impl Scheduler {
-    pub fn new(model: Arc<Model>, pass: Pass, plan: Plan, settings: &Settings) -> Self {
-        let (sequences, trace) = (settings.sequences, settings.trace.clone());
-        let snapshots = settings.keeps_last_request.then(Snapshots::default);
-        Self { model, pass, plan, sequences, trace, recorder: settings.recorder.clone(), snapshots, live: Vec::new() }
+    pub fn new(model: Arc<Model>, (pass, plan): (Pass, Plan), settings: &Settings, board: Arc<Board>) -> Result<Self> {
+        let home = settings.state_home.clone().filter(|_| settings.keeps_state).map(moonwell_storage::store::Home::at);
+        let saved = home.map(|home| Saved::open(&home, settings.state_size, &model, &pass)).transpose()?;
+        let company = if settings.batch.is_some() { 0 } else { plan.work.sequences - 1 };
+        Ok(Self {
+            lanes: Lanes::new(plan.work.sweep_rows, company, model.config.num_hidden_layers),
+            settings: settings.clone(),
+            flights: [None, None],
+            idle: Vec::new(),
+            kept: Kept::default(),
+            last_image: None,
+            launched: 0,
+            counted: pass.weights.traffic(),
+            model,
+            pass,
+            plan,
+            board,
+            saved,
+        })
     }
 
-    /// Until there is nothing to do. Returns whether the device still works.
-    fn work(&mut self, queue: &mut Queue) -> bool {
+    /// Until there is nothing to do. Returns itself if the device still works.
+    fn work(mut self, queue: &mut Queue) -> Option<Self> {
         loop {
-            while self.live.len() < self.sequences
-                && let Some(mut generation) = queue.pop()
-            {
-                let sequence =
-                    self.snapshots.as_mut().map(|kept| kept.resume(generation.skippable())).unwrap_or_default();
-                generation.stats.cached_tokens = sequence.len;
-                self.keep_or_finish(generation, sequence);
-            }
-            if self.live.is_empty() {
-                return true;
-            } else if !self.sweep(queue)
-                && let Err(error) = self.pass.backend.finish()
-            {
-                self.live.iter().for_each(|(generation, _)| generation.send(Err(error.clone())));
-                return false;
+            match self.tick(queue) {
+                Ok(true) => {}
+                Ok(false) => return Some(Self { last_image: None, ..self }),
+                Err(error) => {
+                    let riders = self.flights.iter_mut().flatten().flat_map(|flight| &mut flight.riders);
+                    let idle = self.idle.iter_mut().map(|(generation, _)| generation);
+                    idle.chain(riders.map(|rider| &mut rider.generation))
+                        .for_each(|generation| generation.fail(&error));
+                    return None;
+                }
             }
         }
     }
 
-    fn keep_or_finish(&mut self, generation: Generation, sequence: Sequence) {
-        match generation.reason_to_finish(self.plan.context) {
-            Some(reason) => generation.finish(reason),
-            None => self.live.push((generation, sequence)),
+    /// Runs at most one layer. Returns whether there is more to do, and fails only if the device has.
+    fn tick(&mut self, queue: &mut Queue) -> Result<bool> {
+        queue.refresh(self.plan.work.context);
+        [Lane::Long, Lane::Quick].into_iter().for_each(|lane| self.let_riders_leave(lane));
+        self.idle.retain_mut(|(generation, _)| !generation.finish_if_over(self.plan.work.context));
+        self.admit(queue);
+        for lane in [Lane::Long, Lane::Quick] {
+            if self.flights[lane as usize].is_none() && !self.idle.is_empty() {
+                self.launch(lane, queue)?;
+            }
+        }
+        self.post(queue);
+        match self.lanes.next(self.flights.each_ref().map(Option::is_some)) {
+            Some(lane) => self.step(lane).map(|()| true),
+            None => Ok(!self.idle.is_empty() || !queue.waiting.is_empty()),
         }
     }
 
-    /// Returns whether it succeeded.
-    fn sweep(&mut self, queue: &mut Queue) -> bool {
-        let unread: Vec<_> =
-            self.live.iter().map(|(generation, sequence)| generation.tokens.len() - sequence.len).collect();
-        let (mut riders, mut segments) = (Vec::new(), Vec::new());
-        for ((generation, sequence), rows) in
-            std::mem::take(&mut self.live).into_iter().zip(share(&unread, self.plan.sweep_rows))
+    fn riders(&self) -> impl Iterator<Item = &flight::Rider> {
+        self.flights.iter().flatten().flat_map(|flight| &flight.riders)
+    }
+
+    fn live(&self) -> impl Iterator<Item = &Generation> {
+        self.idle.iter().map(|(generation, _)| generation).chain(self.riders().map(|rider| &rider.generation))
+    }
+
+    /// The bytes of state that the live requests will have after their next sweeps.
+    fn live_bytes(&self) -> usize {
+        self.live().map(|generation| self.plan.footprint.state(1, generation.tokens.len())).sum()
+    }
+
+    /// How many snapshots the sweeps under way will leave.
+    fn cuts_under_way(&self) -> usize {
+        self.flights.iter().flatten().flat_map(|flight| &flight.sweep.segments).map(|segment| segment.cuts.len()).sum()
+    }
+
+    /// Makes what is kept give way to the live requests, to one that is about to join them, and to so many new cuts.
+    fn trim(&mut self, newcomer: Option<&Generation>, cuts: usize) {
+        let (footprint, work) = (&self.plan.footprint, &self.plan.work);
+        let joining = newcomer.map_or(0, |generation| footprint.state(1, generation.tokens.len()));
+        let taken = self.live_bytes() + joining + footprint.state(self.cuts_under_way() + cuts, 0);
+        let room = (work.live_bytes + footprint.state(work.snapshots, 0)).saturating_sub(taken);
+        let heirs: Vec<_> = self.idle.iter().map(|(generation, _)| generation).chain(newcomer).collect();
+        self.kept.shrink_to(room, &heirs, footprint, self.pass.page);
+    }
+
+    /// In the order of arrival. Replies grow, so the youngest may later have to give way, and be prefilled again.
+    fn admit(&mut self, queue: &mut Queue) {
+        while self.live_bytes() > self.plan.work.live_bytes
+            && self.live().count() > 1
+            && let youngest = self.live().map(|generation| generation.number).max()
+            && let Some((generation, sequence)) =
+                self.idle.pop_if(|(generation, _)| Some(generation.number) == youngest)
         {
-            if rows == 0 {
-                self.keep_or_finish(generation, sequence);
-                continue;
-            }
-            let positions = sequence.len..sequence.len + rows;
-            let (tokens, logits) =
-                (generation.tokens[positions.clone()].to_vec(), generation.logits_wanted(&positions));
-            segments.push(Segment { sequence, tokens, logits });
-            riders.push((generation, positions));
+            let snapshot = generation.snapshot(sequence, None);
+            self.saved.iter_mut().for_each(|saved| saved.save(&self.pass, &snapshot));
+            queue.put_back(generation);
         }
-
-        let start = self.pass.now("");
-        let outcome = self.carry(&mut riders, segments, &start, queue);
-        queue.totals.sweeps.fetch_add(1, Relaxed);
-        queue.totals.bytes_read.fetch_add(self.pass.now("").traffic.bytes - start.traffic.bytes, Relaxed);
-        let has_succeeded = outcome.is_ok();
-        match outcome {
-            Ok(sequences) => {
-                for (mut rider, sequence) in riders.into_iter().zip(sequences) {
-                    self.account(&mut rider, &start);
-                    if let Some(snapshots) = &mut self.snapshots {
-                        snapshots.keep(&rider.0.tokens, &sequence, rider.0.prompt_len());
-                    }
-                    self.keep_or_finish(rider.0, sequence);
-                }
+        while let Some(next) = queue.waiting.front() {
+            // With room to grow by a page, or it would soon give way again.
+            let (count, need) = (self.live().count(), self.plan.footprint.state(1, next.tokens.len()));
+            let growth = self.plan.footprint.state(0, next.room_left(self.plan.work.context).min(self.pass.page / 2));
+            if count >= self.plan.work.sequences
+                || (count > 0 && self.live_bytes() + need + growth > self.plan.work.live_bytes)
+            {
+                return;
             }
-            Err(error) => riders.iter().for_each(|(generation, _)| generation.send(Err(error.clone()))),
-        }
-        self.pass.laps.iter_mut().for_each(Vec::clear);
-        has_succeeded
-    }
-
-    /// Takes a sweep through the layers, and gives the riders their logits. Those that are cancelled on the way leave.
-    fn carry(
-        &mut self,
-        riders: &mut Vec<Rider>,
-        segments: Vec<Segment>,
-        start: &Lap,
-        queue: &mut Queue,
-    ) -> Result<Vec<Sequence>> {
-        let model = self.model.clone();
-        let layers = model.config.num_hidden_layers;
-        let mut sweep = Sweep::start(&mut self.pass, &model.network, segments)?;
-        let mut all_routes = Vec::new();
-        for layer in 0..layers {
-            for (generation, positions) in riders.iter() {
-                generation.send(Ok(Event::Progress(Progress { layer, layers, positions: positions.clone() })));
-            }
-            if let Some(routes) = sweep.step(&mut self.pass, &model.network)? {
-                self.write_trace(queue.totals.sweeps.load(Relaxed), layer, &routes)?;
-                all_routes.push(routes.ids);
-            }
-            queue.drop_finished();
-
-            let mut keep = Vec::new();
-            for mut rider in std::mem::take(riders) {
-                let reason = rider.0.reason_to_finish(self.plan.context);
-                keep.push(reason.is_none());
-                if let Some(reason) = reason {
-                    self.account(&mut rider, start);
-                    rider.0.finish(reason);
-                } else {
-                    riders.push(rider);
-                }
-            }
-            if riders.is_empty() {
-                return Ok(Vec::new());
-            } else if riders.len() < keep.len() {
-                sweep.retain(&self.pass, &keep);
-            }
-        }
-        // A row of logits takes about as much memory as four rows of a sweep, which have no more use for theirs.
-        let at_once = (self.plan.sweep_rows / 4).min(64).max(self.sequences);
-        let sequences =
-            sweep.finish(&mut self.pass, &model.network, at_once, |rider, logits| riders[rider].0.take(&model, logits));
-        if let Some(recorder) = &self.recorder {
-            let rows = riders.iter().map(|(_, positions)| positions.len()).sum();
-            let _ = recorder.send(Record { start: start.clone(), end: self.pass.now(""), rows, routes: all_routes });
-        }
-        sequences
-    }
-
-    fn account(&self, (generation, positions): &mut Rider, start: &Lap) {
-        generation.account(positions, start, self.pass.laps.as_deref().unwrap_or_default(), &self.pass.now(""));
-    }
-
-    fn write_trace(&self, step: u64, layer: usize, routes: &Routes) -> Result<()> {
-        let Some(mut file) = self.trace.as_deref() else { return Ok(()) };
-        // Rust prints lists of finite numbers as JSON has them, and each f32 in its shortest form.
-        let Routes { ids, weights, .. } = routes;
-        let line = format!("{{\"step\": {step}, \"layer\": {layer}, \"ids\": {ids:?}, \"w\": {weights:?}}}\n");
-        file.write_all(line.as_bytes()).map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))
-    }
-}
-
-/// How many of each request's unread tokens a sweep takes: one each while there is room, then the rest by seniority.
-fn share(unread: &[usize], mut room: usize) -> Vec<usize> {
-    let mut shares = vec![0; unread.len()];
-    for most in [1, usize::MAX] {
-        for (share, unread) in shares.iter_mut().zip(unread) {
-            let more = (unread - *share).min(most).min(room);
-            (*share, room) = (*share + more, room - more);
+            let mut generation = queue.waiting.pop_front().expect("it was just seen");
+            let in_memory = self.kept.find(&generation).cloned();
+            self.saved.iter().zip(&in_memory).for_each(|(saved, snapshot)| _ = saved.touch(&snapshot.marks));
+            self.trim(Some(&generation), 0);
+            let reached = in_memory.as_ref().map_or(0, |snapshot| snapshot.sequence.len);
+            let deepest =
+                self.saved.as_ref().and_then(|saved| saved.find(&self.pass, &generation, reached)).or(in_memory);
+            let sequence = deepest.map(|snapshot| generation.resume(&self.model, &snapshot)).unwrap_or_default();
+            self.rest(generation, sequence);
         }
     }
-    shares
-}
 
-#[cfg(test)]
-mod tests {
-    use std::rc::Rc;
-    use std::sync::mpsc;
-
-    use super::*;
-    use crate::backend::tests::gpu;
-    use crate::{Prompt, Request, support};
-
-    #[test]
-    fn a_long_prompt_leaves_a_row_for_each_reply() {
-        assert_eq!(share(&[100, 1, 7, 1], 10), [7, 1, 1, 1]);
-        assert_eq!(share(&[3, 1, 7], 100), [3, 1, 7]);
-        assert_eq!(share(&[1, 1, 1], 2), [1, 1, 0]);
+    /// Between sweeps.
+    fn rest(&mut self, mut generation: Generation, sequence: Sequence) {
+        if !generation.finish_if_over(self.plan.work.context) {
+            let place = self.idle.partition_point(|(other, _)| other.number < generation.number);
+            self.idle.insert(place, (generation, sequence));
+        }
     }
 
-    #[test]
-    fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
-        let Some(_) = gpu() else { return };
-        let folder = moonwell_storage::Folder::open(support::fixture("k3-tiny")).unwrap();
-        let model = Arc::new(Model::open(Arc::new(folder)).unwrap());
-        let ((sender, receiver), (tell, devices)) = (mpsc::channel(), mpsc::channel());
-        let engine = std::thread::spawn(move || {
-            let start = || {
-                let (gpu, settings) =
-                    (gpu().unwrap(), Settings { context: Some(9999), sweep_rows: Some(8), ..Settings::default() });
-                tell.send(gpu.raw_device()).unwrap();
-                model
-                    .load(Rc::new(gpu), &settings)
-                    .map(|(pass, plan)| Scheduler::new(model.clone(), pass, plan, &settings))
-            };
-            serve(start().unwrap(), Queue::new(receiver, 9999, Arc::default()), start);
-        });
-        let submit = || {
-            let (generation, reply) =
-                Generation::new(Request { is_endless: true, ..Request::new(Prompt::raw(vec![267])) });
-            sender.send(vec![generation]).map(|()| reply).unwrap()
-        };
-        let next_token = |reply: &mut crate::Reply| loop {
-            if let Event::Token(token) = reply.wait()? {
-                return Ok::<_, Error>(token.logprob);
+    fn keep(&mut self, snapshot: Snapshot) {
+        self.saved.iter_mut().for_each(|saved| saved.save(&self.pass, &snapshot));
+        for (generation, sequence) in &mut self.idle {
+            let is_going_on = generation.reason_to_finish(self.plan.work.context).is_none();
+            if is_going_on && snapshot.sequence.len > sequence.len && generation.can_resume(&snapshot) {
+                *sequence = generation.resume(&self.model, &snapshot);
             }
-        };
-        let (mut doomed, mut waiting) = (submit(), submit());
-        let expected = next_token(&mut doomed).unwrap();
-        devices.recv().unwrap().destroy();
-        let error = std::iter::repeat_with(|| next_token(&mut doomed)).find_map(Result::err).unwrap();
-        assert!(error.to_string().contains("GPU"), "{error}");
-        assert_eq!(next_token(&mut waiting).unwrap(), expected);
-        drop((waiting, sender));
-        engine.join().unwrap();
+        }
+        self.kept.add(snapshot);
+    }
+
+    fn post(&self, queue: &Queue) {
+        let mut activity = self.board.activity();
+        (activity.running, activity.waiting) = (self.live().count(), queue.waiting.len());
+        activity.under_way = self.flights.iter().flatten().map(|flight| flight.under_way(&self.model)).collect();
     }
 }

@@ -9,7 +9,8 @@ use crate::backend::cpu::vectorized;
 use crate::random::{noise, uniform};
 use crate::request::Sampling;
 
-/// The token that comes after some, of which the first `prompt` are the prompt's. The logits are finite.
+/// The token that comes after some, of which the first `prompt` are the prompt's. Some logit is finite, and the
+/// others may be minus infinity.
 pub fn choose(logits: &[f32], sampling: &Sampling, tokens: &[u32], prompt: usize) -> u32 {
     let logits = adjusted(logits, sampling, tokens, prompt);
     let (first, highest) = first_highest(&logits);
@@ -78,7 +79,7 @@ fn draw(logits: &[f32], highest: f32, sampling: &Sampling, position: usize) -> u
         let wanted = f64::from(sampling.top_p) * total(&candidates);
         candidates.truncate(first_past(&candidates, |sum| sum >= wanted) + 1);
     }
-    candidates.retain(|(_, weight)| *weight >= f64::from(sampling.min_p));
+    candidates.retain(|(_, weight)| *weight > 0.0 && *weight >= f64::from(sampling.min_p));
     // Mixed first, or seeds that differ in a certain way would give one stream, shifted.
     let point = uniform(noise(sampling.seed, 0), position as u64) * total(&candidates);
     candidates[first_past(&candidates, |sum| sum > point)].0

@@ -1,12 +1,15 @@
 //! Renders a chat request as the model was trained to see it. The fixed texts are Moonshot's, and must not change.
 
+use std::sync::Arc;
+
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
 use super::request::{Call, ChatRequest, Message, Part, Role, invalid};
-use super::xtml::Writer;
-use super::{Prompt, ReplyForm, Tokenizer, image, python_json};
+use super::xtml::{self, Writer};
+use super::{Prompt, ReplyForm, Tokenizer, python_json, rules};
 use crate::error::{Error, Result};
+use crate::image::Image;
 
 const DECLARE_TOOLS: &str = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
 const ADD_TOOLS: &str = "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n\
@@ -33,9 +36,15 @@ impl Tokenizer {
     #[doc(hidden)]
     pub fn chat_within(&self, body: &str, effort: &str, context: usize) -> Result<Prompt> {
         let request = ChatRequest::parse(body)?;
-        let mut chat = Chat { out: Writer::default(), effort: request.effort(effort)?, has_images: false };
-        let reply = if self.control(LINEAR_MIDDLE).is_some() { chat.linear(&request)? } else { chat.k3(&request)? };
-        Ok(Prompt { tokens: chat.out.encode(self, context)?, reply, has_images: chat.has_images })
+        let mut chat = Chat { out: Writer::default(), effort: request.effort(effort)?, images: Vec::new() };
+        let is_k3 = self.control(LINEAR_MIDDLE).is_none();
+        let reply = if is_k3 { chat.k3(&request)? } else { chat.linear(&request)? };
+        Ok(Prompt {
+            tokens: chat.out.encode(self, context)?,
+            reply,
+            images: chat.images,
+            grammar: rules::of_chat(self, &request, is_k3)?,
+        })
     }
 }
 
@@ -43,11 +52,23 @@ struct Chat {
     out: Writer,
     /// `None` when thinking is off.
     effort: Option<&'static str>,
-    has_images: bool,
+    images: Vec<Arc<Image>>,
 }
 
 fn fenced(json: &RawValue) -> Result<String> {
     Ok(format!("```json\n{}\n```", python_json::write(json).map_err(invalid)?))
+}
+
+/// The type of some JSON, as an argument's tag has it.
+pub fn kind_of(json: &str) -> &'static str {
+    match json.as_bytes()[0] {
+        b'"' => "string",
+        b't' | b'f' => "boolean",
+        b'n' => "null",
+        b'{' => "object",
+        b'[' => "array",
+        _ => "number",
+    }
 }
 
 impl Chat {
@@ -131,14 +152,7 @@ impl Chat {
             return Ok(());
         };
         for (key, value) in members {
-            let kind = match value.get().as_bytes()[0] {
-                b'"' => "string",
-                b't' | b'f' => "boolean",
-                b'n' => "null",
-                b'{' => "object",
-                b'[' => "array",
-                _ => "number",
-            };
+            let kind = kind_of(value.get());
             let text =
                 if kind == "string" { serde_json::from_str(value.get()).map_err(invalid)? } else { value.to_string() };
             self.out.open("argument", &[("key", &key), ("type", kind)]).text(text).close("argument");
@@ -183,10 +197,10 @@ impl Chat {
             match part {
                 Part::Text(text) => self.out.text(text),
                 Part::Image { url } => {
-                    let (width, height) = image::size(url)?;
-                    self.has_images = true;
-                    self.out.control("<|media_begin|>").text(format!("image {width}x{height}"));
-                    self.out.control("<|media_content|>").control("<|media_pad|>").control("<|media_end|>")
+                    let image = Image::from_url(url)?;
+                    self.out.control("<|media_begin|>").text(format!("image {}x{}", image.width, image.height));
+                    self.images.push(image.into());
+                    self.out.control("<|media_content|>").control(xtml::PAD).control("<|media_end|>")
                 }
             };
         }

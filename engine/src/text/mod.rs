@@ -1,34 +1,58 @@
 //! Between text and tokens: the tokenizer, the chat format, and reading replies.
 
 mod chat;
-mod image;
+mod grammar;
 mod python_json;
 mod reply;
 mod request;
+mod rules;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
 pub(crate) mod xtml;
 
+use std::sync::Arc;
+
+pub use grammar::unenforceable;
 pub use reply::{Part, Piece, ReplyForm, ReplyParser, ToolCall};
+pub use rules::end_of_thinking;
 pub use tokenizer::Tokenizer;
 
+use self::grammar::Grammar;
 use crate::error::{Error, Result};
+use crate::image::Image;
 
 /// Tokens for the model to continue, and how to read what it adds.
 #[derive(Clone, Debug)]
 pub struct Prompt {
     pub(crate) tokens: Vec<u32>,
     pub(crate) reply: ReplyForm,
-    pub(crate) has_images: bool,
+    /// One for each pad token.
+    pub(crate) images: Vec<Arc<Image>>,
+    pub(crate) grammar: Option<Arc<Grammar>>,
 }
 
 impl Prompt {
     /// Tokens to be continued as raw text.
     pub fn raw(tokens: Vec<u32>) -> Self {
-        Self { tokens, reply: ReplyForm::Raw, has_images: false }
+        Self { tokens, reply: ReplyForm::Raw, images: Vec::new(), grammar: None }
     }
 
+    /// With a PNG, JPEG, WebP or GIF file in place of its next pad token.
+    pub fn with_image(mut self, file: Vec<u8>) -> Result<Self> {
+        self.images.push(Image::new(file)?.into());
+        Ok(self)
+    }
+
+    /// For raw text that must go on as JSON that follows a schema. A chat says so with its `response_format`.
+    pub fn with_schema(self, schema: &str) -> Result<Self> {
+        let schema =
+            serde_json::from_str(schema).map_err(|cause| Error::Request(format!("the schema is not JSON: {cause}")))?;
+        Ok(Self { grammar: Some(rules::of_text(&schema::json(&schema))), ..self })
+    }
+
+    /// An image is one token here.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }

@@ -78,6 +78,14 @@ impl ReplyParser {
         Self { form, channel, held: Vec::new(), tag: None, call: None }
     }
 
+    pub fn is_thinking(&self) -> bool {
+        self.channel == Channel::Think
+    }
+
+    pub fn is_in_tag(&self) -> bool {
+        self.tag.is_some()
+    }
+
     /// For the token that is about to be pushed.
     pub fn part_of(&self, tokenizer: &Tokenizer, id: u32) -> Part {
         let is_markup =

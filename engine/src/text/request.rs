@@ -155,8 +155,10 @@ impl Message<'_> {
             let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
             match (part["type"].as_str(), part["text"].as_str(), url) {
                 (Some("text"), Some(text), _) => Ok(Part::Text(text)),
-                (Some("image_url"), _, Some(url)) if self.role == Role::User => Ok(Part::Image { url }),
-                _ => Err(invalid("a part of content must be text, or an image_url in a user's message")),
+                (Some("image_url"), _, Some(url)) if matches!(self.role, Role::User | Role::Tool) => {
+                    Ok(Part::Image { url })
+                }
+                _ => Err(invalid("a part of content must be text, or an image_url from a user or a tool")),
             }
         });
         parts.collect()

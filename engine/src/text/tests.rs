@@ -186,3 +186,28 @@ fn files_are_decoded_as_they_were_saved() {
     }
     assert!(decode_file(b"\xe9\r\n").is_err());
 }
+
+#[test]
+fn a_mutated_reply_gives_calls_whose_arguments_are_json() {
+    let (tokenizer, mut reply) = (tiny(), Writer::default());
+    reply.text("é🌙").close("think").open("response", &[]).text("So.").close("response").open("tools", &[]);
+    reply.open("call", &[("tool", "a&\"b"), ("index", "1")]);
+    for (kind, value) in [("string", "x\n"), ("array", "[1.5, {}]")] {
+        reply.open("argument", &[("key", kind), ("type", kind)]).text(value).close("argument");
+    }
+    let tokens = reply.close("call").close("tools").close("message").encode(&tokenizer, usize::MAX).unwrap();
+    // A byte is its own token, and the three last stand for the markup's.
+    let markup = [xtml::OPEN, xtml::CLOSE, xtml::SEPARATOR].map(|name| tokenizer.control(name).unwrap());
+    let spell = |id: &u32| {
+        markup.iter().position(|it| it == id).map_or(tokenizer.bytes(*id).to_vec(), |at| vec![253 + at as u8])
+    };
+    support::mutate::fuzz(&[Vec::from_iter(tokens.iter().flat_map(spell))], 20_000, |_, bytes| {
+        let mut parser = ReplyParser::new(ReplyForm::Chat { thinking: true });
+        let tokens = bytes.iter().map(|&byte| byte.checked_sub(253).map_or(byte.into(), |at| markup[usize::from(at)]));
+        let calls = tokens.filter_map(|id| match parser.push(&tokenizer, id)? {
+            Piece::Call(call) => Some(serde_json::from_str::<&RawValue>(&call.arguments).is_ok()),
+            _ => None,
+        });
+        calls.inspect(|is_json| assert!(is_json)).count() > 0
+    });
+}

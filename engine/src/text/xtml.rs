@@ -6,6 +6,8 @@ use crate::error::{Error, Result};
 pub const OPEN: &str = "<|open|>";
 pub const CLOSE: &str = "<|close|>";
 pub const SEPARATOR: &str = "<|sep|>";
+/// Stands for an image.
+pub const PAD: &str = "<|media_pad|>";
 
 enum Segment {
     Control(&'static str),
@@ -28,13 +30,11 @@ impl Writer {
 
     pub fn open(&mut self, tag: &str, attributes: &[(&str, &str)]) -> &mut Self {
         self.control(OPEN).text(tag);
-        for (key, value) in attributes {
-            self.text(format!(" {key}"))
-                .text("=\"")
-                .text(value.replace('&', "&amp;").replace('"', "&quot;"))
-                .text("\"");
-        }
-        self.control(SEPARATOR)
+        attributes.iter().fold(self, |out, (key, value)| out.attribute(key, value)).control(SEPARATOR)
+    }
+
+    pub fn attribute(&mut self, key: &str, value: &str) -> &mut Self {
+        self.text(format!(" {key}")).text("=\"").text(value.replace('&', "&amp;").replace('"', "&quot;")).text("\"")
     }
 
     pub fn close(&mut self, tag: &str) -> &mut Self {

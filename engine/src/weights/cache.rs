@@ -15,6 +15,10 @@ impl Cache {
         Self { tenants: vec![None; homes], counts: vec![[0.0; 2]; experts] }
     }
 
+    pub fn tenants(&self) -> impl Iterator<Item = usize> {
+        self.tenants.iter().flatten().copied()
+    }
+
     pub fn home_of(&self, expert: usize) -> Option<usize> {
         self.tenants.iter().position(|&tenant| tenant == Some(expert))
     }

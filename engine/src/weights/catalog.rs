@@ -28,6 +28,8 @@ pub enum Role {
     Router,
     /// It is also used transposed, so it stays BF16 and is never cut.
     Whole,
+    /// Of the vision tower: read for each image, and never kept.
+    Vision,
 }
 
 /// Whole rows of a matrix, as they are stored.
@@ -82,6 +84,9 @@ pub struct Catalog {
     pub vectors: Vec<VectorEntry>,
     pub experts: Vec<Vec<ExpertEntry>>,
     pub expert_bytes: usize,
+    pub expert_weights: usize,
+    /// How many of a layer's experts a row wants.
+    pub chosen: usize,
 }
 
 impl Catalog {
@@ -90,7 +95,13 @@ impl Catalog {
     }
 
     pub fn spine(&self) -> impl Iterator<Item = &MatrixEntry> {
-        self.matrices.iter()
+        self.matrices.iter().filter(|matrix| matrix.role != Role::Vision)
+    }
+
+    /// How many weights a row meets, the head's among them.
+    pub fn weights_of_a_row(&self) -> usize {
+        self.spine().map(|matrix| matrix.span.len / 2).sum::<usize>()
+            + self.experts.len() * self.chosen * self.expert_weights
     }
 
     /// In its form.
@@ -123,10 +134,15 @@ impl<'a> Loader<'a> {
         Loader { prefix: format!("{}{name}.", self.prefix), catalog: self.catalog, ..*self }
     }
 
-    /// A BF16 matrix that is read by rows, and so is not part of the catalog.
-    pub fn table(&self, name: &str, rows: usize, width: usize) -> Result<Span> {
+    /// For tensors outside the text model's prefix.
+    pub fn at_root(self) -> Self {
+        Self { prefix: String::new(), ..self }
+    }
+
+    /// A BF16 tensor that is read when it is needed, and so is not part of the catalog.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Span> {
         let name = format!("{}{name}.weight", self.prefix);
-        Ok(self.tensors.expect(&name, &[Dtype::BF16], &[&[rows, width]])?.span.clone())
+        Ok(self.tensors.expect(&name, &[Dtype::BF16], &[shape])?.span.clone())
     }
 
     /// Matrices are read ahead in the order in which they are asked for here.
@@ -135,7 +151,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn matrix_as(&mut self, role: Role, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
-        let span = self.table(name, outputs, depth)?;
+        let span = self.tensor(name, &[outputs, depth])?;
         self.catalog.matrices.push(MatrixEntry { span, outputs, layer: self.layer, role, converted: Vec::new() });
         Ok(Matrix { index: self.catalog.matrices.len() - 1, outputs })
     }
@@ -180,6 +196,7 @@ impl<'a> Loader<'a> {
         let experts = experts.collect::<Result<_>>()?;
         self.catalog.experts.push(experts);
         self.catalog.expert_bytes = 3 * format.bytes(width * inner);
+        (self.catalog.expert_weights, self.catalog.chosen) = (3 * width * inner, self.config.num_experts_per_token);
         Ok(ExpertSet(self.catalog.experts.len() - 1))
     }
 }

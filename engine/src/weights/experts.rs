@@ -103,6 +103,11 @@ impl Experts {
         delivery
     }
 
+    /// Of the layer with so many sets of experts before it.
+    pub fn in_memory(&self, set: usize) -> Vec<usize> {
+        self.layers[set].cache.tenants().collect()
+    }
+
     pub fn takes_guesses(&self) -> bool {
         self.guesses.is_some()
     }
@@ -114,10 +119,9 @@ impl Experts {
         let mut runs: Vec<_> = ids.chunk_by(|a, b| a == b).collect();
         runs.sort_by_key(|run| std::cmp::Reverse(run.len()));
         // A wrong guess is not worth a download.
-        let is_worth_reading = |expert: usize| {
-            let span = &self.catalog.experts[set.0][expert][0];
-            layer.content(expert).is_none() && self.source.holds(&span.file, span.offset..span.offset + span.len as u64)
-        };
+        let entries = &self.catalog.experts[set.0];
+        let is_worth_reading =
+            |expert: usize| layer.content(expert).is_none() && entries[expert][0].is_held_by(&*self.source);
         let worthwhile = runs.into_iter().filter(|run| is_worth_reading(run[0]));
         let urgency = |rows| if rows >= CERTAIN { Urgency::Ahead } else { Urgency::Guess };
         (guesses.set, guesses.unread) = (set.0, worthwhile.map(|run| (run[0], urgency(run.len()))).collect());

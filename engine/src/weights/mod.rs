@@ -5,11 +5,13 @@ mod catalog;
 mod experts;
 mod machine;
 mod plan;
+mod pool;
 mod readers;
 mod spine;
 mod supply;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,8 +20,9 @@ pub use catalog::{Band, Catalog, ExpertSet, Loader, Matrix, MatrixEntry, Role, V
 pub use experts::Batch;
 pub use machine::Machine;
 use moonwell_storage::{Source, parallel};
-pub use plan::{Footprint, Plan};
+pub use plan::Plan;
 pub use readers::Traffic;
+pub use work::Footprint;
 
 use self::experts::Experts;
 use self::readers::Readers;
@@ -40,7 +43,7 @@ pub struct Weights {
 impl Weights {
     /// Allocates all that the plan has for weights, and reads only the vectors.
     pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
-        backend.keep_spare(plan.spare_bytes);
+        backend.keep_spare(plan.work.spare_bytes);
         let supply = Rc::new(Supply::new(backend, Readers::start(&source)?, plan.stage_bytes)?);
         let mut vectors = Vec::new();
         for entries in catalog.vectors.chunks(256) {
@@ -70,6 +73,12 @@ impl Weights {
         })?;
         self.supply.readers.count(rows.len() * 2 * width);
         Ok(self.supply.backend.upload(&values.concat(), width))
+    }
+
+    /// All of a BF16 tensor that stays in storage.
+    pub fn rows(&self, tensor: &Span, width: usize) -> Result<Rows> {
+        self.supply.readers.count(tensor.len);
+        Ok(self.supply.backend.upload(&floats(tensor, Dtype::BF16, Source::read, &*self.source)?, width))
     }
 
     pub fn traffic(&self) -> Traffic {

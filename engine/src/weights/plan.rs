@@ -2,12 +2,14 @@
 
 use moonwell_storage::BLOCK;
 
-use super::catalog::{Band, Catalog};
+use super::catalog::{Band, Catalog, Role};
 use super::machine::Machine;
+use super::pool::Pool;
 use super::supply::room_for;
+use super::work::{Footprint, Work};
 use crate::backend::{Memory, Tier};
 use crate::error::{Error, Result, size};
-use crate::settings::{SNAPSHOTS, Settings};
+use crate::settings::Settings;
 
 /// For what the plan does not count one by one: the allocator's slack, the driver, a thread's stack and scratch.
 const HOST_MARGIN: u64 = 64 << 20;
@@ -19,27 +21,13 @@ const EXPERT_SLOTS: (u64, u64) = (2, 32);
 /// A sweep of this many rows spends so long on attention that slots for the experts that come next pay.
 const WIDE_SWEEP: usize = 1024;
 
-/// What the forward pass needs beside its weights, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Footprint {
-    pub sweep: usize,
-    pub row: usize,
-    /// Attention takes rows in chunks, so this is needed for at most `chunk` of them.
-    pub chunk_row: usize,
-    pub chunk: usize,
-    /// What a row takes of the largest single buffer.
-    pub widest_row: usize,
-    pub logits: usize,
-    pub sequence: usize,
-    pub position: usize,
-    pub longest_context: usize,
-}
-
 /// Whole rows of one matrix of the spine.
 #[derive(Clone, Debug)]
 pub struct SpineTile {
     pub matrix: usize,
     pub band: Band,
+    /// The vision tower's tiles come the same way, but are no part of the spine.
+    pub is_spine: bool,
     /// `None` if it is read for every sweep.
     pub home: Option<Tier>,
 }
@@ -49,10 +37,10 @@ pub struct Plan {
     pub host_budget: u64,
     pub device_budget: Option<u64>,
     pub warnings: Vec<String>,
-    /// The most rows in a sweep, and the most positions in a sequence.
-    pub sweep_rows: usize,
-    pub context: usize,
-    pub spare_bytes: usize,
+    pub footprint: Footprint,
+    pub work: Work,
+    /// What a second row adds to a sweep's time, as a share of it.
+    pub row_cost: f32,
 
     pub tiles: Vec<SpineTile>,
     pub tile_bytes: usize,
@@ -64,36 +52,6 @@ pub struct Plan {
     pub experts_on_host: usize,
     /// Whether the next layer's experts are guessed, and read while storage has nothing else to do.
     pub guesses: bool,
-}
-
-/// What is left of a budget.
-struct Pool {
-    budget: u64,
-    taken: u64,
-}
-
-impl Pool {
-    fn left(&self) -> u64 {
-        self.budget.saturating_sub(self.taken)
-    }
-
-    /// Takes as many things as fit a fraction of what is left, within bounds.
-    fn take(&mut self, each: usize, fraction: u64, (least, most): (u64, u64)) -> usize {
-        let count = (self.left() / fraction / each.max(1) as u64).min(most).max(least);
-        self.taken += count * each as u64;
-        count as usize
-    }
-
-    fn check(&self, kind: &str, flag: &str) -> Result<()> {
-        if self.taken <= self.budget {
-            return Ok(());
-        }
-        // Rounded up, with room for the little that differs from one start to the next.
-        let (budget, needed) = (size(self.budget), size(self.taken + self.taken / 16));
-        Err(Error::Memory(format!(
-            "{budget} of {kind} is too little for this model and context, which need about {needed}; raise {flag}"
-        )))
-    }
 }
 
 impl Plan {
@@ -123,8 +81,9 @@ impl Plan {
 
         let mut allowed = settings.weight_memory.unwrap_or(u64::MAX);
         let mut pools = [(Tier::Device, device.map_or(0, |device| device.left())), (Tier::Host, host.left())];
-        let is_candidate =
-            |tile: &SpineTile| settings.pinned_layers.is_none_or(|n| catalog.matrices[tile.matrix].layer < n);
+        let is_candidate = |tile: &SpineTile| {
+            tile.is_spine && settings.pinned_layers.is_none_or(|n| catalog.matrices[tile.matrix].layer < n)
+        };
         for (tier, left) in &mut pools {
             let homeless = tiles.iter_mut().filter(|tile| tile.home.is_none() && is_candidate(tile)).collect();
             let placed = spread(homeless, *tier, allowed.min(*left));
@@ -133,8 +92,10 @@ impl Plan {
         let mut homeless_experts = catalog.expert_count() as u64;
         // Until the spine is resident, reading it ahead keeps storage busy.
         let room = allowed.min(pools[0].1 + pools[1].1) / expert_room as u64;
-        let guesses = settings.guesses && tiles.iter().all(|tile| tile.home.is_some()) && room < homeless_experts;
-        if guesses && work.rows >= WIDE_SWEEP {
+        let guesses = settings.guesses
+            && tiles.iter().all(|tile| tile.home.is_some() || !tile.is_spine)
+            && room < homeless_experts;
+        if guesses && work.sweep_rows >= WIDE_SWEEP {
             let half_a_layer = homeless_experts / catalog.experts.len() as u64 / 2;
             let more = half_a_layer.min(pools[1].1 / 10 / expert_room as u64);
             (expert_slots, pools[1].1) = (expert_slots + more as usize, pools[1].1 - more * expert_room as u64);
@@ -145,13 +106,13 @@ impl Plan {
             count as usize
         });
 
-        Ok(Self {
+        let plan = Self {
             host_budget,
             device_budget,
             warnings,
-            sweep_rows: work.rows,
-            context: work.context,
-            spare_bytes: work.spare_bytes,
+            footprint: *footprint,
+            work,
+            row_cost: 0.0,
             tiles,
             tile_bytes,
             stage_bytes,
@@ -160,7 +121,22 @@ impl Plan {
             experts_on_device,
             experts_on_host,
             guesses,
-        })
+        };
+        Ok(Self { row_cost: plan.row_cost(catalog, machine), ..plan })
+    }
+
+    /// At typical rates, as only the ratio matters.
+    fn row_cost(&self, catalog: &Catalog, machine: &Machine) -> f32 {
+        let (storage, cores) = (7e9, machine.threads as f32);
+        let (memory, peak) =
+            if machine.device.memory == Memory::Host { ((1e10 * cores).min(1e11), 3e10 * cores) } else { (4e11, 5e12) };
+        let missed = 1.0 - self.experts() as f32 / catalog.expert_count().max(1) as f32;
+        let experts =
+            (catalog.experts.len() * catalog.chosen * catalog.expert_bytes) as f32 * (missed / storage + 1.0 / memory);
+        let spine = self.spine_in(None) as f32 / storage + catalog.spine_bytes() as f32 / memory;
+        let arithmetic = 2.0 * catalog.weights_of_a_row() as f32 / peak;
+        // The next token shares a third of its experts with this one.
+        (experts * 2.0 / 3.0 + arithmetic) / (spine + experts + arithmetic)
     }
 
     /// How many have homes.
@@ -170,7 +146,7 @@ impl Plan {
 
     /// The bytes of the spine that have this home.
     pub fn spine_in(&self, home: Option<Tier>) -> u64 {
-        self.tiles.iter().filter(|tile| tile.home == home).map(|tile| tile.band.span.len as u64).sum()
+        self.tiles.iter().filter(|tile| tile.is_spine && tile.home == home).map(|tile| tile.band.span.len as u64).sum()
     }
 }
 
@@ -192,63 +168,18 @@ fn budgets(machine: &Machine, settings: &Settings) -> (u64, Option<u64>, Vec<Str
             let host = choose(settings.memory, safe.min(limit.unwrap_or(safe)), "--memory");
             (host.min(settings.gpu_memory.unwrap_or(host)), None)
         }
-        Memory::Discrete(free) => (
-            choose(settings.memory, safe, "--memory"),
+        Memory::Discrete { free, mappable } => (
+            choose(settings.memory, mappable.map_or(safe, |bytes| safe.min(bytes / 20 * 19)), "--memory"),
             Some(choose(settings.gpu_memory, free / 20 * 19, "--gpu-memory")),
         ),
     };
     (host, device, warnings)
 }
 
-/// What is set aside for rows and sequences, in the memory where kernels work.
-struct Work {
-    rows: usize,
-    context: usize,
-    spare_bytes: usize,
-}
-
-impl Work {
-    fn reserve(
-        pool: &mut Pool,
-        catalog: &Catalog,
-        footprint: &Footprint,
-        machine: &Machine,
-        settings: &Settings,
-    ) -> Self {
-        // A GPU's buffers are rounded up, and it keeps a sweep's worth of spare ones.
-        let is_gpu = machine.device.memory != Memory::Host;
-        let lasting = |bytes: usize| if is_gpu { bytes + bytes / 8 } else { bytes };
-        let passing = |bytes: usize| if is_gpu { bytes + lasting(bytes) } else { bytes };
-        let vectors = catalog.vectors.iter().flat_map(|vector| &vector.parts);
-        let vector_bytes: usize = vectors.map(|(span, dtype)| span.len * 32 / dtype.bitsize()).sum();
-        // Snapshots share all but their last pages with the sequence that they were taken of.
-        let sequences = settings.sequences;
-        let states = sequences + if settings.keeps_last_request { SNAPSHOTS } else { 0 };
-        pool.taken += (lasting(vector_bytes + states * footprint.sequence + sequences * footprint.logits)
-            + passing(footprint.sweep)) as u64;
-
-        let position = lasting(sequences * footprint.position);
-        let longest = footprint.longest_context as u64;
-        let (prompt, reply) = settings.workload.map_or((0, None), |workload| (workload.prompt as u64, workload.reply));
-        let wanted = reply.map_or(longest, |reply| prompt.saturating_add(reply as u64)).min(longest);
-        let least = settings.context.map_or(prompt + 1024, |context| context as u64).min(wanted);
-        let context = pool.take(position, 32, (least, if settings.context.is_some() { least } else { wanted }));
-
-        // A second sweep of a prompt reads nearly every expert again, so a known prompt may take more.
-        let (fraction, wanted) = if prompt > 0 { (4, prompt) } else { (16, (context * sequences) as u64) };
-        let most = wanted.min((machine.device.largest_buffer / footprint.widest_row) as u64);
-        let most = most.min(settings.sweep_rows.map_or(most, |rows| rows as u64));
-        let (row, chunk_row) = (passing(footprint.row), passing(footprint.chunk_row));
-        let chunk = pool.take(row + chunk_row, fraction, (1, most.min(footprint.chunk as u64)));
-        let rows = chunk + if chunk < footprint.chunk { 0 } else { pool.take(row, fraction, (0, most - chunk as u64)) };
-        Self { rows, context, spare_bytes: footprint.sweep + rows * footprint.row + chunk * footprint.chunk_row }
-    }
-}
-
 fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
     let tiles = catalog.matrices.iter().enumerate().flat_map(|(matrix, entry)| {
         let bands = if entry.converted.is_empty() { entry.cut(tile_bytes) } else { entry.converted.clone() };
-        bands.into_iter().map(move |band| SpineTile { matrix, band, home: None })
+        bands.into_iter().map(move |band| SpineTile { matrix, band, is_spine: entry.role != Role::Vision, home: None })
     });
     tiles.collect()
 }

@@ -55,7 +55,7 @@ pub struct Arriving {
 impl Supply {
     pub fn new(backend: Rc<dyn Backend>, readers: Readers, stage_bytes: usize) -> Result<Self> {
         let mut supply = Self { backend, readers, stage: None, stage_bytes };
-        if matches!(supply.backend.info().memory, Memory::Discrete(_)) {
+        if matches!(supply.backend.info().memory, Memory::Discrete { .. }) {
             supply.stage = supply.areas(1, stage_bytes, Tier::Device)?.pop();
         }
         Ok(supply)

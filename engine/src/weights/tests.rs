@@ -56,10 +56,16 @@ fn a_containers_limit_is_the_budget() {
 }
 
 #[test]
+fn the_hosts_budget_is_no_more_than_a_card_can_map() {
+    let half = machine(128, Memory::Discrete { free: 24 * GB, mappable: Some(60 * GB) });
+    assert_eq!(plan(&tiny(), &half, &Settings::default()).unwrap().host_budget, 57 * GB);
+}
+
+#[test]
 fn pinned_layers_are_the_first_ones() {
     let (model, settings) = (tiny(), Settings { pinned_layers: Some(3), ..Settings::default() });
     for tile in plan(&model, &machine(16, Memory::Host), &settings).unwrap().tiles {
-        assert_eq!(tile.home.is_some(), model.catalog.matrices[tile.matrix].layer < 3);
+        assert_eq!(tile.home.is_some(), tile.is_spine && model.catalog.matrices[tile.matrix].layer < 3);
     }
 }
 
@@ -71,8 +77,8 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
     let machines = [
         (12, Memory::Host),
         (64, Memory::Unified(None)),
-        (128, Memory::Discrete(24 * GB)),
-        (512, Memory::Discrete(80 * GB)),
+        (128, Memory::Discrete { free: 24 * GB, mappable: None }),
+        (512, Memory::Discrete { free: 80 * GB, mappable: None }),
     ];
     for (gib, memory) in machines {
         let plan = plan(&model, &machine(gib, memory), &Settings::default()).unwrap();
@@ -81,11 +87,12 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
         let device = plan.spine_in(Some(Tier::Device)) + plan.experts_on_device as u64 * expert;
         assert!(host + slots < plan.host_budget && device <= plan.device_budget.unwrap_or(0), "{gib} GiB");
         assert!(host + device > (plan.host_budget + plan.device_budget.unwrap_or(0)) / 10 * 6, "{gib} GiB goes unused");
-        assert!(plan.tile_bytes <= 64 << 20 && plan.context >= 4000 && plan.sweep_rows >= 256, "{gib} GiB");
+        assert!(plan.tile_bytes <= 64 << 20 && plan.work.context >= 4000 && plan.work.sweep_rows >= 256, "{gib} GiB");
         assert_eq!(plan.experts_on_host > 4, plan.spine_in(None) == 0, "{gib} GiB");
 
         let streamed = plan.spine_in(None) as f64 / spine as f64;
-        for tenth in plan.tiles.chunks(plan.tiles.len().div_ceil(10)) {
+        let tiles: Vec<_> = plan.tiles.iter().filter(|tile| tile.is_spine).collect();
+        for tenth in tiles.chunks(tiles.len().div_ceil(10)) {
             let bytes = |all: bool| {
                 tenth.iter().filter(|t| all || t.home.is_none()).map(|t| t.band.span.len as f64).sum::<f64>()
             };

@@ -53,6 +53,21 @@ pub fn tools(fields: &Fields) -> Result<(Vec<Value>, HashMap<String, Declared>)>
     Ok((functions, declared))
 }
 
+pub fn tool_choice(fields: &Fields) -> Value {
+    match fields.at("tool_choice") {
+        named if named["name"].is_string() => {
+            json!({"function": {"name": flat_name(&named["namespace"], &named["name"])}})
+        }
+        other => other.clone(),
+    }
+}
+
+/// As a chat's `response_format`.
+pub fn format(fields: &Fields) -> Option<Value> {
+    let format = Some(fields.at("text.format")).filter(|format| !format.is_null())?;
+    Some(json!({"type": format["type"], "json_schema": format.get("schema").map(|schema| json!({"schema": schema}))}))
+}
+
 fn content(value: &Value) -> Result<Value> {
     let parts = match value {
         Value::String(text) => return Ok(json!([{"type": "text", "text": text}])),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use self::input::Declared;
 use crate::Server;
-use crate::chat::{self, NOT_ENFORCED};
+use crate::chat;
 use crate::choice::{Choice, Usage, new_id, number};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
@@ -159,13 +159,12 @@ impl Dialect for Responses {
             ("truncation", &[json!("disabled")], "shorten the input yourself"),
             ("moderation", &[], "leave it out"),
             ("n", &[json!(1)], "send several requests"),
-            ("text.format", &[json!({"type": "text"})], NOT_ENFORCED),
-            ("tool_choice", &[json!("auto"), json!("none")], NOT_ENFORCED),
         ])?;
         let ((functions, tools), given) = (input::tools(fields)?, |name| fields.at(name).clone());
         let body = json!({
             "messages": input::messages(fields)?, "tools": functions,
-            "tool_choice": given("tool_choice"), "reasoning_effort": given("reasoning.effort"),
+            "tool_choice": input::tool_choice(fields), "response_format": input::format(fields),
+            "reasoning_effort": given("reasoning.effort"),
         });
         let prompt = chat::prompt(&body.to_string(), &functions, server)?;
         let top_logprobs = fields.top_logprobs("top_logprobs")?.unwrap_or(0);
@@ -179,6 +178,7 @@ impl Dialect for Responses {
             "id": new_id("resp_"), "object": "response", "created_at": crate::now(), "model": server.engine.model().name(),
             "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null, "store": false,
             "instructions": given("instructions"), "metadata": given("metadata"), "reasoning": given("reasoning"),
+            "text": or("text", json!({"format": {"type": "text"}})),
             "tools": or("tools", json!([])), "tool_choice": or("tool_choice", json!("auto")),
             "parallel_tool_calls": or("parallel_tool_calls", json!(true)), "max_output_tokens": request.max_tokens,
             "temperature": number(request.sampling.temperature), "top_p": number(request.sampling.top_p),

@@ -26,12 +26,17 @@ fn info_of(meta: ObjectMeta) -> FileInfo {
     FileInfo { version: meta.e_tag, ..FileInfo::new(meta.size) }
 }
 
+/// object_store panics on a name that cannot be part of a URL.
+fn is_plain(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-$".contains(c))
+}
+
 impl Cloud {
     pub fn open(address: &str, variables: &Variables) -> Result<Self> {
         let (scheme, rest) = address.split_once("://").expect("the registry has read the scheme");
         let (scheme, rest) = (scheme.to_lowercase(), rest.trim_end_matches('/'));
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        if bucket.is_empty() || bucket.contains(['@', ':']) || rest.contains('?') {
+        if !is_plain(bucket) || rest.contains('?') {
             let remedy = format!("write {scheme}://bucket/prefix, and give any keys in variables");
             return Err(Error::bad_address(format!("the {scheme} address"), remedy));
         }
@@ -42,6 +47,10 @@ impl Cloud {
             "gs" => credentials::gcs(variables),
             _ => credentials::azure(variables),
         };
+        let names = ["aws_region", "aws_default_region", "azure_storage_account_name"];
+        if let Some(name) = names.iter().find(|name| settings.get(**name).is_some_and(|value| !is_plain(value))) {
+            return Err(Error::bad_address(&place, format!("{} is more than a name; correct it", name.to_uppercase())));
+        }
         // One name can be another bucket on another server, or in another account.
         let endpoints =
             ["aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint", "google_base_url", "azure_storage_endpoint"];
@@ -60,19 +69,22 @@ impl Cloud {
         let options = options.with_connect_timeout(timeout);
         let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
         macro_rules! build {
-            ($builder:expr) => {{
+            ($builder:expr, $with_bucket:ident) => {{
                 let known = settings.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
                 let builder = $builder.with_client_options(options).with_retry(retry);
                 let builder = known.fold(builder, |builder, (key, value)| builder.with_config(key, value));
-                builder.build().map(|objects| Box::new(objects) as Box<dyn ObjectStore>)
+                // Last, or a variable could name another.
+                builder.$with_bucket(bucket).build().map(|objects| Box::new(objects) as Box<dyn ObjectStore>)
             }};
         }
         let objects = match &scheme[..] {
-            "s3" => build!(AmazonS3Builder::new().with_bucket_name(bucket)),
-            "gs" => build!(GoogleCloudStorageBuilder::new().with_bucket_name(bucket)),
-            _ => build!(MicrosoftAzureBuilder::new().with_container_name(bucket)),
+            "s3" => build!(AmazonS3Builder::new(), with_bucket_name),
+            "gs" => build!(GoogleCloudStorageBuilder::new(), with_bucket_name),
+            _ => build!(MicrosoftAzureBuilder::new(), with_container_name),
         };
-        let objects = objects.map_err(|cause| Error::bad_address(&place, format!("{cause}; check its variables")))?;
+        // The outer messages quote variables, which may hold keys.
+        let fault = |cause| format!("{}; check its variables, and any files that they name", root_cause(&cause));
+        let objects = objects.map_err(|cause| Error::bad_address(&place, fault(cause)))?;
         Ok(Self { place, objects, prefix: prefix.into(), files: Mutex::default() })
     }
 
@@ -128,7 +140,14 @@ impl Source for Cloud {
         match block_on(self.objects.list_with_delimiter(Some(&prefix))) {
             Ok(found) => Ok(found.objects.iter().filter_map(|meta| Some(meta.location.filename()?.into())).collect()),
             // Leave to read does not always come with leave to list.
-            Err(_) => Ok(Vec::new()),
+            Err(error)
+                if ["400", "401", "403", "404"]
+                    .iter()
+                    .any(|code| root_cause(&error).contains(&format!("code: {code}"))) =>
+            {
+                Ok(Vec::new())
+            }
+            Err(error) => Err(self.explain("its list of files", error)),
         }
     }
 }

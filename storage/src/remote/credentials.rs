@@ -66,7 +66,11 @@ fn section(text: &str, heading: &str) -> Settings {
 pub fn gcs(variables: &Variables) -> Settings {
     let mut settings = variables.starting_with("GOOGLE_");
     let logged_in = variables.expand("~/.config/gcloud/application_default_credentials.json");
-    if logged_in.is_file() {
+    // object_store takes no other kinds of login, and an emulator must not be sent a real token.
+    let login: serde_json::Value =
+        serde_json::from_slice(&fs::read(&logged_in).unwrap_or_default()).unwrap_or_default();
+    let is_usable = login["type"] == "authorized_user" || login["type"] == "service_account";
+    if is_usable && variables.get("STORAGE_EMULATOR_HOST").is_none() {
         settings.entry("google_application_credentials".into()).or_insert(logged_in.display().to_string());
     }
     if let Some(host) = variables.get("STORAGE_EMULATOR_HOST") {
@@ -80,7 +84,12 @@ pub fn gcs(variables: &Variables) -> Settings {
         "google_service_account_key",
         "google_service_account_path",
     ];
-    unsigned_unless(has(&settings, &credentials), "google", settings, variables)
+    let mut settings = unsigned_unless(has(&settings, &credentials), "google", settings, variables);
+    if settings.get("google_skip_signature").is_some_and(|value| value == "true") {
+        // It is never sent. Without one, the builder would read the login all the same.
+        settings.insert("google_bearer_token".into(), "none".into());
+    }
+    settings
 }
 
 pub fn azure(variables: &Variables) -> Settings {

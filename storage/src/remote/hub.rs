@@ -131,7 +131,9 @@ impl Hub {
             (self.url([owner, name, "resolve", revision].into_iter().chain(file.split('/')))?, None);
         let answer = self.http.head(&url, |answer| {
             commit = commit.take().or(header(answer, "x-repo-commit").map(String::from));
-            header(answer, "x-linked-etag").is_some() || redirect(answer).is_some_and(|next| !self.http.is_home(&next))
+            // A mirror may send us on to the hub itself.
+            let is_hub = |next: &Url| self.http.is_home(next) || next.as_str().starts_with("https://huggingface.co/");
+            header(answer, "x-linked-etag").is_some() || redirect(answer).is_some_and(|next| !is_hub(&next))
         })?;
         Ok((answer, commit))
     }

@@ -153,9 +153,13 @@ impl Drive {
     pub fn of(folder: &Path) -> Result<Self> {
         let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
         let measure = || {
-            let space = rustix::fs::statvfs(existing)?;
-            let (size, free) = (space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize);
-            Ok(Self { id: existing.metadata()?.dev(), size, free, cluster: space.f_frsize })
+            // On macOS, `statvfs` counts blocks in 32 bits, which a large drive overflows.
+            #[cfg(target_vendor = "apple")]
+            let (cluster, space) = rustix::fs::statfs(existing).map(|space| (u64::from(space.f_bsize), space))?;
+            #[cfg(not(target_vendor = "apple"))]
+            let (cluster, space) = rustix::fs::statvfs(existing).map(|space| (space.f_frsize, space))?;
+            let (size, free) = (space.f_blocks * cluster, space.f_bavail * cluster);
+            Ok(Self { id: existing.metadata()?.dev(), size, free, cluster })
         };
         measure().map_err(Error::reading(existing))
     }

@@ -34,6 +34,8 @@ use self::holdings::Holding;
 use crate::{Error, FileInfo, Result, check_name, lock};
 
 const MODEL: &str = "model.json";
+/// A petabyte, so that sums of sizes never overflow.
+const LARGEST_FILE: u64 = 1 << 50;
 
 /// One model's downloads.
 pub struct Store {
@@ -149,6 +151,9 @@ impl Store {
             return Ok(Some(record.clone()));
         }
         let record = disk::read_json::<Record>(&self.record_path(file))?.map(Arc::new);
+        if record.as_ref().is_some_and(|record| record.size > Some(LARGEST_FILE)) {
+            return Err(Error::Store(format!("{} is damaged; delete it", self.record_path(file).display())));
+        }
         Ok(record.inspect(|record| drop(lock(&self.records).insert(file.into(), record.clone()))))
     }
 

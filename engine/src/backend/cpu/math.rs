@@ -30,6 +30,15 @@ pub fn tanh(x: f32) -> f32 {
     if x.abs() < 0.25 { series } else { closed }
 }
 
+/// Within 2e-7, by formula 26.2.17 of Abramowitz and Stegun.
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let series = t * (0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5))));
+    let tail = 0.398_942_3 * exp(-0.5 * x * x) * series;
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
 /// The sum of `term(a[i], b[i])`, in an order that depends on the length alone.
 #[inline(always)]
 pub fn sum_of(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
@@ -68,6 +77,11 @@ mod tests {
             assert!(error(tanh(x), f64::from(x).tanh()) < 1e-6, "tanh({x})");
         }
         assert_eq!([tanh(1e30), tanh(-1e30), sigmoid(1e30)], [1.0, -1.0, 1.0]);
+        for (x, exact) in
+            [(-3.0, 0.001_349_898), (-1.0, 0.158_655_26), (0.0, 0.5), (0.5, 0.691_462_46), (2.0, 0.977_249_86)]
+        {
+            assert!((normal_cdf(x) - exact).abs() < 2e-7, "normal_cdf({x})");
+        }
         assert!(exp(f32::NAN).is_nan());
     }
 }

@@ -1,6 +1,6 @@
 //! The operations other than matrix products, each for one row or one head. They are the GPU kernels' plain twins.
 
-use super::math::{add_scaled, dot, exp, sigmoid, sum_of, tanh};
+use super::math::{add_scaled, dot, exp, normal_cdf, sigmoid, sum_of, tanh};
 use crate::backend::Pairwise;
 
 #[inline(always)]
@@ -28,6 +28,13 @@ pub fn pairwise(function: Pairwise, a: &[f32], b: &[f32], y: &mut [f32]) {
         Pairwise::Add => combine(a, b, y, |a, b| a + b),
         Pairwise::Gate => combine(a, b, y, |a, b| a * sigmoid(b)),
         Pairwise::Silu => combine(a, b, y, |a, b| a * sigmoid(a) * b),
+        Pairwise::GeluTanh => combine(a, b, y, |a, _| a * sigmoid(1.595_769_2 * (a + 0.044_715 * a * a * a))),
+        Pairwise::Gelu => combine(a, b, y, |a, _| a * normal_cdf(a)),
+        Pairwise::Rotate => {
+            for ((y, [a, b]), [cos, sin]) in y.as_chunks_mut().0.iter_mut().zip(a.as_chunks().0).zip(b.as_chunks().0) {
+                *y = [a * cos - b * sin, a * sin + b * cos];
+            }
+        }
         Pairwise::Situ { gate_limit, up_limit } => {
             for ((y, a), b) in y.iter_mut().zip(a).zip(b) {
                 *y = gate_limit * tanh(a / gate_limit) * sigmoid(*a) * (up_limit * tanh(b / up_limit));

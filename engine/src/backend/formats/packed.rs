@@ -100,6 +100,27 @@ mod tests {
         assert!(round_trips(&all) && all.chunks(2048).all(round_trips));
     }
 
+    #[test]
+    #[ignore = "needs a trained model"]
+    fn trained_weights_pack_into_76_percent() {
+        let path = std::env::var_os("MOONWELL_TRAINED");
+        let Some(path) = path.or_else(|| crate::support::skip("set MOONWELL_TRAINED (see docs/testing.md)")) else {
+            return;
+        };
+        let (file, mut whole, mut packed) = (std::fs::read(path).unwrap(), 0, 0);
+        for (_, tensor) in safetensors::SafeTensors::deserialize(&file).unwrap().iter() {
+            if tensor.dtype() == safetensors::Dtype::BF16 && tensor.shape().len() == 2 {
+                assert!(round_trips(&Vec::from_iter(
+                    tensor.data().as_chunks().0.iter().copied().map(u16::from_le_bytes)
+                )));
+                (whole, packed) = (whole + tensor.data().len(), packed + encode(tensor.data()).0.len());
+            }
+        }
+        let share = packed as f64 / whole as f64;
+        println!("{whole} bytes of matrices pack into {:.2}%", 100.0 * share);
+        assert!(share <= 0.76);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use wgpu::{DeviceType, Features};
 
 use super::native;
-use crate::backend::{Info, Memory};
+use crate::backend::{Info, Memory, Tier};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -36,16 +36,19 @@ pub fn find_adapter(allow_software: bool) -> Option<wgpu::Adapter> {
 
 pub fn describe(adapter: &wgpu::Adapter) -> Info {
     let (about, limits) = (adapter.get_info(), adapter.limits());
-    let memory = match (about.device_type, native::memory_budget(adapter)) {
-        (DeviceType::DiscreteGpu, Some(free)) => Memory::Discrete(free),
+    let [own, mappable] = [Tier::Device, Tier::Host].map(|tier| native::memory_budget(adapter, tier));
+    let memory = match (about.device_type, own) {
+        (DeviceType::DiscreteGpu, Some(free)) => Memory::Discrete { free, mappable },
         (DeviceType::Cpu, _) => Memory::Unified(None),
-        (_, limit) => Memory::Unified(limit),
+        _ => Memory::Unified(mappable),
     };
+    // Metal names no driver, and its compiler changes with the system.
+    let system = cfg!(target_vendor = "apple").then(sysinfo::System::kernel_version).flatten().unwrap_or_default();
     // Under 2 GiB, every index in a kernel fits an i32, which some drivers assume.
     let largest = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min((1 << 31) - 1);
     Info {
         name: format!("{} ({:?})", about.name, about.backend),
-        arithmetic: format!("{}, {:?}, {} {}", about.name, about.backend, about.driver, about.driver_info),
+        arithmetic: format!("{}, {:?}, {} {}{system}", about.name, about.backend, about.driver, about.driver_info),
         // A slab needs room to start at a page boundary.
         largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
         alignment: 16,
@@ -70,7 +73,7 @@ impl Device {
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         raw.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| match error {
-                wgpu::Error::OutOfMemory { .. } => "it is out of memory, so lower --gpu-memory".into(),
+                wgpu::Error::OutOfMemory { .. } => "it is out of memory, so lower --gpu-memory or --memory".into(),
                 error => error.to_string(),
             });
         }));

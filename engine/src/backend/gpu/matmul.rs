@@ -8,6 +8,8 @@ use crate::backend::{Format, Job, Rows, Slab};
 pub const TILE: usize = 128;
 /// More rows than this are worth a tile of 64.
 const FEW: usize = 24;
+/// In weights, summed over its tiles of rows. macOS kills work that holds up the screen for seconds.
+const LONGEST_DISPATCH: usize = 1 << 31;
 /// In place of an index into the table: the one job is among the parameters, which spares an upload and a load.
 const NO_TABLE: usize = u32::MAX as usize;
 
@@ -34,7 +36,7 @@ impl Gpu {
         let mut recorder = self.recorder.borrow_mut();
         for (height, pieces) in by_height.iter().filter(|(_, pieces)| !pieces.is_empty()) {
             let (shader, overrides, group_outputs) = self.kernel(format, *height, x.width);
-            for pieces in pieces.chunks(MOST_GROUPS) {
+            for pieces in pieces.chunks((LONGEST_DISPATCH / (x.width * y.width)).clamp(1, MOST_GROUPS)) {
                 let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
                 let parameters = [&pieces[0][..], &parameters![x, y, y.width, x.width, first]].concat();
                 let inputs = [buffer(x), slab, slab, slab, &recorder.table_buffer.clone()];

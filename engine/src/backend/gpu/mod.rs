@@ -212,6 +212,9 @@ impl Backend for Gpu {
             Pairwise::Gate => (2, 1.0, 1.0),
             Pairwise::Silu => (3, 1.0, 1.0),
             Pairwise::Situ { gate_limit, up_limit } => (4, gate_limit, up_limit),
+            Pairwise::GeluTanh => (5, 1.0, 1.0),
+            Pairwise::Gelu => (6, 1.0, 1.0),
+            Pairwise::Rotate => (7, 1.0, 1.0),
         };
         let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
         self.run(

@@ -4,7 +4,7 @@
 use moonwell_storage::BLOCK;
 use wgpu::hal::Device as _;
 
-use crate::backend::HostMemory;
+use crate::backend::{HostMemory, Tier};
 
 #[cfg(target_vendor = "apple")]
 type Api = wgpu::hal::api::Metal;
@@ -45,24 +45,24 @@ pub fn map(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<(HostMemory, 
 
 /// How much memory the GPU should be given.
 #[cfg(target_vendor = "apple")]
-pub fn memory_budget(adapter: &wgpu::Adapter) -> Option<u64> {
+pub fn memory_budget(adapter: &wgpu::Adapter, _: Tier) -> Option<u64> {
     use objc2_metal::MTLDevice;
     // SAFETY: the handle is only queried.
     Some(unsafe { adapter.as_hal::<Api>() }?.raw_device().recommendedMaxWorkingSetSize())
 }
 
-/// How much is free in the heap that weights will go to.
+/// How much is free in the heap that a tier's weights will go to.
 #[cfg(not(target_vendor = "apple"))]
-pub fn memory_budget(adapter: &wgpu::Adapter) -> Option<u64> {
+pub fn memory_budget(adapter: &wgpu::Adapter, tier: Tier) -> Option<u64> {
     use ash::vk;
     // SAFETY: the handle is only queried.
     let raw = unsafe { adapter.as_hal::<Api>() }?;
     let (instance, physical) = (raw.shared_instance(), raw.raw_physical_device());
     // SAFETY: the physical device belongs to the instance.
     let memory = unsafe { instance.raw_instance().get_physical_device_memory_properties(physical) };
-    let wanted = match adapter.get_info().device_type {
-        wgpu::DeviceType::DiscreteGpu => vk::MemoryPropertyFlags::DEVICE_LOCAL,
-        _ => vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_CACHED,
+    let wanted = match tier {
+        Tier::Device => vk::MemoryPropertyFlags::DEVICE_LOCAL,
+        Tier::Host => vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_CACHED,
     };
     let heap =
         memory.memory_types_as_slice().iter().find(|kind| kind.property_flags.contains(wanted))?.heap_index as usize;

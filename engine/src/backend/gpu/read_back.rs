@@ -17,7 +17,7 @@ const SPIN: Duration = Duration::from_millis(2);
 /// The buffer of the last read-back, for the next.
 pub type Spare = Rc<Cell<Option<Buffer>>>;
 
-/// Some f32, followed by the GPU's own count of the submissions that it has finished.
+/// Some f32, followed by the GPU's own count of the passes that it has finished.
 pub struct ReadBack {
     device: Device,
     pub buffer: Buffer,

@@ -26,7 +26,7 @@ pub struct Recorder {
     pub table_buffer: Buffer,
     read_back: Spare,
     tally: Buffer,
-    submissions: u32,
+    passes: u32,
     last_submission: Option<wgpu::SubmissionIndex>,
     recorded_work: usize,
     batch: usize,
@@ -45,7 +45,7 @@ impl Recorder {
             table_buffer: device.buffer(TABLE_BYTES, TABLE_USAGE),
             read_back: Spare::default(),
             tally: device.buffer(4, BufferUsages::STORAGE | BufferUsages::COPY_SRC),
-            submissions: 0,
+            passes: 0,
             last_submission: None,
             recorded_work: 0,
             batch: FIRST_BATCH,
@@ -102,7 +102,9 @@ impl Recorder {
 
     /// For commands other than dispatches.
     pub fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
-        self.pass = None;
+        if self.pass.is_some() {
+            self.end_pass();
+        }
         self.encoder.get_or_insert_with(|| self.device.raw.create_command_encoder(&Default::default()))
     }
 
@@ -123,28 +125,29 @@ impl Recorder {
     pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> Pending {
         let (target, tally, bytes) =
             (ReadBack::new(&self.device, &self.read_back, len), self.tally.clone(), 4 * len as u64);
-        self.count_submission();
+        self.end_pass();
         self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &target.buffer, 0, bytes);
         self.encoder().copy_buffer_to_buffer(&tally, 0, &target.buffer, bytes, 4);
         self.finish_encoder();
         self.batch = FIRST_BATCH;
-        Box::new(target.expect(self.last_submission.clone(), self.submissions))
+        Box::new(target.expect(self.last_submission.clone(), self.passes))
     }
 
     fn submit(&mut self) {
         if self.encoder.is_some() {
-            self.count_submission();
+            self.end_pass();
             self.finish_encoder();
         }
     }
 
-    fn count_submission(&mut self) {
-        self.submissions = self.submissions.wrapping_add(1);
+    /// Each pass is a command buffer of its own, which Metal may abandon in silence. So each ends by counting itself.
+    fn end_pass(&mut self) {
+        self.passes = self.passes.wrapping_add(1);
         self.dispatch((&TALLY, &[]), &[], &[&self.tally.clone()], &[], [1; 3]);
+        self.pass = None;
     }
 
     fn finish_encoder(&mut self) {
-        self.pass = None;
         if !self.table.is_empty() {
             self.device.queue.write_buffer(&self.table_buffer, 0, &self.table);
             self.table.clear();

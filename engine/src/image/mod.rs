@@ -1,0 +1,132 @@
+//! From an image's file to the pixels that the model is shown, by the steps of Moonshot's processor.
+
+mod resize;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::io::Cursor;
+use std::sync::{Mutex, OnceLock};
+
+use base64::Engine as _;
+use image::{ImageFormat, ImageReader, Limits, RgbaImage};
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, Result};
+
+/// A token is a square of so many patches a side.
+pub const MERGED: usize = 2;
+/// A larger image is shrunk to so many patches, and to so many on a side.
+const MOST_PATCHES: usize = 65_536;
+const LONGEST_SIDE: usize = 512;
+/// Above any phone's usual photos. Decoding takes up to 12 bytes a pixel.
+const MOST_PIXELS: u64 = 128_000_000;
+const LARGEST_SIDE: u32 = 65_535;
+
+/// RGB, padded to whole tokens.
+pub struct Pixels {
+    pub width: usize,
+    pub height: usize,
+    pub rgb: Vec<u8>,
+}
+
+/// A file whose header has been read, and whose size is within the limits.
+pub struct Image {
+    bytes: Vec<u8>,
+    pub width: u32,
+    pub height: u32,
+    pub digest: [u8; 32],
+    verdict: OnceLock<Result<()>>,
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "image {}x{}", self.width, self.height)
+    }
+}
+
+fn unreadable(cause: impl fmt::Display) -> Error {
+    Error::Request(format!("cannot read an image ({cause}); give a whole PNG, JPEG, WebP or GIF"))
+}
+
+/// The limit matters because a frame may be larger than its file says that the image is.
+fn reader(bytes: &[u8], pixels: u64) -> Result<ImageReader<Cursor<&[u8]>>> {
+    let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().map_err(unreadable)?;
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(8 * pixels + (64 << 20));
+    reader.limits(limits);
+    Ok(reader)
+}
+
+impl Image {
+    pub fn new(bytes: Vec<u8>) -> Result<Self> {
+        let (width, height) = reader(&bytes, MOST_PIXELS)?.into_dimensions().map_err(unreadable)?;
+        if !(1..=MOST_PIXELS).contains(&(u64::from(width) * u64::from(height))) || width.max(height) > LARGEST_SIDE {
+            let limit = format!("{} million pixels, and {LARGEST_SIDE} a side", MOST_PIXELS / 1_000_000);
+            return Err(Error::Request(format!("an image is {width}x{height}, and the limit is {limit}; resize it")));
+        }
+        Ok(Self { digest: Sha256::digest(&bytes).into(), bytes, width, height, verdict: OnceLock::new() })
+    }
+
+    /// No address is ever fetched.
+    pub fn from_url(url: &str) -> Result<Self> {
+        let Some((_, data)) = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")) else {
+            return Err(Error::Request(
+                "an image's address is not fetched; send the image itself, as a base64 data URL".into(),
+            ));
+        };
+        let data: Vec<_> = data.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=').collect();
+        Self::new(base64::prelude::BASE64_STANDARD_NO_PAD.decode(data).map_err(unreadable)?)
+    }
+
+    pub fn tokens(&self, patch: usize) -> usize {
+        fitted([self.width, self.height], patch).iter().map(|len| len.div_ceil(MERGED * patch)).product()
+    }
+
+    /// Whether it decodes. The pixels are not kept, as many requests may be waiting with theirs.
+    pub fn check(&self, patch: usize) -> Result<()> {
+        self.verdict.get_or_init(|| self.pixels(patch).map(drop)).clone()
+    }
+
+    pub fn pixels(&self, patch: usize) -> Result<Pixels> {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        (ONE_AT_A_TIME.lock(), self.resized(patch)).1.map(|image| laid_out(&image, MERGED * patch))
+    }
+
+    fn resized(&self, patch: usize) -> Result<RgbaImage> {
+        let reader = reader(&self.bytes, u64::from(self.width) * u64::from(self.height))?;
+        // The decoder hides how a PNG's colours were stored, which its header's depth and colour type tell.
+        let (has_palette, ignores_alpha) = match (reader.format(), self.bytes.get(24..26)) {
+            (Some(ImageFormat::Png), Some(&[depth, colours])) => (colours == 3 || depth == 1, colours == 2),
+            (format, _) => (format == Some(ImageFormat::Gif), false),
+        };
+        let mut image = reader.decode().map_err(unreadable)?.into_rgba8();
+        image.pixels_mut().filter(|_| ignores_alpha).for_each(|pixel| pixel[3] = 255);
+        Ok(match fitted([self.width, self.height], patch).map(|len| len as u32) {
+            [width, height] if (width, height) == image.dimensions() => image,
+            [width, height] if has_palette => resize::nearest(&image, width, height),
+            [width, height] => resize::bicubic(image, width, height),
+        })
+    }
+}
+
+/// The size that an image is shrunk to.
+fn fitted(size: [u32; 2], patch: usize) -> [usize; 2] {
+    let (patches, longest) = (size.map(|len| (len as usize / patch).max(1)), LONGEST_SIDE * patch);
+    let scales = size.map(|len| longest as f64 / f64::from(len));
+    let scale =
+        scales.into_iter().fold((MOST_PATCHES as f64 / (patches[0] * patches[1]) as f64).sqrt().min(1.0), f64::min);
+    size.map(|len| ((f64::from(len) * scale) as usize).clamp(1, longest))
+}
+
+/// Over a chessboard, and padded with black to multiples of `side`.
+fn laid_out(image: &RgbaImage, side: usize) -> Pixels {
+    let [width, height] = [image.width(), image.height()].map(|len| (len as usize).next_multiple_of(side));
+    let mut rgb = vec![0; 3 * width * height];
+    for (x, y, &image::Rgba([colours @ .., alpha])) in image.enumerate_pixels() {
+        let (board, alpha) = (if (x / 8 + y / 8) % 2 == 0 { 255.0 } else { 180.0 }, f32::from(alpha) / 255.0);
+        rgb.as_chunks_mut().0[y as usize * width + x as usize] =
+            colours.map(|colour| (alpha * f32::from(colour) + (1.0 - alpha) * board) as u8);
+    }
+    Pixels { width, height, rgb }
+}

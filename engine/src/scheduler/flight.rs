@@ -1,0 +1,215 @@
+//! A sweep under way: its layers, the riders that leave on the way, and its end.
+
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::kept::Parked;
+use super::policy::{Lane, MANY_TOKENS};
+use super::{Generation, Scheduler};
+use crate::activity::SweepUnderWay;
+use crate::error::{Error, Result};
+use crate::model::{Lap, Routes, Sweep};
+use crate::open::Model;
+
+/// For benchmarks: a sweep that has ended.
+pub struct Record {
+    pub start: Lap,
+    pub end: Lap,
+    pub rows: usize,
+    /// The experts of each layer that has them.
+    pub routes: Vec<Vec<usize>>,
+}
+
+pub struct Flight {
+    pub sweep: Sweep,
+    /// One for each segment.
+    pub riders: Vec<Rider>,
+    /// Its number in the trace.
+    pub step: u64,
+    pub start: Lap,
+    pub routes: Vec<Vec<usize>>,
+}
+
+pub struct Rider {
+    pub generation: Generation,
+    /// Of its rows, but for the drafts that follow them.
+    pub positions: Range<usize>,
+    drafts: Vec<u32>,
+    accepted: usize,
+    cuts: Vec<usize>,
+    /// Whether another request wants to go on from its last row.
+    is_awaited: bool,
+    /// The logits that snapshots will want, each after so many tokens.
+    logits: Vec<(usize, Arc<[f32]>)>,
+    /// The length that the next logits come after.
+    shown: usize,
+}
+
+impl Rider {
+    pub fn new(
+        mut generation: Generation,
+        positions: Range<usize>,
+        drafts: Vec<u32>,
+        cuts: Vec<usize>,
+        is_awaited: bool,
+    ) -> Self {
+        generation.stats.sweeps += 1;
+        generation.stats.drafted += drafts.len();
+        let shown = positions.end + 1 - generation.logits_wanted(&positions);
+        Self { generation, positions, drafts, accepted: 0, cuts, is_awaited, logits: Vec::new(), shown }
+    }
+
+    fn is_prefill(&self) -> bool {
+        self.positions.start < self.generation.prompt_len
+    }
+
+    /// A prompt that waits behind another advances by a row or so, which is not worth a snapshot.
+    fn is_worth_keeping(&self) -> bool {
+        self.is_prefill() && (self.positions.end >= self.generation.prompt_len || self.positions.len() >= MANY_TOKENS)
+    }
+
+    /// A draft's row counts only if the draft is the token that was chosen in its place.
+    fn take(&mut self, model: &Model, context: usize, logits: &[f32]) {
+        let len = self.shown;
+        self.shown += 1;
+        if let Some(draft) = len.checked_sub(self.positions.end + 1) {
+            let is_chosen = draft == self.accepted && self.generation.tokens.get(len - 1) == Some(&self.drafts[draft]);
+            if !is_chosen || self.generation.reason_to_finish(context).is_some() {
+                return;
+            }
+            self.accepted += 1;
+        }
+        self.generation.take(model, logits);
+        let is_last = len == self.positions.end && self.is_prefill();
+        if is_last
+            || self.cuts.contains(&len)
+            || self.generation.reason_to_finish(context).is_some() && len >= self.positions.end
+        {
+            self.logits.push((len, logits.into()));
+        }
+    }
+}
+
+impl Flight {
+    pub fn under_way(&self, model: &Model) -> SweepUnderWay {
+        let (layers, is_prefill) = (model.config.num_hidden_layers, self.riders.iter().any(Rider::is_prefill));
+        SweepUnderWay { layer: self.sweep.next_layer, layers, rows: self.sweep.rows(), is_prefill }
+    }
+}
+
+impl Scheduler {
+    /// Runs a lane's next layer, or its head. Fails only if the device has.
+    pub(super) fn step(&mut self, lane: Lane) -> Result<()> {
+        let (mut flight, start) = (self.flights[lane as usize].take().expect("the lane is busy"), self.pass.now(""));
+        let (layer, layers) = (flight.sweep.next_layer, self.model.config.num_hidden_layers);
+        let outcome = if layer == layers {
+            self.land(flight, &start)
+        } else {
+            flight.riders.iter().for_each(|rider| rider.generation.report(layer, layers, &rider.positions));
+            let stepped = flight.sweep.step(&mut self.pass, &self.model.network);
+            self.account(&mut flight.riders, &start);
+            match stepped
+                .and_then(|routes| routes.map_or(Ok(()), |routes| self.note_routes(&mut flight, layer, routes)))
+            {
+                Ok(()) => {
+                    self.flights[lane as usize] = Some(flight);
+                    Ok(())
+                }
+                Err(error) => self.fail(flight.riders, &error),
+            }
+        };
+        self.lanes.count(lane, start.ended.elapsed());
+        outcome
+    }
+
+    /// A failed sweep takes only its own riders with it, unless the device is why.
+    pub(super) fn fail(&mut self, mut riders: Vec<Rider>, error: &Error) -> Result<()> {
+        self.board.activity().sweeps += 1;
+        riders.iter_mut().for_each(|rider| rider.generation.fail(error));
+        self.pass.backend.finish()
+    }
+
+    /// Counts the work since `start`, and all that has been read since the last count, as reads outlast steps.
+    pub(super) fn account(&mut self, riders: &mut [Rider], start: &Lap) {
+        let (laps, end) = (self.pass.laps.as_mut().map(std::mem::take).unwrap_or_default(), self.pass.now(""));
+        let start = &Lap { traffic: std::mem::replace(&mut self.counted, end.traffic), ..start.clone() };
+        riders.iter_mut().for_each(|rider| rider.generation.account(rider.positions.start, start, &laps, &end));
+        let mut activity = self.board.activity();
+        activity.bytes_read += end.traffic.bytes - start.traffic.bytes;
+        activity.reading_seconds += (end.traffic.busy - start.traffic.busy).as_secs_f64();
+    }
+
+    fn note_routes(&self, flight: &mut Flight, layer: usize, Routes { ids, weights, .. }: Routes) -> Result<()> {
+        if let Some(mut file) = self.settings.trace.as_deref() {
+            // Rust prints lists of finite numbers as JSON has them, and each f32 in its shortest form.
+            let line =
+                format!("{{\"step\": {}, \"layer\": {layer}, \"ids\": {ids:?}, \"w\": {weights:?}}}\n", flight.step);
+            file.write_all(line.as_bytes())
+                .map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))?;
+        }
+        flight.routes.extend(self.settings.recorder.as_ref().map(|_| ids.clone()));
+        let set = layer - self.model.config.first_k_dense_replace;
+        self.board.post_experts(set, self.pass.weights.experts.in_memory(set), ids);
+        Ok(())
+    }
+
+    /// Ends the riders that were cancelled. What a prefill has done so far is parked.
+    pub(super) fn let_riders_leave(&mut self, lane: Lane) {
+        while let Some(flight) = &mut self.flights[lane as usize]
+            && let Some(index) = flight.riders.iter().position(|rider| rider.generation.is_cancelled())
+        {
+            let mut rider = flight.riders.remove(index);
+            let sweep = if flight.riders.is_empty() {
+                self.board.activity().sweeps += 1;
+                self.flights[lane as usize].take().expect("it is there").sweep
+            } else {
+                flight.sweep.remove(&self.pass, index)
+            };
+            rider.generation.finish_if_over(self.plan.work.context);
+            if rider.is_prefill() && self.settings.keeps_state {
+                self.kept.park(Parked {
+                    marks: rider.generation.marks[..rider.positions.end].into(),
+                    positions: rider.positions,
+                    sweep,
+                });
+            }
+        }
+    }
+
+    fn land(&mut self, Flight { sweep, mut riders, start: launch, routes, .. }: Flight, start: &Lap) -> Result<()> {
+        let (model, context, rows) = (self.model.clone(), self.plan.work.context, sweep.rows());
+        // A row of logits takes about as much memory as four rows of a sweep, which have no more use for theirs.
+        let at_once = (self.plan.work.sweep_rows / 4).min(64).max(self.plan.work.sequences + self.plan.work.draft_rows);
+        let segments = sweep.finish(&mut self.pass, &model.network, at_once, |index, logits| {
+            riders[index].take(&model, context, logits)
+        });
+        self.account(&mut riders, start);
+        let segments = match segments {
+            Ok(segments) => segments,
+            Err(error) => return self.fail(riders, &error),
+        };
+        self.board.activity().sweeps += 1;
+        if let Some(recorder) = &self.settings.recorder {
+            let _ = recorder.send(Record { start: launch, end: self.pass.now(""), rows, routes });
+        }
+
+        for (mut rider, segment) in riders.into_iter().zip(segments) {
+            let (sequence, mut snapshots) = segment.commit(&self.pass, &model.network, rider.accepted);
+            rider.generation.stats.accepted += rider.accepted;
+            let is_milestone = rider.is_worth_keeping() || rider.generation.reason_to_finish(context).is_some();
+            if rider.is_awaited || (is_milestone && self.settings.keeps_state && self.settings.batch.is_none()) {
+                snapshots.push(sequence.clone());
+            }
+            // Before the request ends, so that whatever its client does next finds them.
+            for sequence in snapshots {
+                let logits =
+                    rider.logits.iter().find(|(len, _)| *len == sequence.len).map(|(_, logits)| logits.clone());
+                self.keep(rider.generation.snapshot(sequence, logits));
+            }
+            self.rest(rider.generation, sequence);
+        }
+        self.trim(None, 0);
+        Ok(())
+    }
+}

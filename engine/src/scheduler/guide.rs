@@ -1,0 +1,83 @@
+//! What a reply is made to do: stop thinking when its budget is spent, and then follow a grammar.
+
+use std::collections::VecDeque;
+
+use llguidance::Matcher;
+
+use crate::error::Result;
+use crate::open::Model;
+use crate::request::Request;
+use crate::text::{ReplyParser, end_of_thinking, unenforceable, xtml};
+
+/// A tag that is open when the budget ends may be the model's own end of thinking, so it gets this many more tokens.
+const GRACE: usize = 8;
+
+pub struct Guide {
+    matcher: Option<Matcher>,
+    budget: Option<usize>,
+    thought: usize,
+    end_of_thinking: Vec<u32>,
+    /// Under a grammar, thinking ends where the model would write one of these.
+    interruptions: Vec<u32>,
+    /// The next tokens, whatever the model thinks of them.
+    script: VecDeque<u32>,
+}
+
+impl Guide {
+    /// `None` if the reply is free.
+    pub fn new(model: &Model, request: &Request, parser: &ReplyParser) -> Result<Option<Self>> {
+        let (grammar, budget) = (&request.prompt.grammar, request.thinking_budget);
+        if grammar.is_none() && budget.is_none() {
+            return Ok(None);
+        }
+        let tags = [xtml::OPEN, xtml::CLOSE].into_iter().filter_map(|name| model.tokenizer.control(name));
+        let mut guide = Self {
+            matcher: grammar.as_ref().map(|grammar| grammar.matcher(model)).transpose()?,
+            budget,
+            thought: 0,
+            end_of_thinking: end_of_thinking(&model.tokenizer, request.prompt.reply)?,
+            interruptions: tags.chain(model.config.stop_tokens.iter().copied()).collect(),
+            script: VecDeque::new(),
+        };
+        guide.check_budget(parser);
+        Ok(Some(guide))
+    }
+
+    /// After each token.
+    pub fn check_budget(&mut self, parser: &ReplyParser) {
+        let spent = self.thought.saturating_sub(if parser.is_in_tag() { GRACE } else { 0 });
+        if parser.is_thinking() && self.script.is_empty() && self.budget.is_some_and(|budget| spent >= budget) {
+            self.script.extend(&self.end_of_thinking);
+        }
+    }
+
+    /// The next token. `sample` never chooses one whose logit is minus infinity.
+    pub fn choose(&mut self, parser: &ReplyParser, logits: &[f32], sample: impl Fn(&[f32]) -> u32) -> Result<u32> {
+        if parser.is_thinking() && self.script.is_empty() {
+            let id = sample(logits);
+            self.thought += 1;
+            if self.matcher.is_none() || !self.interruptions.contains(&id) {
+                return Ok(id);
+            }
+            self.script.extend(&self.end_of_thinking);
+        }
+        let (None, Some(matcher)) = (self.script.front(), &mut self.matcher) else {
+            return Ok(self.script.pop_front().unwrap_or_else(|| sample(logits)));
+        };
+        let allowed = matcher.compute_mask_or_eos().map_err(unenforceable)?;
+        let masked =
+            logits.iter().zip(0..).map(|(logit, id)| if allowed.is_allowed(id) { *logit } else { f32::NEG_INFINITY });
+        let id = sample(&masked.collect::<Vec<_>>());
+        if !matcher.is_stopped() {
+            matcher.consume_token(id).map_err(unenforceable)?;
+        }
+        Ok(id)
+    }
+
+    /// The tokens that are bound to come next.
+    pub fn forced(&mut self, parser: &ReplyParser) -> Vec<u32> {
+        let is_answering = !parser.is_thinking() || !self.script.is_empty();
+        let matcher = self.matcher.as_mut().filter(|matcher| is_answering && !matcher.is_stopped());
+        self.script.iter().copied().chain(matcher.map(Matcher::compute_ff_tokens).unwrap_or_default()).collect()
+    }
+}

@@ -1,0 +1,416 @@
+//! The scheduler, driven a layer at a time.
+
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::mpsc::{self, Sender};
+
+use super::drafts::Drafter;
+use super::*;
+use crate::backend::seeded::Seeded;
+use crate::backend::tests::gpu;
+use crate::backend::{Backend, cpu};
+use crate::{Event, Finish, Install, Location, Prompt, Reply, Request, Stats, support};
+
+struct Rig {
+    scheduler: Scheduler,
+    queue: Queue,
+    arrivals: Sender<Vec<Generation>>,
+}
+
+/// Each token with the bits of its log-probability, and of the likeliest tokens'.
+type Output = Vec<(u32, Vec<u32>)>;
+
+struct Client {
+    reply: Reply,
+    output: Output,
+    ending: Option<(Finish, Stats)>,
+    /// The layers of its prompt that it has been told of.
+    prefill_layers: usize,
+}
+
+impl Client {
+    /// Returns whether the reply has ended.
+    fn listen(&mut self) -> bool {
+        while let Ok(event) = self.reply.events.try_recv() {
+            match event.unwrap() {
+                Event::Token(token) | Event::PromptToken(token) => {
+                    let logprobs = token.top.iter().map(|(_, logprob)| logprob).chain([&token.logprob]);
+                    self.output.push((token.id, logprobs.map(|logprob| logprob.to_bits()).collect()));
+                }
+                Event::Progress(at) => self.prefill_layers += usize::from(at.positions.start < at.prompt),
+                Event::Finished(finish, stats) => self.ending = Some((finish, stats)),
+                Event::Piece(_) => {}
+            }
+        }
+        self.ending.is_some()
+    }
+
+    fn stats(&self) -> &Stats {
+        &self.ending.as_ref().unwrap().1
+    }
+}
+
+fn model(preset: &str) -> Arc<Model> {
+    Arc::new(Model::open(Arc::new(moonwell_storage::Folder::open(support::fixture(preset)).unwrap())).unwrap())
+}
+
+fn on_cpu() -> Rc<dyn Backend> {
+    cpu::open(1).unwrap().into()
+}
+
+/// With short pages, so that snapshots and drafts meet their ends.
+fn settings(sequences: usize, home: Option<&Path>) -> Settings {
+    Settings {
+        sequences: Some(sequences),
+        state_home: home.map(Into::into),
+        context: Some(400),
+        page: 16,
+        ..Settings::default()
+    }
+}
+
+fn request(tokens: &[u32], reply: usize) -> Request {
+    Request { max_tokens: Some(reply), is_endless: true, ..Request::new(Prompt::raw(tokens.into())) }
+}
+
+fn text(first: u32, len: usize) -> Vec<u32> {
+    (first..).take(len).collect()
+}
+
+impl Rig {
+    fn new(model: &Arc<Model>, backend: &Rc<dyn Backend>, settings: &Settings) -> Self {
+        let ((arrivals, receiver), loaded) = (mpsc::channel(), model.load(backend.clone(), settings).unwrap());
+        Self {
+            scheduler: Scheduler::new(model.clone(), loaded, settings, Arc::default()).unwrap(),
+            queue: Queue::new(receiver),
+            arrivals,
+        }
+    }
+
+    fn submit(&self, request: &Request, drafter: Option<Box<dyn Drafter>>) -> Client {
+        let (mut generation, reply) = Generation::new(&self.scheduler.model, request.clone(), false).unwrap();
+        generation.drafter = drafter;
+        self.arrivals.send(vec![generation]).unwrap();
+        Client { reply, output: Vec::new(), ending: None, prefill_layers: 0 }
+    }
+
+    fn tick(&mut self) -> bool {
+        self.scheduler.tick(&mut self.queue).unwrap()
+    }
+
+    fn finish<const N: usize>(&mut self, mut clients: [Client; N]) -> [Client; N] {
+        while self.tick() {}
+        assert!(clients.iter_mut().all(Client::listen));
+        clients
+    }
+
+    fn answer(&mut self, request: &Request) -> Client {
+        let [client] = self.finish([self.submit(request, None)]);
+        client
+    }
+
+    /// Alone, cold and with no drafts.
+    fn plain(model: &Arc<Model>, backend: &Rc<dyn Backend>) -> Self {
+        Self::new(model, backend, &Settings { keeps_state: false, ..settings(1, None) })
+    }
+}
+
+/// Knows the true tokens, and spoils the one at a place that `wrong` chooses.
+struct Oracle<F> {
+    tokens: Vec<u32>,
+    wrong: F,
+}
+
+impl<F: FnMut() -> usize + Send> Drafter for Oracle<F> {
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<(u32, f32)> {
+        let (wrong, rest) = ((self.wrong)(), self.tokens[tokens.len()..].iter().take(most.min(6)));
+        rest.enumerate().map(|(index, token)| (token ^ u32::from(index == wrong), 1.0)).collect()
+    }
+}
+
+fn whole_text(request: &Request, output: &Output) -> Vec<u32> {
+    let reply = &output[output.len() - request.max_tokens.unwrap()..];
+    request.prompt.tokens.iter().copied().chain(reply.iter().map(|(token, _)| *token)).collect()
+}
+
+fn oracle(
+    request: &Request,
+    output: &Output,
+    wrong: impl FnMut() -> usize + Send + 'static,
+) -> Option<Box<dyn Drafter>> {
+    Some(Box::new(Oracle { tokens: whole_text(request, output), wrong }))
+}
+
+/// Requests that start as earlier ones and their replies do, or are the very same.
+fn relatives(plain: &mut Rig, dice: &mut Seeded, count: usize) -> Vec<(Request, Output)> {
+    let mut all: Vec<(Request, Output)> = Vec::new();
+    for _ in 0..count {
+        let mut tokens = match all.get(dice.below(all.len() + 1)) {
+            Some((request, _)) if dice.below(3) == 0 => request.prompt.tokens.clone(),
+            Some((request, output)) => whole_text(request, output),
+            None => vec![5],
+        };
+        tokens.truncate(if dice.below(3) == 0 { 1 + dice.below(120) } else { 120 });
+        // 514 ends a message.
+        let more = [0, 0, 3, 45][dice.below(4)];
+        tokens.extend((0..more).map(|_| if dice.below(12) == 0 { 514 } else { dice.below(512) as u32 }));
+        let mut request = request(&tokens, dice.below(14));
+        (request.scores_prompt, request.top_logprobs) = (dice.below(3) == 0, dice.below(3));
+        (request.sampling.temperature, request.sampling.seed) = (dice.below(2) as f32, dice.below(3) as u64);
+        let output = plain.answer(&request).output;
+        all.push((request, output));
+    }
+    all
+}
+
+fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>, lives: usize) {
+    // Cached tokens, accepted and rejected drafts, cancellations, requests that gave way, and prefills taken up again.
+    let mut seen = [0; 6];
+    for seed in seeds {
+        let (model, home, dice) = (
+            model(["k3-tiny", "linear-tiny"][seed as usize % 2]),
+            tempfile::tempdir().unwrap(),
+            &mut Seeded::new(seed),
+        );
+        let (cases, layers) = (relatives(&mut Rig::plain(&model, backend), dice, 10), model.config.num_hidden_layers);
+        for life in 0..lives {
+            let sweep_rows = [None, Some(24), Some(150)][dice.below(3)];
+            let mut rig = Rig::new(
+                &model,
+                backend,
+                &Settings { sweep_rows, state_size: 2_000_000, ..settings(2 + dice.below(4), Some(home.path())) },
+            );
+            let plan = &mut rig.scheduler.plan;
+            if life % 2 == 1 {
+                (plan.work.live_bytes, plan.work.snapshots) = (plan.footprint.state(2, 110), dice.below(3));
+            }
+            let (mut clients, mut unsent): (Vec<(usize, Client)>, _) = (Vec::new(), 10);
+            while rig.tick() || unsent > 0 || clients.iter_mut().any(|(_, client)| !client.listen()) {
+                seen[4] += rig.queue.waiting.iter().filter(|generation| generation.stats.sweeps > 0).count();
+                let mut arrival = (unsent > 0 && dice.below(8) == 0).then(|| dice.below(cases.len()));
+                unsent -= usize::from(arrival.is_some());
+                if let Some((case, client)) =
+                    clients.get(dice.below(40 * clients.len())).filter(|(_, client)| client.ending.is_none())
+                {
+                    client.reply.cancel();
+                    rig.tick();
+                    arrival = Some(*case);
+                }
+                if let Some(case) = arrival {
+                    let mut own = Seeded::new(dice.below(1000) as u64);
+                    let drafter = oracle(&cases[case].0, &cases[case].1, move || own.below(8));
+                    clients.push((case, rig.submit(&cases[case].0, drafter.filter(|_| dice.below(4) > 0))));
+                }
+                clients.iter_mut().for_each(|(_, client)| _ = client.listen());
+            }
+            for (case, mut client) in clients {
+                assert!(client.listen());
+                let (expected, (finish, stats)) = (&cases[case].1, client.ending.unwrap());
+                let is_cancelled = finish == Finish::Cancelled;
+                assert!(
+                    if is_cancelled { expected.starts_with(&client.output) } else { client.output == *expected },
+                    "seed {seed}, case {case}"
+                );
+                let has_resumed = !is_cancelled && client.prefill_layers % layers > 0;
+                let counts = [
+                    stats.cached_tokens,
+                    stats.accepted,
+                    stats.drafted - stats.accepted,
+                    is_cancelled.into(),
+                    0,
+                    has_resumed.into(),
+                ];
+                seen.iter_mut().zip(counts).for_each(|(seen, count)| *seen += count);
+            }
+        }
+    }
+    println!("{seen:?}");
+    assert!(seen.iter().all(|count| *count > 0), "something was never tried: {seen:?}");
+}
+
+#[test]
+fn turmoil_changes_no_bit_on_the_cpu() {
+    turmoil_changes_no_bit(&on_cpu(), 0..24, 4);
+}
+
+#[test]
+fn turmoil_changes_no_bit_on_the_gpu() {
+    gpu().into_iter().for_each(|gpu| turmoil_changes_no_bit(&(Rc::new(gpu) as _), 0..2, 2));
+}
+
+/// In tests the CPU's new buffers are full of NaNs, so state that is read before it is written would show.
+#[test]
+fn a_draft_rejected_at_any_place_changes_no_bit_and_costs_no_read() {
+    let (model, backend, request) = (model("k3-tiny"), on_cpu(), request(&text(7, 13), 22));
+    let expected = Rig::plain(&model, &backend).answer(&request).output;
+    for wrong in 0..7 {
+        let mut rig = Rig::new(&model, &backend, &Settings { weight_memory: Some(0), ..settings(1, None) });
+        let [client] = rig.finish([rig.submit(&request, oracle(&request, &expected, move || wrong))]);
+        assert!(
+            client.output == expected && client.stats().sweeps == 1 + 21usize.div_ceil(wrong + 1),
+            "{wrong}: {:?}",
+            client.stats()
+        );
+        let read = rig.scheduler.pass.weights.traffic().bytes
+            - Rig::plain(&model, &backend).scheduler.pass.weights.traffic().bytes;
+        assert_eq!(read, client.stats().bytes_read, "something was read between sweeps");
+    }
+}
+
+#[test]
+fn a_start_that_requests_share_is_prefilled_once() {
+    let (model, backend) = (model("k3-tiny"), on_cpu());
+    let mut settings = settings(4, None);
+    settings.expect_batch(5);
+    let mut rig = Rig::new(&model, &backend, &settings);
+    let requests = [1, 2, 3, 1, 4].map(|own| request(&[text(100, 70), vec![own; 40]].concat(), 2));
+    let clients = rig.finish(requests.each_ref().map(|request| rig.submit(request, None)));
+    assert_eq!(clients.each_ref().map(|client| client.stats().cached_tokens), [0, 70, 70, 110, 70]);
+    assert!(clients[2].output == Rig::plain(&model, &backend).answer(&requests[2]).output);
+}
+
+#[test]
+fn a_reply_goes_on_during_a_long_prefill() {
+    let mut rig = Rig::new(&model("k3-tiny"), &on_cpu(), &settings(2, None));
+    let (mut reply, mut long) = (rig.submit(&request(&[1], 390), None), rig.submit(&request(&text(2, 300), 1), None));
+    while !long.listen() {
+        rig.tick();
+    }
+    reply.listen();
+    assert!(reply.output.len() > 1 && long.stats().sweeps == 1);
+}
+
+#[test]
+fn a_client_that_keeps_leaving_at_six_tenths_of_its_prefill_gets_there() {
+    let (model, backend, long) = (model("k3-tiny"), on_cpu(), request(&text(2, 200), 2));
+    let mut rig = Rig::new(&model, &backend, &settings(2, None));
+    let attempt = |rig: &mut Rig| {
+        let mut client = rig.submit(&long, None);
+        while !client.listen() {
+            rig.tick();
+            client.listen();
+            (client.prefill_layers >= 5).then(|| client.reply.cancel());
+        }
+        rig.answer(&request(&[9, 9], 2));
+        client
+    };
+    assert_eq!(attempt(&mut rig).ending.unwrap().0, Finish::Cancelled);
+    let second = attempt(&mut rig);
+    assert!(second.prefill_layers == 4 && second.output == Rig::plain(&model, &backend).answer(&long).output);
+
+    // With room for the other request's snapshots and little more, what is parked goes first.
+    let mut rig = Rig::new(&model, &backend, &settings(1, None));
+    let plan = &mut rig.scheduler.plan;
+    (plan.work.live_bytes, plan.work.snapshots) = (plan.footprint.state(1, 210), 0);
+    assert_eq!([(); 2].map(|()| attempt(&mut rig).prefill_layers), [5, 5]);
+}
+
+#[test]
+fn a_retry_finds_its_prefill_though_snapshots_fill_the_memory() {
+    let (mut rig, long) = (Rig::new(&model("k3-tiny"), &on_cpu(), &settings(1, None)), request(&text(2, 200), 1));
+    rig.scheduler.plan.work.snapshots = 2;
+    (300..320).for_each(|first| drop(rig.answer(&request(&text(first, 5), 1))));
+    let mut leaver = rig.submit(&long, None);
+    while !leaver.listen() && leaver.prefill_layers < 5 {
+        rig.tick();
+    }
+    leaver.reply.cancel();
+    rig.finish([leaver]);
+    assert_eq!(rig.answer(&long).prefill_layers, 4);
+}
+
+#[test]
+fn the_snapshots_of_others_never_carry_a_reply_past_its_end() {
+    let (model, backend, first) = (model("k3-tiny"), on_cpu(), request(&text(2, 5), 2));
+    let whole = whole_text(&first, &Rig::plain(&model, &backend).answer(&first).output);
+    let mut rig = Rig::new(&model, &backend, &settings(3, None));
+    let clients = rig.finish([5, 6, 7].map(|len| rig.submit(&request(&whole[..len], 2), None)));
+    assert_eq!(clients.map(|client| client.output.len()), [2; 3]);
+}
+
+#[test]
+fn saved_state_is_private_capped_and_never_trusted_when_damaged_or_foreign() {
+    use std::os::unix::fs::PermissionsExt;
+    let (home, backend, asked) = (tempfile::tempdir().unwrap(), on_cpu(), request(&text(2, 40), 1));
+    let files = || {
+        std::fs::read_dir(home.path().join("states/files"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect::<Vec<_>>()
+    };
+    let (tiny, settings) = (model("k3-tiny"), settings(1, Some(home.path())));
+    let expected = Rig::plain(&tiny, &backend).answer(&asked).output;
+    let cached_after_a_restart = || {
+        let client = Rig::new(&tiny, &backend, &settings).answer(&asked);
+        assert!(client.output == expected);
+        client.stats().cached_tokens
+    };
+    assert_eq!([(); 2].map(|()| cached_after_a_restart()), [0, 40]);
+    let [file] = &files()[..] else { panic!("{:?}", files()) };
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0);
+    let sound = std::fs::read(file).unwrap();
+    let flipped = |at: usize| [&sound[..at], &[!sound[at]], &sound[at + 1..]].concat();
+    for damaged in
+        [flipped(0), flipped(sound.len() / 2), flipped(sound.len() - 1), sound[..sound.len() - 4].into(), Vec::new()]
+    {
+        std::fs::write(file, damaged).unwrap();
+        assert_eq!([(); 2].map(|()| cached_after_a_restart()), [0, 40]);
+    }
+
+    let scalar = cpu::open_each(1).unwrap().pop().unwrap().into();
+    for (model, backend) in [(&model("linear-tiny"), &backend), (&tiny, &scalar)] {
+        assert_eq!(Rig::new(model, backend, &settings).answer(&asked).stats().cached_tokens, 0);
+    }
+    let mut rig = Rig::new(&tiny, &backend, &Settings { state_size: 5 * sound.len() as u64 / 2, ..settings });
+    (100..104).for_each(|first| drop(rig.answer(&request(&text(first, 40), 1))));
+    assert_eq!(files().len(), 2);
+}
+
+/// On the scalar kernels, which every machine has.
+#[test]
+fn the_first_format_of_saved_state_is_resumed() {
+    let (home, scalar) =
+        (support::copy_of(&support::fixture("home-1")), cpu::open_each(1).unwrap().pop().unwrap().into());
+    let location = Location { home: home.path().into(), ..Location::new("owner/model") };
+    let offline = moonwell_storage::Registry::with_variables([("HF_HUB_OFFLINE", "1")]);
+    let model = Arc::new(Install::open(&offline, &location).unwrap().model().unwrap());
+    let (asked, settings) =
+        (Request { scores_prompt: true, top_logprobs: 1, ..request(&text(1, 33), 1) }, settings(1, Some(home.path())));
+    let client = Rig::new(&model, &scalar, &Settings { page: Settings::default().page, ..settings }).answer(&asked);
+    let cold = Settings { keeps_state: false, ..Settings::default() };
+    assert!(
+        client.stats().cached_tokens == 33 && client.output == Rig::new(&model, &scalar, &cold).answer(&asked).output
+    );
+}
+
+#[test]
+fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
+    let (Some(_), model) = (gpu(), model("k3-tiny")) else { return };
+    let ((sender, receiver), (tell, devices), served) = (mpsc::channel(), mpsc::channel(), model.clone());
+    let engine = std::thread::spawn(move || {
+        let start = || {
+            let (gpu, settings) =
+                (gpu().unwrap(), Settings { context: Some(9999), sweep_rows: Some(8), ..Settings::default() });
+            tell.send(gpu.raw_device()).unwrap();
+            Scheduler::new(served.clone(), served.load(Rc::new(gpu), &settings)?, &settings, Arc::default())
+        };
+        serve(start().unwrap(), Queue::new(receiver), start);
+    });
+    let submit = || {
+        let (generation, reply) = Generation::new(&model, request(&[267], 9000), false).unwrap();
+        sender.send(vec![generation]).map(|()| reply).unwrap()
+    };
+    let next_token = |reply: &mut Reply| loop {
+        if let Event::Token(token) = reply.wait()? {
+            return Ok::<_, Error>(token.logprob);
+        }
+    };
+    let (mut doomed, mut waiting) = (submit(), submit());
+    let expected = next_token(&mut doomed).unwrap();
+    devices.recv().unwrap().destroy();
+    let error = std::iter::repeat_with(|| next_token(&mut doomed)).find_map(Result::err).unwrap();
+    assert!(error.to_string().contains("GPU"), "{error}");
+    assert_eq!(next_token(&mut waiting).unwrap(), expected);
+    drop((waiting, sender));
+    engine.join().unwrap();
+}

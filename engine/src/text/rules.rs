@@ -1,0 +1,164 @@
+//! The grammar that a chat request asks of its reply: a format for the answer, and which calls may follow.
+//!
+//! Markup is given as the very tokens that the renderer would write, since those are what the model was trained on.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::grammar::Grammar;
+use super::request::{ChatRequest, Role, invalid};
+use super::schema::{self, TEXT};
+use super::xtml::{self, Writer};
+use super::{ReplyForm, Tokenizer};
+use crate::error::Result;
+
+const MOST_TOOLS: usize = 1024;
+/// The indexes that a call after the first may have.
+const LATER_CALLS: std::ops::RangeInclusive<usize> = 2..=64;
+
+/// `None` if the reply is free. `has_markup` is false for a model whose replies are bare text.
+pub fn of_chat(tokenizer: &Tokenizer, request: &ChatRequest, has_markup: bool) -> Result<Option<Arc<Grammar>>> {
+    let answer = match request.response_format.as_ref().filter(|format| format.kind != "text") {
+        None => None,
+        Some(format) => Some(match format.json_schema.as_ref().filter(|_| format.kind == "json_schema") {
+            Some(given) => schema::json(&serde_json::from_str(given.schema.get()).map_err(invalid)?),
+            None => schema::json(&json!({"type": "object"})),
+        }),
+    };
+    if !has_markup {
+        return Ok(answer.map(|answer| of_text(&answer)));
+    }
+    let mut tools = Vec::new();
+    let systems = request.messages.iter().filter(|message| message.role == Role::System);
+    for list in systems.map(|message| message.tools()).chain([request.tools()]) {
+        let list: Vec<Value> =
+            list?.map_or(Ok(Vec::new()), |list| serde_json::from_str(list.get())).map_err(invalid)?;
+        tools.extend(list.into_iter().filter_map(|mut tool| Some(tool.get_mut("function")?.take())));
+    }
+    let choice =
+        request.tool_choice.clone().filter(|choice| choice != "auto" && (choice != "none" || !tools.is_empty()));
+    let is_held = answer.is_some() || choice.is_some() || tools.iter().any(|tool| tool["strict"] == true);
+    // Tools that are not strict are held to their schemas only if all of them can be.
+    let source =
+        |holds_all| Rules { tokenizer, rules: Vec::new() }.reply(answer.as_deref(), &tools, choice.as_ref(), holds_all);
+    Ok(is_held.then(|| Grammar::new([true, false].into_iter().map(source).collect())))
+}
+
+pub fn of_text(answer: &str) -> Arc<Grammar> {
+    Grammar::new(Ok(vec![format!("start: {answer}")]))
+}
+
+/// The tokens that end the thinking and begin the answer.
+pub fn end_of_thinking(tokenizer: &Tokenizer, form: ReplyForm) -> Result<Vec<u32>> {
+    if form != (ReplyForm::Chat { thinking: true }) {
+        return Ok(Vec::new());
+    }
+    Writer::default().close("think").open("response", &[]).encode(tokenizer, usize::MAX)
+}
+
+struct Rules<'a> {
+    tokenizer: &'a Tokenizer,
+    rules: Vec<String>,
+}
+
+impl Rules<'_> {
+    /// Returns the new rule's name.
+    fn rule(&mut self, body: &str) -> String {
+        self.rules.push(format!("r{}: {body}\n", self.rules.len()));
+        format!("r{}", self.rules.len() - 1)
+    }
+
+    fn markup(&self, write: impl FnOnce(&mut Writer) -> &mut Writer) -> Result<String> {
+        let tokens = write(&mut Writer::default()).encode(self.tokenizer, usize::MAX)?;
+        Ok(tokens.iter().map(|id| format!("<[{id}]>")).collect::<Vec<_>>().join(" "))
+    }
+
+    fn element(&mut self, tag: &str, attributes: &[(&str, &str)], content: &str) -> Result<String> {
+        let (open, close) = (self.markup(|out| out.open(tag, attributes))?, self.markup(|out| out.close(tag))?);
+        Ok(format!("{open} {} {close}", self.rule(content)))
+    }
+
+    fn reply(
+        mut self,
+        answer: Option<&str>,
+        tools: &[Value],
+        choice: Option<&Value>,
+        holds_all: bool,
+    ) -> Result<String> {
+        let named = choice.map(|choice| &choice["function"]["name"]).filter(|name| name.is_string());
+        let is_forced = named.is_some() || choice.is_some_and(|choice| choice == "required");
+        let tools =
+            tools.iter().filter(|tool| named.map_or(choice.is_none() || is_forced, |name| tool["name"] == *name));
+        let tools: Vec<_> = tools.collect();
+        match choice {
+            Some(choice) if !is_forced && choice != "none" => {
+                return Err(invalid("tool_choice must be auto, none, required or a function"));
+            }
+            Some(_) if is_forced && tools.is_empty() => {
+                return Err(invalid("tool_choice asks for a call of a tool that is not in tools"));
+            }
+            _ if tools.len() > MOST_TOOLS => {
+                return Err(invalid(format!("calls are enforced among at most {MOST_TOOLS} tools")));
+            }
+            _ => {}
+        }
+
+        let (after_answer, end) = (self.markup(|out| out.close("response"))?, self.markup(|out| out.close("message"))?);
+        let (text, mut ways) = (format!("{TEXT}?"), Vec::new());
+        if !is_forced {
+            ways.push(format!("{} {after_answer} {end}", self.rule(answer.unwrap_or(&text))));
+        }
+        if !tools.is_empty() {
+            let calls = self.calls(&tools, is_forced && holds_all, named.is_some())?;
+            let preface = if is_forced || answer.is_some() { "" } else { &text };
+            ways.push(format!("{preface} {after_answer} {} {end}", self.element("tools", &[], &calls)?));
+        }
+        Ok(format!("start: {}\n{}", ways.join(" | "), self.rules.concat()))
+    }
+
+    fn calls(&mut self, tools: &[&Value], holds_all: bool, is_single: bool) -> Result<String> {
+        let index = |index: usize| self.markup(|out| out.text(index.to_string()).text("\"").control(xtml::SEPARATOR));
+        let (first, later) = (index(1)?, LATER_CALLS.map(index).collect::<Result<Vec<_>>>()?.join(" | "));
+        let (later, end, any, mut calls) =
+            (self.rule(&later), self.markup(|out| out.close("call"))?, self.any_arguments()?, [vec![], vec![]]);
+        for tool in tools {
+            let name = tool["name"].as_str().unwrap_or_default();
+            let start = self.markup(|out| {
+                out.control(xtml::OPEN).text("call").attribute("tool", name).text(" index").text("=\"")
+            })?;
+            let arguments =
+                if holds_all || tool["strict"] == true { self.arguments(&tool["parameters"])? } else { any.clone() };
+            calls
+                .iter_mut()
+                .zip([&first, &later])
+                .for_each(|(calls, index)| calls.push(format!("{start} {index} {arguments} {end}")));
+        }
+        let [first, later] = calls.map(|calls| self.rule(&calls.join(" | ")));
+        Ok(if is_single { first } else { format!("{first} {later}*") })
+    }
+
+    fn arguments(&mut self, parameters: &Value) -> Result<String> {
+        let parameters = if parameters.is_null() { &json!({}) } else { parameters };
+        let Some(arguments) = schema::arguments(parameters) else {
+            // The format's other way to give arguments takes any schema.
+            let mut object = parameters.clone();
+            object.as_object_mut().map(|schema| schema.entry("type").or_insert("object".into()));
+            return self.element("json", &[("type", "object")], &schema::json(&object));
+        };
+        let mut all = Vec::new();
+        for schema::Argument { key, is_required, values } in arguments {
+            let ways =
+                values.iter().map(|(kind, value)| self.element("argument", &[("key", key), ("type", kind)], value));
+            let ways = ways.collect::<Result<Vec<_>>>()?.join(" | ");
+            all.push(self.rule(&ways) + if is_required { "" } else { "?" });
+        }
+        Ok(all.join(" "))
+    }
+
+    fn any_arguments(&mut self) -> Result<String> {
+        let [open, separator] = [xtml::OPEN, xtml::SEPARATOR].map(|name| self.markup(|out| out.control(name)));
+        let (tag, close) = (r#"/argument key="[^"]+" type="[a-z]+"/"#, self.markup(|out| out.close("argument"))?);
+        Ok(self.rule(&format!("{} {tag} {} {TEXT}? {close}", open?, separator?)) + "*")
+    }
+}

@@ -1,0 +1,62 @@
+//! The same requests and replies with no HTTP, for `moonwell batch`.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use moonwell_engine::{Engine, Reply, Request};
+use serde_json::Value;
+
+use crate::error::{ApiError, Result};
+use crate::job::{Dialect, Job};
+use crate::{Defaults, Options, Server, chat, completions, responses};
+
+type Follow = Box<dyn FnOnce(Vec<Reply>) -> BoxFuture<'static, Result<Value>>>;
+
+pub struct Offline(Arc<Server>);
+
+impl Offline {
+    pub fn new(engine: Arc<Engine>, defaults: Defaults) -> Self {
+        let never = std::time::Duration::from_secs(u32::MAX.into());
+        let options = Options { defaults, queue: u32::MAX as usize, keep_alive: never, ..Options::default() };
+        Self(Arc::new(Server { log_level: log::Level::Debug, ..Server::new(engine, options) }))
+    }
+
+    /// Starts requests together, each a route and a body. Each future gives a status and a body.
+    pub fn start(&self, requests: &[(&str, &str)]) -> Vec<impl Future<Output = (u16, Value)> + Send + use<>> {
+        let prepared: Vec<_> = requests.iter().map(|(route, body)| self.prepare(route, body)).collect();
+        let all: Vec<_> = prepared.iter().flatten().flat_map(|(requests, _)| requests.clone()).collect();
+        let mut replies = self.0.engine.submit_together(all).map(Vec::into_iter).map_err(ApiError::from);
+        let started = prepared.into_iter().map(|prepared| -> Result<_> {
+            let ((requests, follow), replies): ((Vec<_>, Follow), _) =
+                (prepared?, replies.as_mut().map_err(|error| ApiError::clone(error))?);
+            Ok(follow(replies.take(requests.len()).collect()))
+        });
+        started.map(answer).collect()
+    }
+
+    fn prepare(&self, route: &str, body: &str) -> Result<(Vec<Request>, Follow)> {
+        match route {
+            "/v1/chat/completions" => self.prepare_as::<chat::Chat>(body),
+            "/v1/completions" => self.prepare_as::<completions::Completions>(body),
+            "/v1/responses" => self.prepare_as::<responses::Responses>(body),
+            _ => Err(ApiError::new(
+                StatusCode::NOT_FOUND,
+                "url must be /v1/chat/completions, /v1/completions or /v1/responses",
+            )),
+        }
+    }
+
+    fn prepare_as<D: Dialect>(&self, body: &str) -> Result<(Vec<Request>, Follow)> {
+        let (job, requests, _) = Job::<D>::prepare(self.0.clone(), self.0.tickets.take()?, body)?;
+        Ok((requests, Box::new(|replies| job.whole(replies).boxed())))
+    }
+}
+
+async fn answer(started: Result<BoxFuture<'static, Result<Value>>>) -> (u16, Value) {
+    match async { started?.await }.await {
+        Ok(body) => (200, body),
+        Err(error) => (error.status.as_u16(), error.body()),
+    }
+}

@@ -1,0 +1,43 @@
+//! The page at `/`, and the one route that it needs beside OpenAI's.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use crate::Shared;
+use crate::error::{ApiError, Result};
+
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: &[(&str, &str, &str)] = &[
+    ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
+    ("/page/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
+    ("/page/api.js", SCRIPT, include_str!("../page/api.js")),
+    ("/page/chat.js", SCRIPT, include_str!("../page/chat.js")),
+    ("/page/live.js", SCRIPT, include_str!("../page/live.js")),
+    ("/page/saved.js", SCRIPT, include_str!("../page/saved.js")),
+];
+
+/// Nothing but our own files can run or be loaded, should text ever be taken for markup.
+const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+/// These hold no secret, so they need no key.
+pub fn file(path: &str) -> Option<Response> {
+    let (_, kind, text) = FILES.iter().find(|(known, ..)| *known == path)?;
+    let headers =
+        [(header::CONTENT_TYPE, *kind), (header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-cache")];
+    Some((headers, *text).into_response())
+}
+
+pub async fn status(State(server): Shared) -> Result<Json<Value>> {
+    let describe = move || {
+        let (engine, mut status) = (&server.engine, json!(server.engine.activity(true)));
+        status["model"] = engine.model().name().into();
+        status["device"] = json!(engine.setup().device);
+        status["seconds"] = server.began.elapsed().as_secs_f64().into();
+        status["generated_tokens"] = json!(server.metrics.generated_tokens);
+        Json(status)
+    };
+    tokio::task::spawn_blocking(describe).await.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))
+}

@@ -1,0 +1,155 @@
+//! `moonwell batch`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::{Finish, Server, edit_bytes, moonwell};
+use crate::storage::mock::{Fault, Mock};
+use crate::support::{fixture, json_lines};
+
+struct Batch {
+    folder: TempDir,
+}
+
+fn sum(number: usize) -> String {
+    let messages = json!([{"role": "user", "content": format!("What is {number} + 7?")}]);
+    let body = json!({"messages": messages, "reasoning_effort": "low", "logprobs": true});
+    json!({"custom_id": format!("n{number}"), "method": "POST", "url": "/v1/chat/completions", "body": body})
+        .to_string()
+}
+
+impl Batch {
+    fn new(lines: impl IntoIterator<Item = String>) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("in.jsonl"), Vec::from_iter(lines).join("\r\n")).unwrap();
+        Self { folder }
+    }
+
+    fn output(&self) -> PathBuf {
+        self.folder.path().join("out.jsonl")
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = moonwell();
+        command.arg("batch").arg(self.folder.path().join("in.jsonl")).arg("--output").arg(self.output());
+        command.args(words.split_whitespace()).env("HOME", self.folder.path());
+        command
+    }
+
+    fn demo(&self, words: &str) -> Command {
+        self.command(&format!("--model demo {words}"))
+    }
+
+    /// In the order of their requests.
+    fn results(&self) -> Vec<Value> {
+        let mut results = json_lines(self.output());
+        results.sort_by_key(|result| result["id"].as_str().unwrap()["batch_req_".len()..].parse::<usize>().unwrap());
+        results
+    }
+
+    fn answers(&self) -> Vec<Value> {
+        self.results()
+            .iter()
+            .map(|result| json!([result["custom_id"], result["response"]["body"]["choices"]]))
+            .collect()
+    }
+}
+
+#[test]
+fn a_bad_line_gets_an_error_and_the_rest_go_on() {
+    let other = |url, body| json!({"custom_id": url, "url": url, "body": body}).to_string();
+    let batch = Batch::new([
+        format!("\u{feff}{}", sum(10)),
+        "{oops".into(),
+        String::new(),
+        sum(10),
+        other("/v1/embeddings", json!({})),
+        other("/v1/completions", json!({"prompt": "a", "temperature": -1})),
+        other("/v1/responses", json!({"input": "Hello!"})),
+    ]);
+    edit_bytes(&batch.folder.path().join("in.jsonl"), |bytes| bytes.extend(b"\n\"caf\xe9\""));
+    for _ in 0..2 {
+        assert!(batch.demo("").succeeds().err.contains("2 of 7 lines are answered"));
+        let results = batch.results();
+        assert_eq!(results[0]["response"]["body"]["choices"][0]["message"]["content"], "10 + 7 = 17");
+        for (result, phrase) in
+            results[1..5].iter().zip(["line 2: it is not", "earlier line", "url must", "temperature"])
+        {
+            assert!(result["error"]["message"].as_str().unwrap().contains(phrase), "{result}");
+        }
+        assert!(results[6].to_string().contains("UTF-8") && results[5]["response"]["body"]["status"] == "completed");
+    }
+}
+
+#[test]
+fn kills_lose_and_double_no_line_and_company_changes_no_bit() {
+    let [alone, killed] = [(); 2].map(|()| Batch::new((10..34).map(sum)));
+    alone.demo("--parallel 1 --draft off").succeeds();
+    let written = || fs::read_to_string(killed.output()).map_or(0, |text| text.lines().count());
+    for goal in [1, 7, 13] {
+        let mut process = Server(killed.demo("--parallel 3").spawn().unwrap());
+        while written() < goal && process.0.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+    }
+    let text = fs::read(killed.output()).unwrap();
+    fs::write(killed.output(), &text[..text.len() - 9]).unwrap();
+    killed.demo("").succeeds();
+    assert!(killed.answers().len() == 24 && killed.answers() == alone.answers());
+}
+
+#[test]
+fn a_failure_of_storage_is_waited_out_and_lines_that_it_failed_are_tried_again() {
+    let line = |id: u32| {
+        let body = json!({"prompt": [id], "max_tokens": 1, "logprobs": 0});
+        json!({"custom_id": id.to_string(), "url": "/v1/completions", "body": body}).to_string()
+    };
+    let ([sound, patient, hasty], mock) =
+        ([(); 3].map(|()| Batch::new((5..8).map(line))), Mock::serve(fixture("k3-tiny")));
+    let command = |batch: &Batch, more| batch.command(&format!("--model {} --keep-free 900TB {more}", mock.plain()));
+    // Experts come last in a shard, and are not read until a sweep wants them.
+    let refuse_experts = |mut refusals: usize| {
+        let size = fs::metadata(fixture("k3-tiny").join("model-00003-of-000012.safetensors")).unwrap().len();
+        mock.inject(move |request| {
+            let is_late = request.range.as_ref().is_some_and(|range| range.start > size / 10 * 9);
+            let is_refused = request.file().starts_with("model-00003") && is_late && refusals > 0;
+            refusals -= usize::from(is_refused);
+            if is_refused { Fault::Answer(402, &[]) } else { Fault::None }
+        });
+    };
+    command(&sound, "").succeeds();
+    refuse_experts(1);
+    assert!(command(&patient, "").succeeds().err.contains("waiting to try again"));
+    assert_eq!(patient.answers(), sound.answers());
+
+    refuse_experts(usize::MAX);
+    let failure = command(&hasty, "--patience 0").with_input(b"");
+    assert!(failure.code == Some(1) && failure.err.contains("Run the command again"), "{}", failure.err);
+    assert!(hasty.results().iter().any(|result| result["response"]["status_code"] != 200));
+    refuse_experts(0);
+    command(&hasty, "").succeeds();
+    assert_eq!(hasty.answers(), sound.answers());
+}
+
+#[test]
+fn shards_cover_every_line_once() {
+    let batch = Batch::new((10..15).map(sum));
+    batch.demo("--shard 2/3").succeeds();
+    assert_eq!(Value::from_iter(batch.answers().iter().map(|answer| answer[0].clone())), json!(["n11", "n14"]));
+    ["--shard 1/3", "--shard 3/3"].iter().for_each(|words| drop(batch.demo(words).succeeds()));
+    assert_eq!(batch.answers().len(), 5);
+    assert!(batch.demo("--shard 0/3").with_input(b"").err.contains("counted from 1"));
+}
+
+#[test]
+fn a_file_that_is_not_a_batchs_is_left_alone() {
+    let batch = Batch::new([sum(1)]);
+    fs::write(batch.output(), "my notes\n").unwrap();
+    batch.demo("").fails_with(&["not a batch's result"]);
+    assert_eq!(fs::read_to_string(batch.output()).unwrap(), "my notes\n");
+    Batch::new(["a,b".into()]).demo("").fails_with(&["no line", "batch format"]);
+}

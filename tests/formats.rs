@@ -1,0 +1,40 @@
+//! What earlier releases stored must still open. The saved state's turn is in the engine's tests.
+
+use serde_json::json;
+
+use crate::harness::{Finish, edit_json, files_under, list, moonwell};
+use crate::support::{TOLERANCE, copy_of, fixture};
+
+/// Found by fuzzing.
+#[test]
+fn a_record_of_an_impossible_size_is_named() {
+    let home = copy_of(&fixture("home-1"));
+    let record = files_under(home.path()).into_iter().find(|path| path.ends_with("tiktoken.model.json")).unwrap();
+    edit_json(&record, |record| record["size"] = u64::MAX.into());
+    let said = moonwell().env("MOONWELL_HOME", home.path()).arg("status").with_input(b"");
+    assert!(said.code == Some(1) && said.err.contains("tiktoken.model.json is damaged"), "{}", said.err);
+}
+
+#[test]
+fn the_first_format_of_the_store_and_of_each_spine_opens_whole() {
+    let home = copy_of(&fixture("home-1"));
+    let command = |words: &str| {
+        let mut command = moonwell();
+        command.env("MOONWELL_HOME", home.path()).args(words.split(' '));
+        command
+    };
+    let status = command("status --json").json();
+    let model = &status["models"][0];
+    assert!(
+        model["cached"].as_u64() > Some(0) && status["spines"][0]["forms"] == json!(["int8", "packed"]),
+        "{status}"
+    );
+    assert!(!command("verify").succeeds().out.contains("repaired"));
+
+    let prompt = list(&(1..=33).collect::<Vec<_>>());
+    // What the version that wrote them gave.
+    for (spine, expected) in [("bf16", -1.6571242), ("packed", -1.6571242), ("int8", -1.6241409)] {
+        let output = command(&format!("run --json --max-new 1 --tokens {prompt} --spine {spine}")).json();
+        assert!((output["logprobs"][0].as_f64().unwrap() as f32 - expected).abs() < TOLERANCE, "{spine}: {output}");
+    }
+}
