@@ -139,8 +139,9 @@ impl Run {
     }
 
     fn prompt(&self, tokenizer: &Tokenizer, input: Input) -> Result<Prompt> {
-        let schema =
-            self.schema.as_ref().map(|path| read_file(path, |bytes| Ok(RawValue::from_string(decode_file(&bytes)?)?)));
+        let schema = self.schema.as_ref().map(|path| {
+            read_file(path, |bytes| RawValue::from_string(decode_file(&bytes)?).context("it is not plain JSON"))
+        });
         let (schema, mut images) = (schema.transpose()?, self.image.iter());
         let prompt = match input {
             Input::Tokens(tokens) => images
