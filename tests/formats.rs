@@ -11,8 +11,8 @@ fn a_record_of_an_impossible_size_is_named() {
     let home = copy_of(&fixture("home-1"));
     let record = files_under(home.path()).into_iter().find(|path| path.ends_with("tiktoken.model.json")).unwrap();
     edit_json(&record, |record| record["size"] = u64::MAX.into());
-    let said = moonwell().env("MOONWELL_HOME", home.path()).arg("status").with_input(b"");
-    assert!(said.code == Some(1) && said.err.contains("tiktoken.model.json is damaged"), "{}", said.err);
+    let status = moonwell().env("MOONWELL_HOME", home.path()).arg("status").succeeds().out;
+    assert!(status.contains("tiktoken.model.json is damaged"), "{status}");
 }
 
 #[test]
