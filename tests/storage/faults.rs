@@ -120,7 +120,8 @@ fn a_hundred_kills_during_pull_lose_and_corrupt_nothing() {
                 break;
             }
             kills += 1;
-            let now = user.status()["pulled"].as_u64().unwrap_or(0);
+            // A kill may come before there is any store.
+            let now = user.command("status --json").json()["models"][0]["pulled"].as_u64().unwrap_or(0);
             assert!(now >= std::mem::replace(&mut held, now));
         }
         assert_published(&[user.store().join("checkpoint")]);
