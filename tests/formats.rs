@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::harness::{Finish, edit_json, files_under, list, moonwell};
-use crate::support::{TOLERANCE, copy_of, fixture};
+use crate::harness::{Finish, edit_json, list, moonwell};
+use crate::support::{TOLERANCE, copy_of, files_under, fixture};
 
 /// Found by fuzzing.
 #[test]

@@ -11,9 +11,9 @@ use moonwell_storage::store::Home;
 use moonwell_storage::{Folder, Registry, Source};
 use serde_json::{Value, json};
 
-use crate::harness::{copy_of_tiny, files_under, png};
+use crate::harness::{copy_of_tiny, png};
 use crate::support::mutate::fuzz;
-use crate::support::{copy_of, fixture};
+use crate::support::{copy_of, files_under, fixture};
 
 fn settings() -> Settings {
     let mut settings = Settings::default();

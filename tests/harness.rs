@@ -8,7 +8,6 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use crate::support::files_under;
 use crate::support::{self, fixture};
 
 /// The binary, untouched by whatever the person running the tests has set.

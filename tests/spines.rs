@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Finish, copy_of_tiny, edit_bytes, files_under, has_gpu, list, moonwell, run};
-use crate::support::{self, Case, fixture};
+use crate::harness::{Finish, copy_of_tiny, edit_bytes, has_gpu, list, moonwell, run};
+use crate::support::{self, Case, files_under, fixture};
 
 fn at_home(home: &Path, words: &str, model: &Path) -> Command {
     let mut command = moonwell();

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::harness::{Finish, files_under, list, moonwell, run};
+use crate::harness::{Finish, list, moonwell, run};
+use crate::support::files_under;
 
 #[test]
 fn a_later_run_goes_on_from_saved_state_until_that_is_removed() {

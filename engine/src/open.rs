@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
-use moonwell_storage::{FileInfo, Source, parallel};
+use moonwell_storage::{FileInfo, Source, hexadecimal, parallel};
 use sha2::{Digest, Sha256};
 
 use crate::backend::Backend;
@@ -37,10 +37,6 @@ pub struct Model {
 }
 
 pub type PlacedImage = (Range<usize>, Arc<Image>);
-
-pub fn hexadecimal(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
 
 impl Model {
     pub fn open(source: Arc<dyn Source>) -> Result<Self> {

@@ -144,3 +144,9 @@ pub fn size(bytes: u64) -> String {
     let decimals = if bytes >= bytesize::TB { 2 } else { 1 };
     format!("{:.decimals$}", bytesize::ByteSize(bytes).display().si())
 }
+
+/// In lower case.
+#[doc(hidden)]
+pub fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -76,7 +76,7 @@ fn answer(status: u16, headers: &[(&'static str, &str)], body: impl ToString) ->
 }
 
 pub fn sha256(path: &Path) -> String {
-    sha2::Sha256::digest(fs::read(path).unwrap()).iter().map(|byte| format!("{byte:02x}")).collect()
+    moonwell_storage::hexadecimal(&sha2::Sha256::digest(fs::read(path).unwrap()))
 }
 
 impl Mock {

@@ -17,9 +17,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use self::mock::{Mock, Request, sha256};
-use crate::harness::{Finish, copy_of_tiny, edit_header, files_under, list, moonwell, tiny};
+use crate::harness::{Finish, copy_of_tiny, edit_header, list, moonwell, tiny};
 use crate::support::mutate::Dice;
-use crate::support::{Case, fixture};
+use crate::support::{Case, files_under, fixture};
 
 const THIRD: &str = "model-00003-of-000012.safetensors";
 const SHORT_RUN: &str = "run --json --tokens 72,266,106 --max-new 4";

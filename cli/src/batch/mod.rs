@@ -70,12 +70,15 @@ impl Batch {
         lines.retain(|line| self.shard.has(line.number));
         let total = lines.len();
         lines.retain(|line| line.custom_id.as_ref().is_none_or(|id| !results.done.contains(id)));
-        let (good, bad): (Vec<_>, Vec<_>) = lines.iter().partition(|line| line.request.is_ok());
-        bad.iter().try_for_each(|line| {
-            line.request.as_ref().map_or_else(|fault| results.write(line, Err(fault)), |_| Ok(()))
-        })?;
+        let mut good = Vec::new();
+        for line in &lines {
+            match &line.request {
+                Ok(_) => good.push(line),
+                Err(fault) => results.write(line, Err(fault))?,
+            }
+        }
 
-        let mut refused = bad.len();
+        let mut refused = lines.len() - good.len();
         if !good.is_empty() {
             let mut settings = self.engine.settings();
             settings.sequences = self.defaults.parallel;

@@ -159,7 +159,7 @@ fn decodes_the_published_sample(backend: &dyn Backend, sample: &serde_json::Valu
             let is_negative_zero = weight == 0.0 && codes[index / 2] >> (index % 2 * 4) & 15 == 8;
             digest.update(if is_negative_zero { -0.0 } else { weight }.to_le_bytes());
         }
-        let digest: String = digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = moonwell_storage::hexadecimal(&digest.finalize());
         assert_eq!(digest, sample["decoded_sha256"], "{}, {height} rows", backend.info().name);
     }
 }

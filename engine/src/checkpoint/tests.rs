@@ -30,7 +30,7 @@ pub fn published(data: &Path) -> (tempfile::TempDir, Model) {
             let [from, to] = [twin, shard].map(|shard| format!("layers.{}.", shard["layer"]));
             [&header[..8], str::from_utf8(&header[8..]).unwrap().replace(&from, &to).as_bytes()].concat()
         });
-        let digest: String = sha2::Sha256::digest(&header).iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = moonwell_storage::hexadecimal(&sha2::Sha256::digest(&header));
         assert_eq!(digest, shard["header_sha256"]);
         let path = folder.path().join(shard["name"].as_str().unwrap());
         fs::write(&path, header).unwrap();

@@ -3,8 +3,8 @@
 use std::io::{self, BufReader, Read};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use moonwell_storage::Source;
 use moonwell_storage::store::{Home, Shelf};
+use moonwell_storage::{Source, hexadecimal};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -13,7 +13,7 @@ use super::kept::Snapshot;
 use super::policy::MANY_TOKENS;
 use crate::error::{Error, Result};
 use crate::model::{Pass, Sequence};
-use crate::open::{Model, hexadecimal};
+use crate::open::Model;
 
 pub const SHELF: &str = "states";
 const VERSION: u32 = 1;

@@ -12,7 +12,7 @@ fn its_shards_have_the_published_sizes_and_headers() {
         source.read(name, 0, &mut len).unwrap();
         let mut header = vec![0; 8 + u64::from_le_bytes(len) as usize];
         source.read(name, 0, &mut header).unwrap();
-        assert_eq!(crate::open::hexadecimal(&sha2::Sha256::digest(&header)), shard["header_sha256"], "{name}");
+        assert_eq!(moonwell_storage::hexadecimal(&sha2::Sha256::digest(&header)), shard["header_sha256"], "{name}");
         assert_eq!(source.describe(name).unwrap().size, shard["size"], "{name}");
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use twox_hash::XxHash3_64;
 
-use crate::{BLOCK, Error, Result, uncached};
+use crate::{BLOCK, Error, Result, hexadecimal, uncached};
 
 /// A read takes in whole blocks, which at this size adds 1.5% to an expert.
 pub const CHECKED: u64 = 256 << 10;
@@ -112,5 +112,5 @@ pub fn digest(file: &str, size: u64, mut fill: impl FnMut(u64, &mut [u8]) -> Res
         all.extend(sums(file, stride.start, &bytes));
         sha256.update(&bytes);
     }
-    Ok((all, sha256.finalize().iter().map(|byte| format!("{byte:02x}")).collect()))
+    Ok((all, hexadecimal(&sha256.finalize())))
 }

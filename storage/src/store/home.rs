@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{MODEL, Model, Shelf, Store, disk};
-use crate::{Error, Result, Source};
+use crate::{Error, Result, Source, hexadecimal};
 
 pub const DEFAULT: &str = "default.json";
 pub const MODELS: &str = "models";
@@ -27,7 +27,7 @@ pub struct Choice {
 pub fn key(identity: &str) -> String {
     let name = identity.split(['@', ' ']).next().and_then(|address| address.rsplit('/').next()).unwrap_or_default();
     let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
-    let hash: String = Sha256::digest(identity)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash = hexadecimal(&Sha256::digest(identity)[..8]);
     format!("{name}-{hash}")
 }
 
