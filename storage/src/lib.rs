@@ -12,6 +12,8 @@ mod mirrors;
 mod pace;
 #[doc(hidden)]
 pub mod parallel;
+#[doc(hidden)]
+pub mod ranges;
 mod registry;
 mod remote;
 /// For the engine. It is not a stable interface.

@@ -7,8 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use moonwell_storage::store::cover;
-use moonwell_storage::{FileInfo, Folder, Result, Source, parallel};
+use moonwell_storage::{FileInfo, Folder, Result, Source, parallel, ranges};
 
 use super::layout::{Content, Layout, Part};
 
@@ -70,10 +69,8 @@ impl Deltafin {
     fn stretches(&self, file: &str, range: Range<u64>) -> Vec<(Range<u64>, Option<&Held>)> {
         let held = self.held.get(file).map_or(&[][..], Vec::as_slice);
         let from = held.partition_point(|(part, _)| part.end <= range.start);
-        cover(
-            range.clone(),
-            held[from..].iter().take_while(|(part, _)| part.start < range.end).map(|held| (&held.0, held)),
-        )
+        let touching = held[from..].iter().take_while(|(part, _)| part.start < range.end);
+        ranges::cover(range.clone(), touching.map(|held| (&held.0, held)))
     }
 }
 
@@ -90,7 +87,7 @@ impl Source for Deltafin {
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
         for (stretch, held) in self.stretches(file, self.describe(file)?.range(file, offset, into.len())?) {
-            let into = &mut into[(stretch.start - offset) as usize..(stretch.end - offset) as usize];
+            let into = ranges::part(into, offset, &stretch);
             // The store's own bytes have checksums, so they come first.
             let held = held.filter(|_| !self.rest.holds(file, stretch.clone()));
             if held.is_none_or(|(part, name)| self.folder.read(name, stretch.start - part.start, into).is_err()) {

@@ -9,11 +9,14 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use twox_hash::XxHash3_64;
 
+use crate::ranges::{len, part, steps};
 use crate::{BLOCK, Error, Result, hexadecimal, uncached};
 
 /// A read takes in whole blocks, which at this size adds 1.5% to an expert.
 pub const CHECKED: u64 = 256 << 10;
 pub const SUM: u64 = 8;
+/// Whole blocks, of a size that is quick to read.
+const STRIDE: u64 = 32 * CHECKED;
 
 /// The sums of bytes that lie at `offset` in a file. Name and place are the seed, so a misplaced block fails too.
 pub fn sums(file: &str, offset: u64, bytes: &[u8]) -> Vec<u8> {
@@ -29,8 +32,7 @@ pub fn padding(range: &Range<u64>) -> u64 {
 
 /// The size of a piece's file: its padding, its bytes, and their sums.
 pub fn piece_size(range: &Range<u64>) -> u64 {
-    let len = range.end - range.start;
-    padding(range) + len + len.div_ceil(CHECKED) * SUM
+    padding(range) + len(range) + len(range).div_ceil(CHECKED) * SUM
 }
 
 /// A range of a file, on disk with its sums.
@@ -46,45 +48,51 @@ pub struct Piece {
 impl Piece {
     /// `offset` counts from the start of `file`. Returns whether the page cache was bypassed.
     pub fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<bool> {
-        let (Range { start, end }, stop) = (self.range.clone(), offset + into.len() as u64);
-        let down = |at: u64| if at == end { end } else { at - (at - start) % CHECKED };
-        let up = |at: u64| (start + (at - start).next_multiple_of(CHECKED)).min(end);
+        let stop = offset + into.len() as u64;
+        let whole_blocks_end = if stop == self.range.end { stop } else { self.block_at(stop).start };
         let (mut is_direct, mut at) = (true, offset);
         while at < stop {
-            let (first, rest) = (down(at), &mut into[(at - offset) as usize..]);
-            if first == at && down(stop) > at {
-                is_direct &= self.read_blocks(file, at, &mut rest[..(down(stop) - at) as usize])?;
-                at = down(stop);
+            let block = self.block_at(at);
+            if at == block.start && at < whole_blocks_end {
+                is_direct &= self.read_blocks(file, at, part(into, offset, &(at..whole_blocks_end)))?;
+                at = whole_blocks_end;
             } else {
-                let mut block = vec![0; (up(at + 1) - first) as usize];
-                is_direct &= self.read_blocks(file, first, &mut block)?;
-                let wanted = &block[(at - first) as usize..(up(at + 1).min(stop) - first) as usize];
-                rest[..wanted.len()].copy_from_slice(wanted);
-                at += wanted.len() as u64;
+                // A block can only be checked whole, so one that is wanted in part is read to the side.
+                let mut bytes = vec![0; len(&block) as usize];
+                is_direct &= self.read_blocks(file, block.start, &mut bytes)?;
+                let wanted = at..block.end.min(stop);
+                part(into, offset, &wanted).copy_from_slice(part(&mut bytes, block.start, &wanted));
+                at = wanted.end;
             }
         }
         Ok(is_direct)
     }
 
+    fn block_at(&self, offset: u64) -> Range<u64> {
+        let start = offset - (offset - self.range.start) % CHECKED;
+        start..self.range.end.min(start + CHECKED)
+    }
+
     fn read_blocks(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<bool> {
-        let (skipped, first) = (offset - self.range.start, padding(&self.range));
-        let (sums_path, sums_at) = match &self.side_file {
-            Some(path) => (path, 0),
-            None => (&self.path, first + self.range.end - self.range.start),
-        };
-        let is_direct = uncached::read_path(&self.path, first + skipped, into).map_err(|e| self.explain(file, e))?;
+        let skipped = offset - self.range.start;
+        let bytes_at = padding(&self.range) + skipped;
+        let is_direct = uncached::read_path(&self.path, bytes_at, into).map_err(|cause| self.explain(file, cause))?;
         let found = sums(file, offset, into);
+
+        let (sums_path, first_sum) = match &self.side_file {
+            Some(path) => (path, 0),
+            None => (&self.path, padding(&self.range) + len(&self.range)),
+        };
+        let sums_at = first_sum + skipped / CHECKED * SUM;
         let mut expected = vec![0; found.len()];
-        match File::open(sums_path)
-            .and_then(|sums| sums.read_exact_at(&mut expected, sums_at + skipped / CHECKED * SUM))
-        {
+        match File::open(sums_path).and_then(|sums| sums.read_exact_at(&mut expected, sums_at)) {
             Ok(()) if found == expected => Ok(is_direct),
             Err(cause) if self.side_file.is_none() => Err(self.explain(file, cause)),
             _ => Err(self.damaged()),
         }
     }
 
-    pub fn damaged(&self) -> Error {
+    fn damaged(&self) -> Error {
         Error::Damaged { path: self.path.clone() }
     }
 
@@ -97,17 +105,11 @@ impl Piece {
     }
 }
 
-/// Consecutive ranges of whole blocks, of a size that is quick to read.
-pub fn strides(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    const STRIDE: u64 = 32 * CHECKED;
-    range.clone().step_by(STRIDE as usize).map(move |start| start..range.end.min(start + STRIDE))
-}
-
 /// A whole file's sums and its sha256. `fill` is given each stride in turn.
 pub fn digest(file: &str, size: u64, mut fill: impl FnMut(u64, &mut [u8]) -> Result<()>) -> Result<(Vec<u8>, String)> {
     let (mut all, mut sha256, mut bytes) = (Vec::new(), Sha256::new(), Vec::new());
-    for stride in strides(0..size) {
-        bytes.resize((stride.end - stride.start) as usize, 0);
+    for stride in steps(0..size, STRIDE) {
+        bytes.resize(len(&stride) as usize, 0);
         fill(stride.start, &mut bytes)?;
         all.extend(sums(file, stride.start, &bytes));
         sha256.update(&bytes);

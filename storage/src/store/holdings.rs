@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::checksums::{self, Piece};
 use super::disk::{self, Draft};
 use super::{Store, cache};
+use crate::ranges::{self, cover, len, part};
 use crate::{BLOCK, Error, FileInfo, Result, lock};
 
 pub const CHECKPOINT: &str = "checkpoint";
@@ -50,36 +51,14 @@ impl Holding {
     }
 
     pub fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
-        self.cover(range, |_| true)
-            .into_iter()
-            .filter_map(|(stretch, piece)| piece.is_none().then_some(stretch))
-            .collect()
+        let stretches = self.cover(range, |_| true).into_iter();
+        stretches.filter(|(_, piece)| piece.is_none()).map(|(stretch, _)| stretch).collect()
     }
 
     /// How much of a range is in pieces that count.
     pub fn bytes(&self, range: Range<u64>, counts: impl Fn(&Piece) -> bool) -> u64 {
-        self.cover(range, counts)
-            .iter()
-            .filter(|(_, piece)| piece.is_some())
-            .map(|(part, _)| part.end - part.start)
-            .sum()
+        self.cover(range, counts).iter().filter(|(_, piece)| piece.is_some()).map(|(stretch, _)| len(stretch)).sum()
     }
-}
-
-/// A range cut into stretches, each with the holder that has it, if one does. They touch it, and come by their starts.
-pub fn cover<'a, T>(
-    range: Range<u64>,
-    holders: impl Iterator<Item = (&'a Range<u64>, T)>,
-) -> Vec<(Range<u64>, Option<T>)> {
-    let (mut stretches, mut at) = (Vec::new(), range.start);
-    for (held, holder) in holders {
-        let (start, end) = (held.start.max(at), held.end.clamp(at, range.end));
-        stretches.extend([(at..start, None), (start..end, Some(holder))]);
-        at = end;
-    }
-    stretches.push((at..range.end, None));
-    stretches.retain(|(stretch, _)| !stretch.is_empty());
-    stretches
 }
 
 pub fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> PathBuf {
@@ -89,11 +68,6 @@ pub fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> Pa
 pub fn whole(root: &Path, file: &str, size: u64) -> Piece {
     let (path, side_file) = (root.join(CHECKPOINT).join(file), Some(root.join(SUMS).join(file)));
     Piece { range: 0..size, path, side_file, is_cached: false }
-}
-
-/// The part of a buffer for `offset` onwards that a range falls on.
-pub fn part<'a>(buffer: &'a mut [u8], offset: u64, range: &Range<u64>) -> &'a mut [u8] {
-    &mut buffer[(range.start - offset) as usize..(range.end - offset) as usize]
 }
 
 impl Store {
@@ -135,7 +109,7 @@ impl Store {
         into: &mut [u8],
         on_read: impl Fn(bool),
     ) -> Result<Vec<Range<u64>>> {
-        let mut gaps = Vec::from_iter(Some(offset..offset + into.len() as u64));
+        let mut gaps = vec![ranges::of(offset, into)];
         let mut unsound = Vec::new();
         // Another process may have fetched, evicted or assembled since we last looked.
         for look in [Self::holding, Self::rescan] {
@@ -166,7 +140,8 @@ impl Store {
 
     /// It is not flushed: should the power fail, its sums will tell.
     pub(super) fn put(&self, root: &Path, kind: &str, file: &str, offset: u64, bytes: &[u8]) -> Result<PathBuf> {
-        let (range, mut draft) = (offset..offset + bytes.len() as u64, Draft::new(root)?);
+        let range = ranges::of(offset, bytes);
+        let mut draft = Draft::new(root)?;
         let parts = [&[0; BLOCK][..checksums::padding(&range) as usize], bytes, &checksums::sums(file, offset, bytes)];
         parts.iter().try_for_each(|part| draft.write(part))?;
         let path = piece_path(root, kind, file, &range);

@@ -21,7 +21,6 @@ use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 pub use cache::Limits;
-pub use holdings::cover;
 pub use home::{Choice, Home};
 pub use pull::{Cost, Want};
 pub use recorded::Recorded;

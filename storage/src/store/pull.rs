@@ -13,6 +13,7 @@ use super::checksums::Piece;
 use super::disk::{self, Drive};
 use super::holdings::{CHECKPOINT, PIECES};
 use super::{Stored, home};
+use crate::ranges::{len, steps};
 use crate::{BLOCK, Error, FileInfo, Result, Source, lock, parallel};
 
 /// The most that is lost with each connection when a pull is killed.
@@ -23,10 +24,6 @@ pub struct Want {
     pub file: String,
     pub info: FileInfo,
     pub ranges: Vec<Range<u64>>,
-}
-
-fn len(range: &Range<u64>) -> u64 {
-    range.end - range.start
 }
 
 impl Want {
@@ -204,6 +201,6 @@ impl Stored {
 
 /// Into equal parts that are small enough.
 fn cut(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    let step = len(&range).div_ceil(len(&range).div_ceil(LARGEST_PIECE));
-    range.clone().step_by(step as usize).map(move |start| start..range.end.min(start + step))
+    let parts = len(&range).div_ceil(LARGEST_PIECE);
+    steps(range.clone(), len(&range).div_ceil(parts))
 }

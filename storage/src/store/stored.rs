@@ -8,9 +8,10 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use super::cache::{Cache, Limits};
-use super::holdings::{CACHE, CHECKPOINT, PIECES, part};
+use super::holdings::{CACHE, CHECKPOINT, PIECES};
 use super::witness::Witness;
 use super::{MODEL, Model, Record, Store, checksums, disk};
+use crate::ranges::{self, part};
 use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
 
 /// Several times the headers and small files of K3.
@@ -117,7 +118,7 @@ impl Stored {
         let is_expert = experts
             .get(experts.partition_point(|expert| expert.end <= offset))
             .is_some_and(|expert| expert.contains(&offset));
-        let size = checksums::piece_size(&(offset..offset + bytes.len() as u64));
+        let size = checksums::piece_size(&ranges::of(offset, bytes));
         match self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))? {
             false if !is_expert => {
                 Err(Error::Store("the drive is too full for the spine; free some space, or lower --keep-free".into()))
