@@ -46,6 +46,11 @@ fn remedy(cause: &io::Error) -> &'static str {
     }
 }
 
+/// Whether there is nothing at a path.
+pub fn is_absent(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
 impl Error {
     pub(crate) fn not_found(file: &str, place: impl ToString) -> Self {
         Self::NotFound { file: file.into(), place: place.to_string() }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io};
 
+use crate::error::is_absent;
 use crate::{Error, FileInfo, Result, Source, check_name, mapped, uncached};
 
 /// Files in a local folder, which is only ever read. Links are followed.
@@ -32,9 +33,9 @@ impl Folder {
         check_name(file)?;
         let path = self.root.join(file);
         action(&path).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Error::not_found(file, self),
+            _ if is_absent(&cause) => Error::not_found(file, self),
             io::ErrorKind::UnexpectedEof => Error::Short { file: path.display().to_string(), end },
-            _ => Error::Io { file: path.display().to_string(), cause },
+            _ => Error::reading(&path)(cause),
         })
     }
 }

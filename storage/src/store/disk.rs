@@ -1,6 +1,6 @@
 //! Files that appear whole or not at all, locks, and free space. Nothing here needs links or permissions.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirEntry, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -9,10 +9,14 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::error::is_absent;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
 const DRAFTS: &str = "tmp";
+/// Permissions, where the drive has them.
+pub const FOR_ALL: u32 = 0o666;
+pub const FOR_OWNER: u32 = 0o600;
 
 /// A file being written. Its lock tells other processes that its writer is alive.
 pub struct Draft {
@@ -22,11 +26,7 @@ pub struct Draft {
 
 impl Draft {
     /// `root` is on the drive where it will be published, and must exist.
-    pub fn new(root: &Path) -> Result<Self> {
-        Self::with_mode(root, 0o666)
-    }
-
-    pub fn with_mode(root: &Path, mode: u32) -> Result<Self> {
+    pub fn new(root: &Path, mode: u32) -> Result<Self> {
         let folder = root.join(DRAFTS);
         let path = folder.join(format!("{:016x}", RandomState::new().hash_one(std::process::id())));
         let _ = fs::create_dir(&folder);
@@ -58,6 +58,32 @@ impl Drop for Draft {
     }
 }
 
+/// A small file, flushed.
+pub fn write(root: &Path, path: &Path, mode: u32, bytes: &[u8]) -> Result<()> {
+    let mut draft = Draft::new(root, mode)?;
+    draft.write(bytes)?;
+    draft.flush()?.publish(path)
+}
+
+/// Where downloads will go. Without the mark, macOS would read every shard to index it.
+pub fn create_unindexed(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(Error::writing(folder))?;
+    let _ = fs::write(folder.join(".metadata_never_index"), "");
+    Ok(())
+}
+
+pub fn remove_folder(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::writing(folder)(cause)),
+        _ => Ok(()),
+    }
+}
+
+/// A folder that cannot be read has none.
+pub fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
 pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::rename(from, to)
@@ -65,7 +91,7 @@ pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
 
 /// Removes the drafts of writers that were killed. An empty one may be just about to be locked.
 pub fn sweep(root: &Path) {
-    for path in fs::read_dir(root.join(DRAFTS)).into_iter().flatten().flatten().map(|entry| entry.path()) {
+    for path in entries(&root.join(DRAFTS)).map(|entry| entry.path()) {
         let Ok((metadata, file)) = File::open(&path).and_then(|file| Ok((file.metadata()?, file))) else { continue };
         let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60));
         if (metadata.len() > 0 || is_old) && file.try_lock().is_ok() {
@@ -104,12 +130,11 @@ struct Versioned<T> {
 /// `None` if there is no such file.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let text = match fs::read(path) {
-        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-            return Ok(None);
-        }
+        Err(cause) if is_absent(&cause) => return Ok(None),
         text => text.map_err(Error::reading(path))?,
     };
-    let (name, text) = (path.display(), text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+    let name = path.display();
     let damaged = |cause| Error::Store(format!("{name} is damaged ({cause}); delete it, and it will be made again"));
     match serde_json::from_slice::<Versioned<serde_json::Value>>(text).map_err(damaged)? {
         Versioned { version: VERSION, contents } => serde_json::from_value(contents).map(Some).map_err(damaged),
@@ -117,18 +142,15 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     }
 }
 
-/// Only for its owner, where the drive has owners: an address may hold a password.
-pub fn write_json(root: &Path, path: &Path, contents: &impl Serialize) -> Result<()> {
+pub fn write_json(root: &Path, path: &Path, mode: u32, contents: &impl Serialize) -> Result<()> {
     let text = serde_json::to_vec_pretty(&Versioned { version: VERSION, contents });
-    let mut draft = Draft::with_mode(root, if path.ends_with(super::home::DEFAULT) { 0o600 } else { 0o666 })?;
-    draft.write(&text.map_err(|cause| Error::writing(path)(cause.into()))?)?;
-    draft.flush()?.publish(path)
+    write(root, path, mode, &text.map_err(|cause| Error::writing(path)(cause.into()))?)
 }
 
 /// Relative names, sorted, without what macOS leaves beside files on exFAT.
 pub fn files_under(folder: &Path) -> Vec<String> {
     let mut names = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+    for entry in entries(folder) {
         let Some(name) = entry.file_name().into_string().ok().filter(|name| !name.starts_with("._")) else { continue };
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             names.extend(files_under(&entry.path()).into_iter().map(|inner| format!("{name}/{inner}")));

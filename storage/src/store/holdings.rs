@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::checksums::{self, Piece};
-use super::disk::{self, Draft};
+use super::disk::{self, Draft, FOR_ALL};
 use super::{Store, cache};
 use crate::ranges::{self, cover, len, part};
 use crate::{BLOCK, Error, FileInfo, Result, lock};
@@ -83,7 +83,7 @@ impl Store {
         let Some(size) = self.record(file)?.and_then(|record| record.size) else { return Ok(Arc::default()) };
         let (roots, mut pieces) = (self.roots(), Vec::new());
         for (root, kind) in roots.iter().flat_map(|root| [(root, CACHE), (root, PIECES)]) {
-            for entry in fs::read_dir(root.join(kind).join(file)).into_iter().flatten().flatten() {
+            for entry in disk::entries(&root.join(kind).join(file)) {
                 let name = entry.file_name();
                 let ends = name.to_str().and_then(|name| name.split_once('-'));
                 let range = ends.and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
@@ -141,7 +141,7 @@ impl Store {
     /// It is not flushed: should the power fail, its sums will tell.
     pub(super) fn put(&self, root: &Path, kind: &str, file: &str, offset: u64, bytes: &[u8]) -> Result<PathBuf> {
         let range = ranges::of(offset, bytes);
-        let mut draft = Draft::new(root)?;
+        let mut draft = Draft::new(root, FOR_ALL)?;
         let parts = [&[0; BLOCK][..checksums::padding(&range) as usize], bytes, &checksums::sums(file, offset, bytes)];
         parts.iter().try_for_each(|part| draft.write(part))?;
         let path = piece_path(root, kind, file, &range);
@@ -168,7 +168,7 @@ impl Store {
         (file, info): (&str, &FileInfo),
         mut read: impl FnMut(u64, &mut [u8]) -> Result<()>,
     ) -> Result<bool> {
-        let (mut data, mut side_file, whole) = (Draft::new(root)?, Draft::new(root)?, whole(root, file, info.size));
+        let mut data = Draft::new(root, FOR_ALL)?;
         let (sums, sha256) = checksums::digest(file, info.size, |offset, bytes| {
             read(offset, bytes)?;
             data.write(bytes)
@@ -176,11 +176,11 @@ impl Store {
         if info.sha256.as_ref().is_some_and(|published| *published != sha256) {
             return Ok(false);
         }
-        side_file.write(&sums)?;
-        side_file.flush()?.publish(&root.join(SUMS).join(file))?;
-        data.flush()?.publish(&whole.path)?;
+        let path = root.join(CHECKPOINT).join(file);
+        disk::write(root, &root.join(SUMS).join(file), FOR_ALL, &sums)?;
+        data.flush()?.publish(&path)?;
         // The rename must be on the disk before the pieces leave it. Not every file system can promise that.
-        let _ = whole.path.parent().map(|folder| fs::File::open(folder)?.sync_all());
+        let _ = path.parent().map(|folder| fs::File::open(folder)?.sync_all());
         self.drop_pieces(file);
         Ok(true)
     }

@@ -7,10 +7,11 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{MODEL, Model, Shelf, Store, disk};
+use super::disk::{self, Draft, FOR_ALL, FOR_OWNER};
+use super::{MODEL, Model, Shelf, Store};
 use crate::{Error, Result, Source, hexadecimal};
 
-pub const DEFAULT: &str = "default.json";
+const DEFAULT: &str = "default.json";
 pub const MODELS: &str = "models";
 
 #[derive(Clone, Debug)]
@@ -29,11 +30,6 @@ pub fn key(identity: &str) -> String {
     let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
     let hash = hexadecimal(&Sha256::digest(identity)[..8]);
     format!("{name}-{hash}")
-}
-
-/// Or macOS would read every shard to index it.
-pub fn keep_from_spotlight(folder: &Path) {
-    let _ = fs::write(folder.join(".metadata_never_index"), "");
 }
 
 impl Home {
@@ -74,8 +70,7 @@ impl Home {
     }
 
     pub(super) fn folders(&self, kind: &str) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.0.join(kind)).into_iter().flatten().flatten();
-        let mut folders: Vec<_> = entries.map(|entry| entry.path()).collect();
+        let mut folders: Vec<_> = disk::entries(&self.0.join(kind)).map(|entry| entry.path()).collect();
         folders.sort();
         folders
     }
@@ -88,7 +83,8 @@ impl Home {
         let path = self.0.join(DEFAULT);
         let Some(choice) = choice else { return fs::remove_file(&path).map_err(Error::writing(&path)) };
         self.create()?;
-        disk::write_json(&self.0, &path, choice)
+        // An address may hold a password.
+        disk::write_json(&self.0, &path, FOR_OWNER, choice)
     }
 
     pub fn stores(&self) -> Result<Vec<Store>> {
@@ -112,8 +108,7 @@ impl Home {
             Model { is_pinned: pinned.is_some(), identity: pinned.unwrap_or(address.clone()), ..Model::default() };
         let folder = self.0.join(MODELS).join(key(&model.identity));
         self.create()?;
-        fs::create_dir_all(&folder).map_err(Error::writing(&folder))?;
-        keep_from_spotlight(&folder);
+        disk::create_unindexed(&folder)?;
         let model = disk::read_json(&folder.join(MODEL))?.unwrap_or(model).into();
         let store = Store { folder, model, records: Default::default(), holdings: Default::default() };
         store.update(|model| {
@@ -134,7 +129,7 @@ impl Home {
     pub fn allow(&self, identity: &str, is_allowed: bool) -> Result<()> {
         let path = self.consent_path(identity);
         match (self.allows(identity), is_allowed) {
-            (false, true) => self.create().and_then(|()| disk::Draft::new(&self.0)?.publish(&path)),
+            (false, true) => self.create().and_then(|()| Draft::new(&self.0, FOR_ALL)?.publish(&path)),
             (true, false) => fs::remove_file(&path).map_err(Error::writing(&path)),
             _ => Ok(()),
         }

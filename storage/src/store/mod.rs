@@ -16,9 +16,9 @@ mod verify;
 mod witness;
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::{fs, io};
 
 pub use cache::Limits;
 pub use home::{Choice, Home};
@@ -29,6 +29,7 @@ pub use shelf::{Shelf, Shelved};
 pub use stored::Stored;
 pub use verify::Report;
 
+use self::disk::{FOR_ALL, remove_folder};
 use self::holdings::Holding;
 use crate::{Error, FileInfo, Result, check_name, lock};
 
@@ -97,7 +98,7 @@ impl Store {
         let _turn = disk::take_turn(&self.folder.join("model.lock"))?;
         let mut changed = disk::read_json(&path)?.unwrap_or_else(|| model.clone());
         change(&mut changed);
-        disk::write_json(&self.folder, &path, &changed)?;
+        disk::write_json(&self.folder, &path, FOR_ALL, &changed)?;
         *model = changed;
         Ok(())
     }
@@ -157,7 +158,7 @@ impl Store {
     }
 
     fn write_record(&self, file: &str, record: Record) -> Result<()> {
-        disk::write_json(&self.folder, &self.record_path(file), &record)?;
+        disk::write_json(&self.folder, &self.record_path(file), FOR_ALL, &record)?;
         lock(&self.records).insert(file.into(), record.into());
         Ok(())
     }
@@ -204,12 +205,5 @@ impl Store {
         let busy =
             || Error::Store(format!("another moonwell is pulling {}; let it finish, or stop it", self.identity()));
         disk::try_turn(&self.folder.join("pull.lock"))?.ok_or_else(busy)
-    }
-}
-
-fn remove_folder(folder: &Path) -> Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::writing(folder)(cause)),
-        _ => Ok(()),
     }
 }

@@ -67,8 +67,8 @@ impl Stored {
     /// The folders of all the models in the home, whose caches give way to a pull onto the same drive.
     fn neighbours(&self, target: &Path) -> Result<Vec<PathBuf>> {
         let is_same_drive = Drive::of(&self.store.folder)?.id == Drive::of(target)?.id;
-        let models = self.store.folder.parent().filter(|_| is_same_drive).and_then(|models| fs::read_dir(models).ok());
-        Ok(models.into_iter().flatten().flatten().map(|entry| entry.path()).collect())
+        let models = self.store.folder.parent().filter(|_| is_same_drive);
+        Ok(models.into_iter().flat_map(disk::entries).map(|entry| entry.path()).collect())
     }
 
     /// `from` is the model with all its copies.
@@ -157,8 +157,8 @@ impl Stored {
     }
 
     fn extend_to(&self, target: &Path) -> Result<()> {
+        disk::create_unindexed(target)?;
         fs::create_dir_all(target.join(CHECKPOINT)).map_err(Error::writing(target))?;
-        home::keep_from_spotlight(target);
         disk::sweep(target);
         let drive = (target != self.store.folder).then(|| target.to_owned());
         self.store.update(|model| {

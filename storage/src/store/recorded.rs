@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::checksums::{self, Piece};
-use super::disk::{self, Draft};
+use super::disk::{self, FOR_ALL};
 use super::holdings::SUMS;
 use super::{Home, Report, home};
 use crate::{Error, FileInfo, Folder, Result, Source, uncached};
@@ -59,7 +59,7 @@ impl Recorded {
             self.home.create()?;
             fs::create_dir_all(&self.records).map_err(Error::writing(&self.records))?;
             let description = serde_json::json!({"path": self.path.to_string_lossy()});
-            disk::write_json(&self.records, &self.records.join(FOLDER), &description)?;
+            disk::write_json(&self.records, &self.records.join(FOLDER), FOR_ALL, &description)?;
         }
         Ok(Report::of(files, |file, info| {
             let (piece, mut report) = (self.piece(file)?.filter(|_| !records), Report::default());
@@ -82,9 +82,7 @@ impl Recorded {
             if info.sha256.as_ref().is_some_and(|published| *published != sha256) {
                 return fault("it does not have its published sha256");
             } else if records {
-                let mut draft = Draft::new(&self.records)?;
-                draft.write(&sums)?;
-                draft.flush()?.publish(&self.records.join(SUMS).join(file))?;
+                disk::write(&self.records, &self.records.join(SUMS).join(file), FOR_ALL, &sums)?;
             }
             if info.sha256.is_some() { &mut report.proved } else { &mut report.unproved }.push(file.into());
             Ok(Report { checked: info.size, ..report })
@@ -93,7 +91,7 @@ impl Recorded {
 
     /// Drops the checksums. Returns whether there were any.
     pub fn forget(&self) -> Result<bool> {
-        super::remove_folder(&self.records).map(|()| self.has_records)
+        disk::remove_folder(&self.records).map(|()| self.has_records)
     }
 }
 

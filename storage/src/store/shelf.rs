@@ -1,17 +1,18 @@
 //! Checksummed files that are made on this machine: converted spines, and saved states.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-use std::{fmt, io};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cache::Ranking;
 use super::checksums::{self, CHECKED, Piece, SUM};
-use super::disk::{self, Draft, Drive};
+use super::disk::{self, Draft, Drive, FOR_ALL};
 use super::home::{self, Home};
+use crate::error::is_absent;
 use crate::{Error, FileInfo, Result, Source, check_name, size, uncached};
 
 const FILES: &str = "files";
@@ -43,8 +44,7 @@ impl Shelf {
     fn create(&self) -> Result<&Path> {
         if !self.folder.is_dir() {
             self.home.create()?;
-            fs::create_dir_all(&self.folder).map_err(Error::writing(&self.folder))?;
-            home::keep_from_spotlight(&self.folder);
+            disk::create_unindexed(&self.folder)?;
         }
         Ok(&self.folder)
     }
@@ -56,7 +56,8 @@ impl Shelf {
         mode: u32,
         write: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let (path, mut draft) = (self.path(name)?, Draft::with_mode(self.create()?, mode)?);
+        let path = self.path(name)?;
+        let mut draft = Draft::new(self.create()?, mode)?;
         let (mut block, mut sums) = (Vec::new(), Vec::new());
         let mut end_block = |block: &mut Vec<u8>| {
             sums.extend(checksums::sums(name, sums.len() as u64 / SUM * CHECKED, block));
@@ -98,11 +99,11 @@ impl Shelf {
     }
 
     pub fn empty(&self) -> Result<()> {
-        super::remove_folder(&self.folder.join(FILES))
+        disk::remove_folder(&self.folder.join(FILES))
     }
 
     pub fn remove(&self) -> Result<()> {
-        super::remove_folder(&self.folder)
+        disk::remove_folder(&self.folder)
     }
 
     pub fn label<T: DeserializeOwned>(&self) -> Result<Option<T>> {
@@ -110,7 +111,7 @@ impl Shelf {
     }
 
     pub fn set_label(&self, label: &impl Serialize) -> Result<()> {
-        disk::write_json(self.create()?, &self.folder.join(LABEL), label)
+        disk::write_json(self.create()?, &self.folder.join(LABEL), FOR_ALL, label)
     }
 
     /// Keeps other writers away for as long as the file is open.
@@ -153,9 +154,7 @@ impl Source for Shelf {
         let path = self.path(file)?;
         match path.metadata().map(|metadata| metadata.len()) {
             Ok(len) => Ok(FileInfo::new(len.saturating_sub(len.div_ceil(CHECKED + SUM) * SUM))),
-            Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                Err(Error::not_found(file, self))
-            }
+            Err(cause) if is_absent(&cause) => Err(Error::not_found(file, self)),
             Err(cause) => Err(Error::reading(&path)(cause)),
         }
     }
