@@ -1,7 +1,6 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fmt, io};
 
 use crate::error::is_absent;
@@ -14,14 +13,14 @@ use crate::{Error, FileInfo, Result, Source, check_name, mapped, uncached};
 #[derive(Debug)]
 pub struct Folder {
     root: PathBuf,
-    fell_back: AtomicBool,
+    method: uncached::Method,
 }
 
 impl Folder {
     pub fn open(root: impl Into<PathBuf>) -> Result<Self> {
         let root = root.into();
         let reason = match fs::metadata(&root) {
-            Ok(metadata) if metadata.is_dir() => return Ok(Self { root, fell_back: AtomicBool::new(false) }),
+            Ok(metadata) if metadata.is_dir() => return Ok(Self { root, method: Default::default() }),
             Ok(_) => "it is a file; name the folder that holds the checkpoint's files".into(),
             Err(cause) => format!("{cause}; check the path, and that its drive is connected"),
         };
@@ -59,8 +58,7 @@ impl Source for Folder {
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
         self.with_path(file, offset.saturating_add(into.len() as u64), |path| {
-            self.fell_back.fetch_or(!uncached::read_path(path, offset, into)?, Relaxed);
-            Ok(())
+            uncached::read_path(path, offset, into).map(|is_direct| self.method.note(is_direct))
         })
     }
 
@@ -83,7 +81,7 @@ impl Source for Folder {
     }
 
     fn method(&self) -> Option<String> {
-        Some(uncached::method(self.fell_back.load(Relaxed)))
+        Some(self.method.name().into())
     }
 
     fn is_local(&self) -> bool {

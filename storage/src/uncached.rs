@@ -4,12 +4,25 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A few large reads fill a drive; more only delay the one that is needed first.
 pub const READERS: usize = 4;
 
-pub fn method(fell_back: bool) -> String {
-    if fell_back { "buffered reads (direct I/O was refused)" } else { "direct reads" }.into()
+/// How a source's reads have been served so far.
+#[derive(Debug, Default)]
+pub struct Method {
+    fell_back: AtomicBool,
+}
+
+impl Method {
+    pub fn note(&self, is_direct: bool) {
+        self.fell_back.fetch_or(!is_direct, Relaxed);
+    }
+
+    pub fn name(&self) -> &'static str {
+        if self.fell_back.load(Relaxed) { "buffered reads (direct I/O was refused)" } else { "direct reads" }
+    }
 }
 
 /// For a file that is being written. macOS would serve even uncached reads of it from what it had cached.

@@ -9,6 +9,7 @@ use super::checksums::{self, Piece};
 use super::disk::{self, Draft, FOR_ALL};
 use super::{Store, cache};
 use crate::ranges::{self, cover, len, part};
+use crate::uncached::Method;
 use crate::{BLOCK, Error, FileInfo, Result, lock};
 
 pub const CHECKPOINT: &str = "checkpoint";
@@ -101,14 +102,8 @@ impl Store {
         lock(&self.holdings).remove(file);
     }
 
-    /// Reads what is here and sound, and returns the ranges that are not. `on_read` hears whether each was direct.
-    pub(super) fn read(
-        &self,
-        file: &str,
-        offset: u64,
-        into: &mut [u8],
-        on_read: impl Fn(bool),
-    ) -> Result<Vec<Range<u64>>> {
+    /// Reads what is here and sound, and returns the ranges that are not.
+    pub(super) fn read(&self, file: &str, offset: u64, into: &mut [u8], method: &Method) -> Result<Vec<Range<u64>>> {
         let mut gaps = vec![ranges::of(offset, into)];
         let mut unsound = Vec::new();
         // Another process may have fetched, evicted or assembled since we last looked.
@@ -118,13 +113,19 @@ impl Store {
             }
             let holding = look(self, file)?;
             for (stretch, piece) in std::mem::take(&mut gaps).into_iter().flat_map(|gap| holding.cover(gap, |_| true)) {
-                match piece.map(|piece| (piece, piece.read(file, stretch.start, part(into, offset, &stretch)))) {
-                    Some((piece, Ok(is_direct))) => {
-                        on_read(is_direct);
-                        piece.is_cached.then(|| cache::count_use(&piece.path));
+                let Some(piece) = piece else {
+                    gaps.push(stretch);
+                    continue;
+                };
+                match piece.read(file, stretch.start, part(into, offset, &stretch)) {
+                    Ok(is_direct) => {
+                        method.note(is_direct);
+                        if piece.is_cached {
+                            cache::count_use(&piece.path);
+                        }
                     }
-                    None | Some((_, Err(Error::NotFound { .. }))) => gaps.push(stretch),
-                    Some((piece, Err(error))) => {
+                    Err(Error::NotFound { .. }) => gaps.push(stretch),
+                    Err(error) => {
                         log::warn!("{error}; reading those bytes from their source");
                         if piece.side_file.is_none() && matches!(error, Error::Damaged { .. }) {
                             let _ = fs::remove_file(&piece.path);

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::checksums::{self, Piece};
 use super::disk::{self, FOR_ALL};
@@ -21,7 +20,7 @@ pub struct Recorded {
     /// In the home.
     records: PathBuf,
     has_records: bool,
-    fell_back: AtomicBool,
+    method: uncached::Method,
 }
 
 impl Recorded {
@@ -34,7 +33,7 @@ impl Recorded {
             Err(Error::Io { .. }) => false,
             description => description?.is_some(),
         };
-        Ok(Self { folder, path, home: home.clone(), records, has_records, fell_back: false.into() })
+        Ok(Self { folder, path, home: home.clone(), records, has_records, method: Default::default() })
     }
 
     fn piece(&self, file: &str) -> Result<Option<Piece>> {
@@ -110,8 +109,7 @@ impl Source for Recorded {
         let piece = if self.has_records { self.piece(file)? } else { None };
         let Some(piece) = piece else { return self.folder.read(file, offset, into) };
         FileInfo::new(piece.range.end).range(file, offset, into.len())?;
-        self.fell_back.fetch_or(!piece.read(file, offset, into)?, Relaxed);
-        Ok(())
+        piece.read(file, offset, into).map(|is_direct| self.method.note(is_direct))
     }
 
     fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
@@ -127,8 +125,7 @@ impl Source for Recorded {
     }
 
     fn method(&self) -> Option<String> {
-        let checked = || format!("checked {}", uncached::method(self.fell_back.load(Relaxed)));
-        self.has_records.then(checked).or(self.folder.method())
+        if self.has_records { Some(format!("checked {}", self.method.name())) } else { self.folder.method() }
     }
 
     fn is_local(&self) -> bool {

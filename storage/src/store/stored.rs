@@ -26,7 +26,7 @@ pub struct Stored {
     /// By file, in order.
     experts: OnceLock<HashMap<String, Vec<Range<u64>>>>,
     pub(super) is_pulling: AtomicBool,
-    fell_back: AtomicBool,
+    method: uncached::Method,
     warning: Once,
 }
 
@@ -35,18 +35,15 @@ impl Stored {
         store.check_drives()?;
         store.roots().iter().for_each(|root| disk::sweep(root));
         let witness = |source| Arc::new(Witness { source, store: store.clone() }) as Arc<dyn Source>;
-        let (remote, cache) =
-            (Mirrors::of(copies.into_iter().map(witness).collect()), Cache::new(store.folder.clone(), limits));
-        let patient = retrying(remote.clone(), first_pause);
-        let (is_pulling, fell_back) = (false.into(), false.into());
+        let remote = Mirrors::of(copies.into_iter().map(witness).collect());
         Ok(Self {
-            store,
+            patient: retrying(remote.clone(), first_pause),
             remote,
-            patient,
-            cache,
+            cache: Cache::new(store.folder.clone(), limits),
+            store,
             experts: OnceLock::new(),
-            is_pulling,
-            fell_back,
+            is_pulling: false.into(),
+            method: Default::default(),
             warning: Once::new(),
         })
     }
@@ -100,11 +97,8 @@ impl Stored {
         into: &mut [u8],
         fetch: impl Fn(u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let on_read = |is_direct: bool| _ = self.fell_back.fetch_or(!is_direct, Relaxed);
-        self.store
-            .read(file, offset, into, on_read)?
-            .iter()
-            .try_for_each(|gap| fetch(gap.start, part(into, offset, gap)))
+        let gaps = self.store.read(file, offset, into, &self.method)?;
+        gaps.iter().try_for_each(|gap| fetch(gap.start, part(into, offset, gap)))
     }
 
     fn keep(&self, file: &str, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -178,7 +172,7 @@ impl Source for Stored {
     }
 
     fn method(&self) -> Option<String> {
-        Some(uncached::method(self.fell_back.load(Relaxed)))
+        Some(self.method.name().into())
     }
 
     fn holds(&self, file: &str, range: Range<u64>) -> bool {
