@@ -56,8 +56,17 @@ impl Ranking {
         }
     }
 
+    /// Evicts pieces until so many bytes have been freed. Returns whether they were.
+    pub fn free(&mut self, mut bytes: u64) -> bool {
+        while bytes > 0 {
+            let Some(freed) = self.evict() else { return false };
+            bytes = bytes.saturating_sub(freed);
+        }
+        true
+    }
+
     /// Evicts one piece. Returns the bytes that this freed, or `None` if it cannot.
-    pub fn evict(&mut self) -> Option<u64> {
+    fn evict(&mut self) -> Option<u64> {
         loop {
             let (worth, path, size) = self.pieces.pop_first()?;
             match fs::metadata(&path).and_then(|metadata| metadata.modified()) {
@@ -87,12 +96,13 @@ struct State {
 }
 
 impl Cache {
-    pub fn new(store: PathBuf, limits: Limits) -> Self {
+    pub(super) fn new(store: PathBuf, limits: Limits) -> Self {
         Self { store, limits, state: Mutex::default() }
     }
 
-    /// Calls `write` if there is room or room can be made, and returns whether it did. Only an expert counts towards the cap.
-    pub fn admit(&self, size: u64, is_expert: bool, write: impl FnOnce() -> Result<PathBuf>) -> Result<bool> {
+    /// Calls `write` if there is room or room can be made, and returns whether it did. Only an expert counts towards
+    /// the cap.
+    pub(super) fn admit(&self, size: u64, is_expert: bool, write: impl FnOnce() -> Result<PathBuf>) -> Result<bool> {
         let mut state = lock(&self.state);
         if !self.make_room(&mut state, size, is_expert)? {
             return Ok(false);
@@ -103,7 +113,9 @@ impl Cache {
         let mut state = lock(&self.state);
         state.promised -= size;
         let path = written?;
-        state.turn.iter_mut().filter(|_| is_expert).for_each(|(_, ranking)| ranking.add(path.clone()));
+        if is_expert && let Some((_, ranking)) = &mut state.turn {
+            ranking.add(path);
+        }
         Ok(true)
     }
 
@@ -128,22 +140,25 @@ impl Cache {
     }
 
     fn make_room(&self, state: &mut State, size: u64, is_expert: bool) -> Result<bool> {
-        let (drive, cap) = (Drive::of(&self.store)?, self.limits.cache_size.filter(|_| is_expert).unwrap_or(u64::MAX));
+        let drive = Drive::of(&self.store)?;
+        let cap = self.limits.cache_size.filter(|_| is_expert).unwrap_or(u64::MAX);
         let needed = state.promised + size;
-        let mut lacking = self.floor(&drive).saturating_add(needed).saturating_sub(drive.free);
-        if needed > cap || (!is_expert && lacking == 0) {
-            return Ok(needed <= cap);
+        let lacking = self.floor(&drive).saturating_add(needed).saturating_sub(drive.free);
+        if needed > cap {
+            return Ok(false);
+        } else if !is_expert && lacking == 0 {
+            return Ok(true);
         }
         if state.turn.is_none() {
             let turn = disk::try_turn(&self.store.join("cache.lock"))?;
             state.turn = turn.map(|turn| (turn, Ranking::of([self.store.clone()])));
         }
         let Some((_, ranking)) = &mut state.turn else { return Ok(false) };
-        while lacking > 0 || ranking.bytes + needed > cap {
-            let Some(freed) = ranking.evict() else { return Ok(false) };
-            lacking = lacking.saturating_sub(freed);
+        let mut has_room = ranking.free(lacking);
+        while has_room && ranking.bytes + needed > cap {
+            has_room = ranking.evict().is_some();
         }
-        Ok(true)
+        Ok(has_room)
     }
 }
 

@@ -130,7 +130,7 @@ impl Stored {
             left.push(AtomicUsize::new(jobs.len() - before));
         }
 
-        let (caches, assembling) = (Mutex::new(None), Mutex::new(()));
+        let (caches, assembling) = (Mutex::new(Ranking::default()), Mutex::new(()));
         // Room for a file to be assembled beside its pieces, and for the pieces that are on their way.
         let assembled = jobs.iter().filter(|(index, range)| range.is_empty() && wants[*index].is_whole());
         let reserve = assembled.map(|(index, _)| wants[*index].info.size).max().unwrap_or(0)
@@ -167,16 +167,12 @@ impl Stored {
         })
     }
 
-    fn make_room(&self, target: &Path, bytes: u64, caches: &mut Option<Ranking>) -> Result<()> {
-        let mut lacking = bytes.saturating_sub(Drive::of(target)?.free);
-        if lacking > 0 && caches.as_ref().is_none_or(|caches| caches.bytes == 0) {
-            *caches = Some(Ranking::of(self.neighbours(target)?));
+    fn make_room(&self, target: &Path, bytes: u64, caches: &mut Ranking) -> Result<()> {
+        let lacking = bytes.saturating_sub(Drive::of(target)?.free);
+        if lacking > 0 && caches.bytes == 0 {
+            *caches = Ranking::of(self.neighbours(target)?);
         }
-        while lacking > 0
-            && let Some(freed) = caches.as_mut().and_then(Ranking::evict)
-        {
-            lacking = lacking.saturating_sub(freed);
-        }
+        caches.free(lacking);
         Ok(())
     }
 

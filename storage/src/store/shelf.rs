@@ -128,17 +128,16 @@ impl Shelf {
 
     /// Makes the caches of experts give way. Nothing is evicted if that would not be enough.
     pub fn make_room(&self, bytes: u64) -> Result<()> {
-        let mut lacking = bytes.saturating_sub(self.space()?.0);
-        let mut caches = Ranking::of(self.home.folders(home::MODELS).into_iter().filter(|_| lacking > 0));
+        let lacking = bytes.saturating_sub(self.space()?.0);
+        if lacking == 0 {
+            return Ok(());
+        }
+        let mut caches = Ranking::of(self.home.folders(home::MODELS));
         if lacking > caches.bytes {
             let (needed, lacking) = (size(bytes), size(lacking - caches.bytes));
             return Err(Error::Store(format!("{self} needs {needed}; free {lacking} on its drive")));
         }
-        while lacking > 0
-            && let Some(freed) = caches.evict()
-        {
-            lacking = lacking.saturating_sub(freed);
-        }
+        caches.free(lacking);
         Ok(())
     }
 }
