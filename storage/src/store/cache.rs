@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
+use super::CACHE;
 use super::disk::{self, Drive};
-use super::holdings::CACHE;
 use crate::{Result, lock};
 
 const HALF_LIFE: Duration = Duration::from_secs(6 * 3600);

@@ -7,16 +7,10 @@ use std::sync::Arc;
 
 use super::checksums::{self, Piece};
 use super::disk::{self, Draft, FOR_ALL};
-use super::{Store, cache};
+use super::{CACHE, CHECKPOINT, PIECES, SUMS, Store, cache};
 use crate::ranges::{self, cover, len, part};
 use crate::uncached::Method;
 use crate::{BLOCK, Error, FileInfo, Result, lock};
-
-pub const CHECKPOINT: &str = "checkpoint";
-pub const SUMS: &str = "sums";
-pub const PIECES: &str = "pieces";
-pub const CACHE: &str = "cache";
-pub const DATA: [&str; 4] = [CHECKPOINT, SUMS, PIECES, CACHE];
 
 /// A file's pieces when they were last looked for. They may overlap, if two processes fetched at once.
 #[derive(Default)]

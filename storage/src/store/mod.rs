@@ -10,12 +10,13 @@ mod holdings;
 mod home;
 mod pull;
 mod recorded;
+mod records;
 mod shelf;
 mod stored;
 mod verify;
 mod witness;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -31,11 +32,15 @@ pub use verify::Report;
 
 use self::disk::{FOR_ALL, remove_folder};
 use self::holdings::Holding;
-use crate::{Error, FileInfo, Result, check_name, lock};
+use self::records::Record;
+use crate::{Error, Result, lock};
 
 const MODEL: &str = "model.json";
-/// A petabyte, so that sums of sizes never overflow.
-const LARGEST_FILE: u64 = 1 << 50;
+/// The folders that hold data.
+const CHECKPOINT: &str = "checkpoint";
+const SUMS: &str = "sums";
+const PIECES: &str = "pieces";
+const CACHE: &str = "cache";
 
 /// One model's downloads.
 pub struct Store {
@@ -60,22 +65,6 @@ struct Model {
     target: Option<PathBuf>,
     /// The files that the source listed.
     listing: Option<Vec<String>>,
-}
-
-/// What the sources said of a file. One that none had is recorded too, so that no later run need ask.
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Record {
-    size: Option<u64>,
-    sha256: Option<String>,
-    fingerprint: u64,
-    /// The sources that have been matched with it, and their versions of it.
-    versions: BTreeMap<String, Option<String>>,
-}
-
-impl Record {
-    fn info(&self) -> Option<FileInfo> {
-        Some(FileInfo { sha256: self.sha256.clone(), ..FileInfo::new(self.size?) })
-    }
 }
 
 /// Bytes of a model's files.
@@ -141,38 +130,6 @@ impl Store {
         }
     }
 
-    fn record_path(&self, file: &str) -> PathBuf {
-        self.folder.join("files").join(format!("{file}.json"))
-    }
-
-    fn record(&self, file: &str) -> Result<Option<Arc<Record>>> {
-        check_name(file)?;
-        if let Some(record) = lock(&self.records).get(file) {
-            return Ok(Some(record.clone()));
-        }
-        let record = disk::read_json::<Record>(&self.record_path(file))?.map(Arc::new);
-        if record.as_ref().is_some_and(|record| record.size > Some(LARGEST_FILE)) {
-            return Err(Error::Store(format!("{} is damaged; delete it", self.record_path(file).display())));
-        }
-        Ok(record.inspect(|record| drop(lock(&self.records).insert(file.into(), record.clone()))))
-    }
-
-    fn write_record(&self, file: &str, record: Record) -> Result<()> {
-        disk::write_json(&self.folder, &self.record_path(file), FOR_ALL, &record)?;
-        lock(&self.records).insert(file.into(), record.into());
-        Ok(())
-    }
-
-    /// The files that some source has had.
-    pub fn files(&self) -> Result<Vec<(String, FileInfo)>> {
-        let mut files = Vec::new();
-        for name in disk::files_under(&self.folder.join("files")) {
-            let Some(file) = name.strip_suffix(".json").filter(|file| check_name(file).is_ok()) else { continue };
-            files.extend(self.record(file)?.and_then(|record| record.info()).map(|info| (file.to_owned(), info)));
-        }
-        Ok(files)
-    }
-
     pub fn usage(&self) -> Result<Usage> {
         let mut usage = Usage::default();
         for (file, info) in self.files()? {
@@ -186,7 +143,7 @@ impl Store {
     }
 
     pub fn clear_cache(&self) -> Result<()> {
-        remove_folder(&self.folder.join(holdings::CACHE))
+        remove_folder(&self.folder.join(CACHE))
     }
 
     /// The description goes last, so that a removal that is cut short can be run again.
@@ -194,7 +151,7 @@ impl Store {
         self.check_drives()?;
         let _pulling = self.lock_for_pull()?;
         for root in self.roots() {
-            holdings::DATA.iter().try_for_each(|data| remove_folder(&root.join(data)))?;
+            [CHECKPOINT, SUMS, PIECES, CACHE].iter().try_for_each(|data| remove_folder(&root.join(data)))?;
         }
         let drives = lock(&self.model).drives.clone();
         self.update(|model| (model.drives, model.target) = (Vec::new(), None))?;

@@ -11,8 +11,7 @@ use serde::Serialize;
 use super::cache::Ranking;
 use super::checksums::Piece;
 use super::disk::{self, Drive};
-use super::holdings::{CHECKPOINT, PIECES};
-use super::{Stored, home};
+use super::{CHECKPOINT, PIECES, Stored, home};
 use crate::ranges::{len, steps};
 use crate::{BLOCK, Error, FileInfo, Result, Source, lock, parallel};
 

@@ -6,8 +6,7 @@ use std::path::PathBuf;
 
 use super::checksums::{self, Piece};
 use super::disk::{self, FOR_ALL};
-use super::holdings::SUMS;
-use super::{Home, Report, home};
+use super::{Home, Report, SUMS, home};
 use crate::{Error, FileInfo, Folder, Result, Source, uncached};
 
 const FOLDER: &str = "folder.json";

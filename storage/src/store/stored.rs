@@ -8,9 +8,9 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use super::cache::{Cache, Limits};
-use super::holdings::{CACHE, CHECKPOINT, PIECES};
+use super::records::Record;
 use super::witness::Witness;
-use super::{MODEL, Model, Record, Store, checksums, disk};
+use super::{CACHE, CHECKPOINT, MODEL, Model, PIECES, Store, checksums, disk};
 use crate::ranges::{self, part};
 use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
 
@@ -70,13 +70,7 @@ impl Stored {
 
     /// Asks the sources again about the files that they lacked.
     pub fn forget_absences(&self) -> Result<()> {
-        for name in disk::files_under(&self.store.folder.join("files")) {
-            let Some(file) = name.strip_suffix(".json") else { continue };
-            if self.store.record(file)?.is_some_and(|record| record.size.is_none()) {
-                let _ = std::fs::remove_file(self.store.record_path(file));
-                lock(&self.store.records).remove(file);
-            }
-        }
+        self.store.drop_absent_records()?;
         self.store.update(|model| model.listing = None)
     }
 
@@ -181,6 +175,6 @@ impl Source for Stored {
 
     fn fingerprint(&self, file: &str) -> Result<u64> {
         self.describe(file)?;
-        Ok(self.store.record(file)?.map_or(0, |record| record.fingerprint))
+        self.store.fingerprint(file)
     }
 }

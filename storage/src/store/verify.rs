@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::Stored;
 use super::checksums::{self, Piece};
-use super::holdings::{PIECES, whole};
+use super::holdings::whole;
+use super::{PIECES, Stored};
 use crate::{Error, FileInfo, Result, Source, parallel, uncached};
 
 #[derive(Debug, Default, Serialize)]

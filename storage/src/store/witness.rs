@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Record, Store};
+use super::Store;
+use super::records::Record;
 use crate::fingerprint::agree;
 use crate::{Error, FileInfo, Result, Source};
 
@@ -57,6 +58,6 @@ impl Source for Witness {
 
     fn fingerprint(&self, file: &str) -> Result<u64> {
         self.describe(file)?;
-        Ok(self.store.record(file)?.map_or(0, |record| record.fingerprint))
+        self.store.fingerprint(file)
     }
 }
