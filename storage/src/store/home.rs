@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::disk::{self, Draft, FOR_ALL, FOR_OWNER};
-use super::{MODEL, Model, Shelf, Store};
+use super::{Model, Shelf, Store};
 use crate::{Error, Result, Source, hexadecimal};
 
 const DEFAULT: &str = "default.json";
@@ -94,7 +94,7 @@ impl Home {
     /// The store that a source's address has led to before.
     pub fn find(&self, source: &dyn Source) -> Result<Option<Store>> {
         let address = source.to_string();
-        Ok(self.stores()?.into_iter().find(|store| store.identity() == address || store.addresses().contains(&address)))
+        Ok(self.stores()?.into_iter().find(|store| store.answers_to(&address)))
     }
 
     /// Only the first time does this use the network, to pin the source unless `pinned` does.
@@ -102,17 +102,19 @@ impl Home {
         if let Some(store) = self.find(source)? {
             return Ok(store.into());
         }
-        let (address, pinned) =
-            (source.to_string(), pinned.map_or_else(|| source.pinned(), |pinned| Ok(Some(pinned)))?);
+        let address = source.to_string();
+        let pinned = if pinned.is_some() { pinned } else { source.pinned()? };
         let model =
             Model { is_pinned: pinned.is_some(), identity: pinned.unwrap_or(address.clone()), ..Model::default() };
         let folder = self.0.join(MODELS).join(key(&model.identity));
         self.create()?;
         disk::create_unindexed(&folder)?;
-        let model = disk::read_json(&folder.join(MODEL))?.unwrap_or(model).into();
-        let store = Store { folder, model, records: Default::default(), holdings: Default::default() };
+        // If another address has led here, the update starts from the description that it left.
+        let store = Store::new(folder, model);
         store.update(|model| {
-            model.addresses.extend(Some(address).filter(|address| !model.addresses.contains(address)))
+            if !model.addresses.contains(&address) {
+                model.addresses.push(address);
+            }
         })?;
         Ok(store.into())
     }

@@ -76,18 +76,25 @@ pub struct Usage {
 }
 
 impl Store {
-    fn open(folder: PathBuf) -> Result<Option<Self>> {
-        let Some(model) = disk::read_json::<Model>(&folder.join(MODEL))? else { return Ok(None) };
-        Ok(Some(Self { folder, model: model.into(), records: Mutex::default(), holdings: Mutex::default() }))
+    fn new(folder: PathBuf, model: Model) -> Self {
+        Self { folder, model: model.into(), records: Mutex::default(), holdings: Mutex::default() }
     }
 
-    /// Changes the description as it is on disk now, which another process may have changed.
+    fn open(folder: PathBuf) -> Result<Option<Self>> {
+        Ok(disk::read_json(&folder.join(MODEL))?.map(|model| Self::new(folder, model)))
+    }
+
+    /// As it is on disk now, which another process may have changed.
+    fn latest_model(&self) -> Result<Option<Model>> {
+        disk::read_json(&self.folder.join(MODEL))
+    }
+
     fn update(&self, change: impl FnOnce(&mut Model)) -> Result<()> {
-        let (mut model, path) = (lock(&self.model), self.folder.join(MODEL));
+        let mut model = lock(&self.model);
         let _turn = disk::take_turn(&self.folder.join("model.lock"))?;
-        let mut changed = disk::read_json(&path)?.unwrap_or_else(|| model.clone());
+        let mut changed = self.latest_model()?.unwrap_or_else(|| model.clone());
         change(&mut changed);
-        disk::write_json(&self.folder, &path, FOR_ALL, &changed)?;
+        disk::write_json(&self.folder, &self.folder.join(MODEL), FOR_ALL, &changed)?;
         *model = changed;
         Ok(())
     }
@@ -102,8 +109,9 @@ impl Store {
         model.is_pinned.then(|| model.identity.clone())
     }
 
-    pub fn addresses(&self) -> Vec<String> {
-        lock(&self.model).addresses.clone()
+    fn answers_to(&self, address: &str) -> bool {
+        let model = lock(&self.model);
+        model.identity == address || model.addresses.iter().any(|known| known == address)
     }
 
     /// Every folder that may hold data.
@@ -114,7 +122,7 @@ impl Store {
     /// Another process's pull may have moved data to a new drive.
     fn notice_drives(&self) {
         let mut known = lock(&self.model);
-        if let Ok(Some(model)) = disk::read_json::<Model>(&self.folder.join(MODEL)) {
+        if let Ok(Some(model)) = self.latest_model() {
             known.drives = model.drives;
         }
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::cache::{Cache, Limits};
 use super::records::Record;
 use super::witness::Witness;
-use super::{CACHE, CHECKPOINT, MODEL, Model, PIECES, Store, checksums, disk};
+use super::{CACHE, CHECKPOINT, PIECES, Store, checksums, disk};
 use crate::ranges::{self, part};
 use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
 
@@ -56,7 +56,7 @@ impl Stored {
 
     /// After the model has failed to open, so that mending its source is enough to make it work.
     pub fn retract(&self) -> Result<()> {
-        let model = disk::read_json::<Model>(&self.store.folder.join(MODEL))?;
+        let model = self.store.latest_model()?;
         // Only ever what opening fetches: never anything that a pull has made.
         let has_more =
             self.store.roots().iter().any(|root| root.join(CHECKPOINT).exists() || root.join(CACHE).exists());
@@ -76,11 +76,14 @@ impl Stored {
 
     /// Holds every remote copy that answers to what is recorded of these files.
     pub fn check_copies(&self, files: &[&str]) -> Result<()> {
-        let outcomes = parallel::map(self.remote.parallelism(), files, |file| match self.remote.describe(file) {
+        let outcome = parallel::map(self.remote.parallelism(), files, |file| match self.remote.describe(file) {
             Err(Error::NotFound { .. }) => Ok(()),
             outcome => outcome.map(drop),
         });
-        outcomes.map(drop).or_else(|error| if matches!(error, Error::OtherModel { .. }) { Err(error) } else { Ok(()) })
+        match outcome {
+            Err(error @ Error::OtherModel { .. }) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Reads, and calls `fetch` for each range that the store lacks.
@@ -103,16 +106,14 @@ impl Stored {
         // What is read to open a model is small, and needed at every start.
         let Some(experts) = self.experts.get() else { return put(PIECES).map(drop) };
         let experts = experts.get(file).map_or(&[][..], Vec::as_slice);
-        let is_expert = experts
-            .get(experts.partition_point(|expert| expert.end <= offset))
-            .is_some_and(|expert| expert.contains(&offset));
+        let next_expert = experts.get(experts.partition_point(|expert| expert.end <= offset));
+        let is_expert = next_expert.is_some_and(|expert| expert.contains(&offset));
         let size = checksums::piece_size(&ranges::of(offset, bytes));
-        match self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))? {
-            false if !is_expert => {
-                Err(Error::Store("the drive is too full for the spine; free some space, or lower --keep-free".into()))
-            }
-            _ => Ok(()),
+        let is_kept = self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))?;
+        if is_kept || is_expert {
+            return Ok(());
         }
+        Err(Error::Store("the drive is too full for the spine; free some space, or lower --keep-free".into()))
     }
 }
 
