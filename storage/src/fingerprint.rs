@@ -31,5 +31,5 @@ pub fn sample(file: &str, size: u64, mut read: impl FnMut(u64, &mut [u8]) -> Res
 
 /// Whether two descriptions could be of one file.
 pub fn agree(a: &FileInfo, b: &FileInfo) -> bool {
-    a.size == b.size && a.sha256.as_ref().zip(b.sha256.as_ref()).is_none_or(|(a, b)| a == b)
+    a.size == b.size && b.sha256.as_ref().is_none_or(|sha256| a.admits(sha256))
 }

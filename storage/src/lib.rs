@@ -59,6 +59,11 @@ impl FileInfo {
             end => Err(Error::Short { file: file.into(), end }),
         }
     }
+
+    /// Whether the file could have this sha256: it is the published one, or none is published.
+    fn admits(&self, sha256: &str) -> bool {
+        self.sha256.as_ref().is_none_or(|published| published == sha256)
+    }
 }
 
 /// A set of files that can be read by range. Calls block, and come from many threads at once.

@@ -10,7 +10,7 @@ use super::disk::{self, Draft, FOR_ALL};
 use super::{CACHE, CHECKPOINT, PIECES, SUMS, Store, cache};
 use crate::ranges::{self, cover, len, part};
 use crate::uncached::Method;
-use crate::{BLOCK, Error, FileInfo, Result, lock};
+use crate::{BLOCK, Error, FileInfo, Result, Source, lock};
 
 /// A file's pieces when they were last looked for. They may overlap, if two processes fetched at once.
 #[derive(Default)]
@@ -56,11 +56,11 @@ impl Holding {
     }
 }
 
-pub fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> PathBuf {
+fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> PathBuf {
     root.join(kind).join(file).join(format!("{}-{}", range.start, range.end))
 }
 
-pub fn whole(root: &Path, file: &str, size: u64) -> Piece {
+fn whole(root: &Path, file: &str, size: u64) -> Piece {
     let (path, side_file) = (root.join(CHECKPOINT).join(file), Some(root.join(SUMS).join(file)));
     Piece { range: 0..size, path, side_file, is_cached: false }
 }
@@ -145,14 +145,23 @@ impl Store {
         Ok(path)
     }
 
+    /// Reads a range from a source, and keeps it as a piece that is never evicted.
+    pub(super) fn fetch(&self, root: &Path, file: &str, range: &Range<u64>, from: &dyn Source) -> Result<()> {
+        let mut bytes = vec![0; len(range) as usize];
+        from.read(file, range.start, &mut bytes)?;
+        self.put(root, PIECES, file, range.start, &bytes).map(drop)
+    }
+
     /// Takes the cached pieces that touch some ranges out of eviction's reach.
-    pub(super) fn promote(&self, file: &str, ranges: &[Range<u64>]) -> Result<Arc<Holding>> {
+    pub(super) fn promote(&self, file: &str, wanted: &[Range<u64>]) -> Result<Arc<Holding>> {
         let holding = self.rescan(file)?;
-        let cached = ranges.iter().flat_map(|range| holding.touching(range.clone())).filter(|piece| piece.is_cached);
-        // One that has just been evicted is a gap like any other.
-        let moves =
-            cached.map(|piece| disk::move_file(&piece.path, &piece_path(&self.folder, PIECES, file, &piece.range)));
-        if moves.count() > 0 { self.rescan(file) } else { Ok(holding) }
+        let mut has_moved = false;
+        for piece in wanted.iter().flat_map(|range| holding.touching(range.clone())).filter(|piece| piece.is_cached) {
+            // One that has just been evicted is a gap like any other.
+            let _ = disk::move_file(&piece.path, &piece_path(&self.folder, PIECES, file, &piece.range));
+            has_moved = true;
+        }
+        if has_moved { self.rescan(file) } else { Ok(holding) }
     }
 
     /// Writes a file whole, checks it against its published sha256, and only then drops its pieces.
@@ -160,7 +169,8 @@ impl Store {
     pub(super) fn assemble(
         &self,
         root: &Path,
-        (file, info): (&str, &FileInfo),
+        file: &str,
+        info: &FileInfo,
         mut read: impl FnMut(u64, &mut [u8]) -> Result<()>,
     ) -> Result<bool> {
         let mut data = Draft::new(root, FOR_ALL)?;
@@ -168,7 +178,7 @@ impl Store {
             read(offset, bytes)?;
             data.write(bytes)
         })?;
-        if info.sha256.as_ref().is_some_and(|published| *published != sha256) {
+        if !info.admits(&sha256) {
             return Ok(false);
         }
         let path = root.join(CHECKPOINT).join(file);

@@ -3,15 +3,15 @@
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
 use super::cache::Ranking;
 use super::checksums::Piece;
 use super::disk::{self, Drive};
-use super::{CHECKPOINT, PIECES, Stored, home};
+use super::{CHECKPOINT, Stored, home};
 use crate::ranges::{len, steps};
 use crate::{BLOCK, Error, FileInfo, Result, Source, lock, parallel};
 
@@ -29,6 +29,14 @@ impl Want {
     fn is_whole(&self) -> bool {
         self.ranges.iter().map(len).sum::<u64>() == self.info.size
     }
+}
+
+/// What one connection fetches at a time.
+struct Job<'a> {
+    want: &'a Want,
+    range: Range<u64>,
+    /// How many of the file's jobs are unfinished. The one that ends last assembles it.
+    left: Arc<AtomicUsize>,
 }
 
 /// In bytes.
@@ -72,7 +80,8 @@ impl Stored {
 
     /// `from` is the model with all its copies.
     pub fn cost(&self, wants: &[Want], from: &dyn Source, target: &Path) -> Result<Cost> {
-        let (drive, mut cost, mut largest_assembly) = (Drive::of(target)?, Cost::default(), 0);
+        let drive = Drive::of(target)?;
+        let (mut cost, mut largest_assembly) = (Cost::default(), 0);
         let mut near = self.store.roots();
         near.retain(|root| Drive::of(root).is_ok_and(|other| other.id == drive.id));
         let is_near = |piece: &Piece| near.iter().any(|root| piece.path.starts_with(root));
@@ -93,9 +102,10 @@ impl Stored {
                 evictable =
                     evictable.saturating_sub(holding.bytes(range.clone(), |piece| piece.is_cached && is_near(piece)));
             }
-            match will_assemble {
-                true => largest_assembly = largest_assembly.max(want.info.size + rounding),
-                false => cost.space += rounding,
+            if will_assemble {
+                largest_assembly = largest_assembly.max(want.info.size + rounding);
+            } else {
+                cost.space += rounding;
             }
         }
         // A file lies beside its pieces while it is assembled. Sums and the file system take under a thousandth.
@@ -114,45 +124,9 @@ impl Stored {
     ) -> Result<()> {
         let _turn = self.store.lock_for_pull()?;
         self.is_pulling.store(true, SeqCst);
-        self.extend_to(target)?;
-        let (mut jobs, mut left) = (Vec::new(), Vec::new());
-        for (index, want) in wants.iter().enumerate() {
-            let (holding, before) = (self.store.promote(&want.file, &want.ranges)?, jobs.len());
-            if holding.whole().is_some() {
-                // A pull may have been killed between assembling a file and dropping its pieces.
-                self.store.drop_pieces(&want.file);
-            } else {
-                let gaps = want.ranges.iter().flat_map(|range| holding.gaps(range.clone()));
-                // The empty range stands for a file that only needs assembling.
-                jobs.extend(gaps.flat_map(cut).chain(std::iter::once(0..0)).map(|range| (index, range)));
-            }
-            left.push(AtomicUsize::new(jobs.len() - before));
-        }
-
-        let (caches, assembling) = (Mutex::new(Ranking::default()), Mutex::new(()));
-        // Room for a file to be assembled beside its pieces, and for the pieces that are on their way.
-        let assembled = jobs.iter().filter(|(index, range)| range.is_empty() && wants[*index].is_whole());
-        let reserve = assembled.map(|(index, _)| wants[*index].info.size).max().unwrap_or(0)
-            + jobs.iter().map(|(_, range)| len(range)).max().unwrap_or(0) * from.parallelism() as u64;
-        let outcome = parallel::map(from.parallelism(), &jobs, |(index, range)| {
-            let want = &wants[*index];
-            self.make_room(target, reserve, &mut lock(&caches))?;
-            // A run may have fetched some of it meanwhile.
-            for gap in self.store.promote(&want.file, std::slice::from_ref(range))?.gaps(range.clone()) {
-                let mut bytes = vec![0; len(&gap) as usize];
-                from.read(&want.file, gap.start, &mut bytes)?;
-                self.store.put(target, PIECES, &want.file, gap.start, &bytes)?;
-            }
-            on_progress(len(range));
-            if left[*index].fetch_sub(1, SeqCst) == 1 && want.is_whole() {
-                let _one_at_a_time = lock(&assembling);
-                self.make_room(target, reserve, &mut lock(&caches))?;
-                self.finish(want, target)?;
-            }
-            Ok(())
-        });
+        let outcome = self.extend_to(target).and_then(|()| self.work(&self.jobs(wants)?, from, target, on_progress));
         self.is_pulling.store(false, SeqCst);
-        outcome.map(drop)
+        outcome
     }
 
     fn extend_to(&self, target: &Path) -> Result<()> {
@@ -164,6 +138,50 @@ impl Stored {
             model.drives.extend(drive.clone().filter(|drive| !model.drives.contains(drive)));
             model.target = drive;
         })
+    }
+
+    fn jobs<'a>(&self, wants: &'a [Want]) -> Result<Vec<Job<'a>>> {
+        let mut jobs = Vec::new();
+        for want in wants {
+            let holding = self.store.promote(&want.file, &want.ranges)?;
+            if holding.whole().is_some() {
+                // A pull may have been killed between assembling a file and dropping its pieces.
+                self.store.drop_pieces(&want.file);
+                continue;
+            }
+            let gaps = want.ranges.iter().flat_map(|range| holding.gaps(range.clone()));
+            let mut pieces: Vec<_> = gaps.flat_map(cut).collect();
+            // So that a file that only needs assembling has a job too.
+            pieces.push(0..0);
+            let left = Arc::new(AtomicUsize::new(pieces.len()));
+            jobs.extend(pieces.into_iter().map(|range| Job { want, range, left: left.clone() }));
+        }
+        Ok(jobs)
+    }
+
+    fn work(&self, jobs: &[Job], from: &dyn Source, target: &Path, on_progress: impl Fn(u64) + Sync) -> Result<()> {
+        // Room for a file to be assembled beside its pieces, and for the pieces that are on their way.
+        let assembled = jobs.iter().filter(|job| job.range.is_empty() && job.want.is_whole());
+        let largest_file = assembled.map(|job| job.want.info.size).max().unwrap_or(0);
+        let largest_piece = jobs.iter().map(|job| len(&job.range)).max().unwrap_or(0);
+        let reserve = largest_file + largest_piece * from.parallelism() as u64;
+
+        let (caches, assembling) = (Mutex::new(Ranking::default()), Mutex::new(()));
+        let outcome = parallel::map(from.parallelism(), jobs, |Job { want, range, left }| {
+            self.make_room(target, reserve, &mut lock(&caches))?;
+            // A run may have fetched some of it meanwhile.
+            for gap in self.store.promote(&want.file, std::slice::from_ref(range))?.gaps(range.clone()) {
+                self.store.fetch(target, &want.file, &gap, from)?;
+            }
+            on_progress(len(range));
+            if left.fetch_sub(1, SeqCst) == 1 && want.is_whole() {
+                let _one_at_a_time = lock(&assembling);
+                self.make_room(target, reserve, &mut lock(&caches))?;
+                self.finish(want, target)?;
+            }
+            Ok(())
+        });
+        outcome.map(drop)
     }
 
     fn make_room(&self, target: &Path, bytes: u64, caches: &mut Ranking) -> Result<()> {
@@ -178,11 +196,11 @@ impl Stored {
     fn finish(&self, Want { file, info, .. }: &Want, target: &Path) -> Result<()> {
         let afresh = |offset, into: &mut [u8]| self.patient.read(file, offset, into);
         let pieced = |offset, into: &mut [u8]| self.fill(file, offset, into, afresh);
-        if self.store.assemble(target, (file, info), pieced)? {
+        if self.store.assemble(target, file, info, pieced)? {
             return Ok(());
         }
         log::warn!("{file} does not have its published sha256; fetching it whole, leaving out local copies");
-        if self.store.assemble(target, (file, info), afresh)? {
+        if self.store.assemble(target, file, info, afresh)? {
             return Ok(());
         }
         // There is no telling which piece is wrong.

@@ -60,10 +60,10 @@ impl Recorded {
             disk::write_json(&self.records, &self.records.join(FOLDER), FOR_ALL, &description)?;
         }
         Ok(Report::of(files, |file, info| {
-            let (piece, mut report) = (self.piece(file)?.filter(|_| !records), Report::default());
+            let piece = self.piece(file)?.filter(|_| !records);
             if piece.is_none() && !records && info.sha256.is_none() {
                 on_progress(info.size);
-                return Ok(Report { unchecked: vec![file.into()], ..report });
+                return Ok(Report { unchecked: vec![file.into()], ..Report::default() });
             }
             let digest = checksums::digest(file, info.size, |offset, into| {
                 on_progress(into.len() as u64);
@@ -77,13 +77,14 @@ impl Recorded {
                 Err(Error::Damaged { .. }) => return fault("it has changed since `verify --record`"),
                 digest => digest?,
             };
-            if info.sha256.as_ref().is_some_and(|published| *published != sha256) {
+            if !info.admits(&sha256) {
                 return fault("it does not have its published sha256");
             } else if records {
                 disk::write(&self.records, &self.records.join(SUMS).join(file), FOR_ALL, &sums)?;
             }
-            if info.sha256.is_some() { &mut report.proved } else { &mut report.unproved }.push(file.into());
-            Ok(Report { checked: info.size, ..report })
+            let mut report = Report { checked: info.size, ..Report::default() };
+            report.add_sound(file, info.sha256.is_some());
+            Ok(report)
         }))
     }
 

@@ -1,13 +1,12 @@
 //! Reading all that is stored, and mending what is damaged.
 
 use std::fs;
-use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::Stored;
 use super::checksums::{self, Piece};
-use super::holdings::whole;
-use super::{PIECES, Stored};
+use crate::ranges::len;
 use crate::{Error, FileInfo, Result, Source, parallel, uncached};
 
 #[derive(Debug, Default, Serialize)]
@@ -35,6 +34,11 @@ impl Report {
         self.faults.extend(other.faults);
     }
 
+    pub(super) fn add_sound(&mut self, file: &str, is_proved: bool) {
+        let list = if is_proved { &mut self.proved } else { &mut self.unproved };
+        list.push(file.into());
+    }
+
     /// Checks several files at once.
     pub(super) fn of(files: &[(String, FileInfo)], check: impl Fn(&str, &FileInfo) -> Result<Self> + Sync) -> Self {
         let Ok(reports) = parallel::map(uncached::READERS, files, |(file, info)| {
@@ -51,18 +55,11 @@ impl Stored {
     /// `from` is the model with all its copies. `on_progress` hears of each number of bytes checked.
     pub fn verify(&self, from: &dyn Source, on_progress: impl Fn(u64) + Sync) -> Result<Report> {
         Ok(Report::of(&self.store.files()?, |file, info| {
-            let (holding, mut report) = (self.store.rescan(file)?, Report::default());
+            let holding = self.store.rescan(file)?;
+            let mut report = Report::default();
             for piece in &holding.pieces {
-                let published = info.sha256.as_ref().filter(|_| piece.side_file.is_some());
-                let (start, len) = (piece.range.start, piece.range.end - piece.range.start);
-                let digest = checksums::digest(file, len, |offset, into| {
-                    on_progress(into.len() as u64);
-                    piece.read(file, start + offset, into).map(drop)
-                });
-                let has_its_size =
-                    piece.side_file.is_none() || fs::metadata(&piece.path).is_ok_and(|file| file.len() == len);
-                match digest {
-                    Ok((_, sha256)) if has_its_size && published.is_none_or(|published| *published == sha256) => {}
+                match is_sound(file, info, piece, &on_progress) {
+                    Ok(true) => {}
                     // It has been evicted or assembled meanwhile.
                     Err(Error::NotFound { .. }) => continue,
                     _ => {
@@ -70,40 +67,46 @@ impl Stored {
                         report.repaired = vec![file.into()];
                     }
                 }
-                report.checked += len;
+                report.checked += len(&piece.range);
             }
-            let is_proved = holding.whole().is_some() && info.sha256.is_some();
             if !holding.pieces.is_empty() {
-                if is_proved { &mut report.proved } else { &mut report.unproved }.push(file.into());
+                report.add_sound(file, holding.whole().is_some() && info.sha256.is_some());
             }
             Ok(report)
         }))
     }
 
     fn repair(&self, file: &str, info: &FileInfo, piece: &Piece, from: &dyn Source) -> Result<()> {
-        let root: PathBuf =
-            self.store.roots().into_iter().find(|root| piece.path.starts_with(root)).unwrap_or_default();
+        let path = &piece.path;
+        let root = self.store.roots().into_iter().find(|root| path.starts_with(root)).unwrap_or_default();
         if piece.side_file.is_none() {
-            fs::remove_file(&piece.path).map_err(Error::writing(&piece.path))?;
+            fs::remove_file(path).map_err(Error::writing(path))?;
             self.store.forget(file);
-            if !piece.is_cached {
-                let mut bytes = vec![0; (piece.range.end - piece.range.start) as usize];
-                from.read(file, piece.range.start, &mut bytes)?;
-                self.store.put(&root, PIECES, file, piece.range.start, &bytes)?;
-            }
-            return Ok(());
+            return if piece.is_cached { Ok(()) } else { self.store.fetch(&root, file, &piece.range, from) };
         }
         // From the cheapest cure to the dearest: only the sums are damaged, some blocks are, or it was wrong all along.
-        let (path, assemble) =
-            (whole(&root, file, info.size).path, |read| self.store.assemble(&root, (file, info), read));
-        type Read<'a> = &'a dyn Fn(u64, &mut [u8]) -> Result<()>;
-        let as_it_is: Read =
-            &|offset, into| uncached::read_path(&path, offset, into).map(drop).map_err(Error::reading(&path));
-        let mended: Read = &|offset, into| from.read(file, offset, into);
-        let afresh: Read = &|offset, into| self.patient.read(file, offset, into);
-        if (info.sha256.is_some() && assemble(as_it_is).unwrap_or(false)) || assemble(mended)? || assemble(afresh)? {
+        let as_it_is =
+            |offset, into: &mut [u8]| uncached::read_path(path, offset, into).map(drop).map_err(Error::reading(path));
+        let mended = |offset, into: &mut [u8]| from.read(file, offset, into);
+        let afresh = |offset, into: &mut [u8]| self.patient.read(file, offset, into);
+        if (info.sha256.is_some() && self.store.assemble(&root, file, info, as_it_is).unwrap_or(false))
+            || self.store.assemble(&root, file, info, mended)?
+            || self.store.assemble(&root, file, info, afresh)?
+        {
             return Ok(());
         }
         Err(Error::Store("no source gives bytes with its published sha256; try another mirror".into()))
     }
+}
+
+/// Reading a piece holds it to its sums. A whole file must also have its size, and any published sha256.
+fn is_sound(file: &str, info: &FileInfo, piece: &Piece, on_progress: impl Fn(u64)) -> Result<bool> {
+    let (_, sha256) = checksums::digest(file, len(&piece.range), |offset, into| {
+        on_progress(into.len() as u64);
+        piece.read(file, piece.range.start + offset, into).map(drop)
+    })?;
+    if piece.side_file.is_none() {
+        return Ok(true);
+    }
+    Ok(fs::metadata(&piece.path).is_ok_and(|metadata| metadata.len() == info.size) && info.admits(&sha256))
 }
