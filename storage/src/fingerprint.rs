@@ -19,9 +19,13 @@ pub fn sample(file: &str, size: u64, mut read: impl FnMut(u64, &mut [u8]) -> Res
         let cubed = u128::from(index * 1024 + jitter).pow(3);
         (u128::from(size - SAMPLE) * cubed / u128::from(SAMPLES * 1024).pow(3)) as u64
     };
-    let samples = (0..if size > START { SAMPLES } else { 0 }).map(place).filter(|offset| offset + SAMPLE > START);
+    let mut samples = vec![(0, size.min(START))];
+    if size > START {
+        let offsets = (0..SAMPLES).map(place).filter(|offset| offset + SAMPLE > START);
+        samples.extend(offsets.map(|offset| (offset, SAMPLE)));
+    }
     let mut hasher = XxHash3_64::new();
-    for (offset, len) in [(0, size.min(START))].into_iter().chain(samples.map(|offset| (offset, SAMPLE))) {
+    for (offset, len) in samples {
         let mut bytes = vec![0; len as usize];
         read(offset, &mut bytes)?;
         hasher.write(&bytes);

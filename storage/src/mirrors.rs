@@ -21,12 +21,19 @@ pub struct Mirrors {
     files: Mutex<HashMap<String, Known>>,
 }
 
-/// A file as the first copy that had it described it.
 #[derive(Default)]
 struct Known {
-    first: Option<(usize, FileInfo, u64)>,
-    /// Whether each copy that has answered has it.
+    first: Option<First>,
+    /// Whether each copy that has answered has the file.
     is_in: HashMap<usize, bool>,
+}
+
+/// A file as the first copy that had it described it.
+#[derive(Clone)]
+struct First {
+    copy: usize,
+    info: FileInfo,
+    fingerprint: u64,
 }
 
 impl Mirrors {
@@ -52,6 +59,10 @@ impl Mirrors {
         lock(&self.files).get(file)?.is_in.get(&copy).copied()
     }
 
+    fn first(&self, file: &str) -> Option<First> {
+        lock(&self.files).get(file)?.first.clone()
+    }
+
     /// Whether a copy has a file. The first time, it is matched with the others'.
     fn admit(&self, copy: usize, file: &str) -> Result<bool> {
         if let Some(known) = self.is_in(copy, file) {
@@ -64,16 +75,17 @@ impl Mirrors {
         };
         let mut files = lock(&self.files);
         let known = files.entry(file.into()).or_default();
-        if let Some((info, fingerprint)) = &found {
-            let (first, first_info, first_print) = known.first.get_or_insert((copy, info.clone(), *fingerprint));
-            if !agree(info, first_info) || fingerprint != first_print {
-                let (place, other) = (source.to_string(), self.copies[*first].to_string());
+        let has_it = found.is_some();
+        if let Some((info, fingerprint)) = found {
+            let first = known.first.get_or_insert(First { copy, info: info.clone(), fingerprint });
+            if !agree(&info, &first.info) || fingerprint != first.fingerprint {
+                let (place, other) = (source.to_string(), self.copies[first.copy].to_string());
                 return Err(Error::OtherModel { place, file: file.into(), other });
             }
-            first_info.sha256 = first_info.sha256.take().or(info.sha256.clone());
+            first.info.sha256 = first.info.sha256.take().or(info.sha256);
         }
-        known.is_in.insert(copy, found.is_some());
-        Ok(found.is_some())
+        known.is_in.insert(copy, has_it);
+        Ok(has_it)
     }
 
     /// Sets a copy aside and keeps the most hopeful failure so far, unless this one must end the call.
@@ -92,16 +104,20 @@ impl Mirrors {
         Ok(())
     }
 
-    fn survey(&self, file: &str) -> Result<(FileInfo, u64)> {
+    /// Matches all the copies of a file.
+    fn survey(&self, file: &str) -> Result<First> {
         check_name(file)?;
-        let first = || lock(&self.files).get(file)?.first.clone().map(|(_, info, fingerprint)| (info, fingerprint));
         let is_resting = |copy: usize| lock(&self.paces)[copy].is_resting(Instant::now());
         let (resting, well): (Vec<_>, Vec<_>) = (0..self.copies.len()).partition(|&copy| is_resting(copy));
+        // These are asked only for as long as no copy has been found to have it.
+        let resting = resting.into_iter().filter(|_| self.first(file).is_none());
         let mut failure = None;
-        for copy in well.into_iter().chain(resting.into_iter().filter(|_| first().is_none())) {
-            self.admit(copy, file).map(drop).or_else(|error| self.note(copy, error, &mut failure))?;
+        for copy in well.into_iter().chain(resting) {
+            if let Err(error) = self.admit(copy, file) {
+                self.note(copy, error, &mut failure)?;
+            }
         }
-        first().ok_or_else(|| failure.unwrap_or_else(|| self.absent(file)))
+        self.first(file).ok_or_else(|| failure.unwrap_or_else(|| self.absent(file)))
     }
 
     fn absent(&self, file: &str) -> Error {
@@ -115,13 +131,12 @@ impl Mirrors {
         len: usize,
         mut read: impl FnMut(&dyn Source) -> Result<()>,
     ) -> Result<()> {
-        let known = lock(&self.files).get(file).and_then(|known| Some(known.first.as_ref()?.1.size));
-        let size = known.map_or_else(|| self.survey(file).map(|(info, _)| info.size), Ok)?;
-        let range = FileInfo::new(size).range(file, offset, len)?;
+        let first = self.first(file).map_or_else(|| self.survey(file), Ok)?;
+        let range = first.info.range(file, offset, len)?;
         let is_last_resort = |copy: usize| self.spares_network && !self.copies[copy].holds(file, range.clone());
         let candidates = (0..self.copies.len()).filter(|&copy| self.is_in(copy, file) != Some(false));
-        let (mut untried, mut failure) =
-            (candidates.map(|copy| (copy, is_last_resort(copy))).collect::<Vec<_>>(), None);
+        let mut untried: Vec<_> = candidates.map(|copy| (copy, is_last_resort(copy))).collect();
+        let mut failure = None;
         while !untried.is_empty() {
             let (mut paces, now) = (lock(&self.paces), Instant::now());
             untried.sort_by_key(|&(copy, is_last_resort)| {
@@ -153,7 +168,7 @@ impl fmt::Display for Mirrors {
 
 impl Source for Mirrors {
     fn describe(&self, file: &str) -> Result<FileInfo> {
-        Ok(self.survey(file)?.0)
+        Ok(self.survey(file)?.info)
     }
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
@@ -196,6 +211,6 @@ impl Source for Mirrors {
     }
 
     fn fingerprint(&self, file: &str) -> Result<u64> {
-        Ok(self.survey(file)?.1)
+        Ok(self.survey(file)?.fingerprint)
     }
 }

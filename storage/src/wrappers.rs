@@ -34,7 +34,8 @@ impl Policy for Retry {
     fn around<T>(&self, _: usize, mut call: impl FnMut() -> Result<T>) -> Result<T> {
         /// The hub's rate limit ends within five minutes.
         const LONGEST_WAIT: Duration = Duration::from_secs(310);
-        for failures in 0.. {
+        let mut failures = 0;
+        loop {
             // A source that has never answered is more likely misspelt than busy.
             let has_patience = failures < if self.has_worked.load(Relaxed) { 8 } else { 2 };
             match call() {
@@ -47,11 +48,11 @@ impl Policy for Retry {
                     }
                     drop(warned);
                     sleep(pause);
+                    failures += 1;
                 }
                 outcome => return outcome.inspect(|_| self.has_worked.store(true, Relaxed)),
             }
         }
-        unreachable!("patience runs out")
     }
 }
 
