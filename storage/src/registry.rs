@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::remote::{Cloud, Hub, Repository, Web};
+use crate::remote::{Cloud, Hub, Repository, Served, Web};
 use crate::variables::Variables;
 use crate::{Error, Folder, Result, Source};
 
@@ -49,9 +49,9 @@ impl Registry {
         Ok(match self.kind(address)? {
             Kind::Added(open) => open(address)?,
             Kind::Folder(path) => Arc::new(Folder::open(path)?),
-            Kind::Hub(repository) => Arc::new(Hub::open(repository, &self.variables)?),
+            Kind::Hub(repository) => Arc::new(Served::new(Hub::open(repository, &self.variables)?)),
             Kind::Url(scheme) => match &scheme[..] {
-                "http" | "https" => Arc::new(Web::open(address.trim(), &self.variables)?),
+                "http" | "https" => Arc::new(Served::new(Web::open(address.trim(), &self.variables)?)),
                 "s3" | "gs" | "az" => Arc::new(Cloud::open(address.trim(), &self.variables)?),
                 _ => {
                     let known = "name a folder, owner/repo, or an hf, http, https, s3, gs or az address";

@@ -1,119 +1,16 @@
-//! Ranges over HTTP, for the hub and for plain servers: redirects, signed addresses, and what each answer means.
+//! Requests to the hub and to plain servers: credentials, redirects, and what each failure means.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::ops::Range;
+use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE};
 use reqwest::{Client, Method, Response, Url};
 
-use super::{block_on, check_tls, fill, printable, root_cause};
+use super::{block_on, check_tls, printable, root_cause};
 use crate::variables::Variables;
-use crate::{Error, FileInfo, Result, check_name, lock};
+use crate::{Error, Result};
 
 const MOST_REDIRECTS: usize = 20;
-
-/// A file, and where its bytes are to be had for now.
-pub struct Located {
-    info: FileInfo,
-    url: Url,
-    renew_at: Option<Instant>,
-}
-
-impl Located {
-    pub fn new(info: FileInfo, url: Url) -> Self {
-        let deadline = url.query_pairs().find(|(name, _)| name == "Expires").and_then(|(_, at)| at.parse().ok());
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        // A deadline in the past means that a clock is wrong. Then a refusal will say when to renew.
-        let life = deadline.and_then(|deadline| Duration::from_secs(deadline).checked_sub(now));
-        Self { info, url, renew_at: life.and_then(|life| Instant::now().checked_add(life / 10 * 9)) }
-    }
-}
-
-/// What differs between kinds of server.
-pub trait Site {
-    fn http(&self) -> &Http;
-
-    fn locate(&self, file: &str) -> Result<Located>;
-
-    /// Why an answer about a file was not a success.
-    fn explain(&self, file: &str, answer: &Response) -> Error {
-        self.http().explain(file, answer)
-    }
-
-    /// One lookup serves all threads, until it is old or they name it as `stale`.
-    fn located(&self, file: &str, stale: Option<&Arc<Located>>) -> Result<Arc<Located>> {
-        check_name(file)?;
-        let (slot, asked) = (lock(&self.http().files).entry(file.into()).or_default().clone(), Instant::now());
-        let Lookups { last, failure } = &mut *lock(&slot);
-        let is_fresh = |known: &&Arc<Located>| {
-            stale.is_none_or(|stale| !Arc::ptr_eq(stale, known)) && known.renew_at.is_none_or(|at| Instant::now() < at)
-        };
-        if let Some(known) = last.as_ref().filter(is_fresh) {
-            return Ok(known.clone());
-        } else if let Some((_, reason, wait)) = failure.clone().filter(|(when, ..)| *when > asked) {
-            return Err(Error::Unavailable { place: self.http().place.clone(), reason, wait });
-        }
-        let located = self.locate(file).inspect_err(|error| {
-            if let Error::Unavailable { reason, wait, .. } = error {
-                *failure = Some((Instant::now(), reason.clone(), *wait));
-            }
-        })?;
-        if last.as_ref().is_some_and(|earlier| earlier.info != located.info) {
-            return Err(Error::changed(&self.http().place, file));
-        }
-        Ok(last.insert(Arc::new(located)).clone())
-    }
-
-    fn info(&self, file: &str) -> Result<FileInfo> {
-        Ok(self.located(file, None)?.info.clone())
-    }
-
-    /// The size and version of what an address serves, from its first byte. A signed address may not allow HEAD.
-    fn probe(&self, file: &str, url: &Url) -> Result<FileInfo> {
-        let mut answer = self.http().get(url, Some("bytes=0-0".into()))?;
-        let size = match answer.status().as_u16() {
-            206 => header(&answer, "content-range").and_then(|range| range.strip_prefix("bytes 0-0/")?.parse().ok()),
-            200 => answer.content_length().filter(|&size| size <= 1),
-            416 => Some(0),
-            _ => return Err(self.explain(file, &answer)),
-        };
-        let size = size.ok_or_else(|| self.http().no_range(&answer))?;
-        let info = FileInfo { version: version(&answer), ..FileInfo::new(size) };
-        // A body that is left unread closes the connection.
-        let _ = block_on(answer.chunk());
-        Ok(info)
-    }
-
-    fn read_range(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        let (http, end) = (self.http(), self.info(file)?.range(file, offset, into.len())?.end);
-        fill(&http.place, into, |done| {
-            let (start, mut located) = (offset + done, self.located(file, None)?);
-            let ask = |located: &Located| http.get(&located.url, Some(format!("bytes={start}-{}", end - 1)));
-            let mut answer = ask(&located)?;
-            // Only once, as not every refusal is a signature that has expired.
-            if matches!(answer.status().as_u16(), 400 | 401 | 403 | 404 | 410) {
-                located = self.located(file, Some(&located))?;
-                answer = ask(&located)?;
-            }
-            let FileInfo { size, version: expected, .. } = &located.info;
-            let is_right = match answer.status().as_u16() {
-                206 => header(&answer, "content-range") == Some(&format!("bytes {start}-{}/{size}", end - 1)),
-                200 => (start, end) == (0, *size) && answer.content_length() == Some(*size),
-                416 => return Err(Error::changed(&http.place, file)),
-                _ => return Err(self.explain(file, &answer)),
-            };
-            if expected.is_some() && version(&answer) != *expected {
-                Err(Error::changed(&http.place, file))
-            } else if !is_right || header(&answer, "content-encoding").is_some_and(|coding| coding != "identity") {
-                Err(http.no_range(&answer))
-            } else {
-                Ok(answer.bytes_stream().map_err(|error| http.failure(error)))
-            }
-        })
-    }
-}
 
 pub struct Http {
     pub place: String,
@@ -121,14 +18,6 @@ pub struct Http {
     /// The credential goes to this address's origin, and nowhere that it redirects to.
     home: Url,
     credential: Option<HeaderValue>,
-    files: Mutex<HashMap<String, Arc<Mutex<Lookups>>>>,
-}
-
-#[derive(Default)]
-struct Lookups {
-    last: Option<Arc<Located>>,
-    /// Shared with the threads that were waiting, or each would sit out a timeout of its own in turn.
-    failure: Option<(Instant, String, Option<Duration>)>,
 }
 
 pub fn header<'a>(answer: &'a Response, name: &str) -> Option<&'a str> {
@@ -148,11 +37,6 @@ pub fn joined<'a>(base: &Url, segments: impl IntoIterator<Item = &'a str>) -> Ur
     url
 }
 
-fn version(answer: &Response) -> Option<String> {
-    let version = header(answer, "etag").or(header(answer, "last-modified"))?;
-    Some(version.trim_start_matches("W/").into())
-}
-
 impl Http {
     pub fn new(place: String, home: Url, credential: Option<String>, variables: &Variables) -> Result<Self> {
         check_tls(&place)?;
@@ -170,7 +54,7 @@ impl Http {
         #[cfg(feature = "tls")]
         let client = if is_loopback && home.scheme() == "http" { client.tls_certs_only([]) } else { client };
         let client = client.build().map_err(|cause| Error::bad_address(&place, root_cause(&cause)))?;
-        Ok(Self { place, client, home, credential, files: Mutex::default() })
+        Ok(Self { place, client, home, credential })
     }
 
     pub fn is_home(&self, url: &Url) -> bool {
@@ -186,7 +70,7 @@ impl Http {
         self.send(Method::HEAD, url, None, stops)
     }
 
-    pub fn get(&self, url: &Url, range: Option<String>) -> Result<Response> {
+    pub fn get(&self, url: &Url, range: Option<Range<u64>>) -> Result<Response> {
         self.send(Method::GET, url, range, |_| false)
     }
 
@@ -194,14 +78,14 @@ impl Http {
         &self,
         method: Method,
         url: &Url,
-        range: Option<String>,
+        range: Option<Range<u64>>,
         mut stops: impl FnMut(&Response) -> bool,
     ) -> Result<Response> {
         let mut url = url.clone();
         for _ in 0..=MOST_REDIRECTS {
             let mut request = self.client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
             if let Some(range) = &range {
-                request = request.header(RANGE, range);
+                request = request.header(RANGE, format!("bytes={}-{}", range.start, range.end - 1));
             }
             if let Some(credential) = self.credential.as_ref().filter(|_| self.is_home(&url)) {
                 request = request.header(AUTHORIZATION, credential);
@@ -218,13 +102,6 @@ impl Http {
     pub fn failure(&self, error: reqwest::Error) -> Error {
         let silence = "it went silent (MOONWELL_TIMEOUT sets how many seconds to wait)".into();
         Error::unavailable(&self.place, if error.is_timeout() { silence } else { root_cause(&error.without_url()) })
-    }
-
-    fn no_range(&self, answer: &Response) -> Error {
-        match answer.status().as_u16() {
-            206 => Error::unavailable(&self.place, "it answered with other bytes than were asked for"),
-            _ => Error::refused(&self.place, "it does not serve ranges; use a server that does, such as nginx"),
-        }
     }
 
     pub fn explain(&self, file: &str, answer: &Response) -> Error {

@@ -8,9 +8,10 @@ use reqwest::{Response, Url};
 use serde::Deserialize;
 
 use super::block_on;
-use super::http::{Http, Located, Site, header, joined, redirect};
+use super::http::{Http, header, joined, redirect};
+use super::site::{Located, Site};
 use crate::variables::Variables;
-use crate::{Error, FileInfo, Result, Source};
+use crate::{Error, FileInfo, Result};
 
 const MOST_PAGES: usize = 100;
 const LARGEST_PAGE: usize = 16 << 20;
@@ -119,7 +120,10 @@ impl Hub {
 
     fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Result<Url> {
         if self.is_offline {
-            return Err(Error::refused(self, "HF_HUB_OFFLINE is set, and not all that is needed is local; unset it"));
+            return Err(Error::refused(
+                &self.repository,
+                "HF_HUB_OFFLINE is set, and not all that is needed is local; unset it",
+            ));
         }
         Ok(joined(&self.endpoint, segments))
     }
@@ -149,7 +153,10 @@ impl Hub {
             (_, Some(commit)) if is_hexadecimal(&commit, 40) => Ok(self.commit.get_or_init(|| commit).clone()),
             (answer, _) => Err(match self.explain(ANY_FILE, &answer) {
                 error if answer.status().as_u16() >= 400 && !matches!(error, Error::NotFound { .. }) => error,
-                _ => Error::refused(self, "the server names no commit for it; check the name, and HF_ENDPOINT"),
+                _ => Error::refused(
+                    &self.repository,
+                    "the server names no commit for it; check the name, and HF_ENDPOINT",
+                ),
             }),
         }
     }
@@ -172,8 +179,8 @@ impl Hub {
         {
             body.extend(chunk);
         }
-        let entries =
-            serde_json::from_slice(&body).map_err(|_| Error::unavailable(self, "its list of files is garbled"))?;
+        let entries = serde_json::from_slice(&body)
+            .map_err(|_| Error::unavailable(&self.repository, "its list of files is garbled"))?;
         Ok((entries, next))
     }
 }
@@ -224,23 +231,7 @@ impl Site for Hub {
             }
             _ => return self.http.explain(file, answer),
         };
-        Error::refused(self, reason)
-    }
-}
-
-impl fmt::Display for Hub {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.repository.fmt(f)
-    }
-}
-
-impl Source for Hub {
-    fn describe(&self, file: &str) -> Result<FileInfo> {
-        self.info(file)
-    }
-
-    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.read_range(file, offset, into)
+        Error::refused(&self.repository, reason)
     }
 
     fn list(&self) -> Result<Vec<String>> {
@@ -257,7 +248,10 @@ impl Source for Hub {
             let Some(next) = next else { return Ok(names) };
             url = next;
         }
-        Err(Error::refused(self, format!("its list of files has over {MOST_PAGES} pages; check that it is a model")))
+        Err(Error::refused(
+            &self.repository,
+            format!("its list of files has over {MOST_PAGES} pages; check that it is a model"),
+        ))
     }
 
     fn pinned(&self) -> Result<Option<String>> {

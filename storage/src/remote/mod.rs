@@ -4,6 +4,7 @@ mod cloud;
 mod credentials;
 mod http;
 mod hub;
+mod site;
 mod web;
 
 use std::sync::LazyLock;
@@ -12,6 +13,7 @@ use bytes::Bytes;
 pub use cloud::Cloud;
 use futures_util::{Stream, StreamExt};
 pub use hub::{Hub, Repository};
+pub use site::Served;
 use tokio::runtime::{Builder, Runtime};
 pub use web::Web;
 

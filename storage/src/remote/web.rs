@@ -1,12 +1,11 @@
-use std::fmt;
-
 use base64::Engine as _;
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 
-use super::http::{Http, Located, Site, joined};
+use super::http::{Http, joined};
+use super::site::{Located, Site};
 use crate::variables::Variables;
-use crate::{Error, FileInfo, Result, Source};
+use crate::{Error, Result};
 
 /// Files under an address on any HTTP server that serves ranges. It needs no listing.
 ///
@@ -37,21 +36,5 @@ impl Site for Web {
         // With no range, or a server that redirects might sign its address for that range alone.
         let url = self.http.head(&joined(&self.base, file.split('/')), |_| false)?.url().clone();
         Ok(Located::new(self.probe(file, &url)?, url))
-    }
-}
-
-impl fmt::Display for Web {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.http.place.fmt(f)
-    }
-}
-
-impl Source for Web {
-    fn describe(&self, file: &str) -> Result<FileInfo> {
-        self.info(file)
-    }
-
-    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.read_range(file, offset, into)
     }
 }
