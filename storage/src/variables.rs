@@ -32,9 +32,9 @@ impl Variables {
         matching.map(|(name, value)| (name.to_lowercase(), value.clone())).collect()
     }
 
-    /// A variable's path, or else a default. Either may start with `~/`.
-    pub fn path(&self, name: &str, default: &str) -> PathBuf {
-        self.expand(self.get(name).unwrap_or(default))
+    /// A variable's path, which may start with `~/`.
+    pub fn path_or(&self, name: &str, default: PathBuf) -> PathBuf {
+        self.get(name).map_or(default, |path| self.expand(path))
     }
 
     pub fn expand(&self, path: &str) -> PathBuf {

@@ -30,7 +30,8 @@ pub fn s3(variables: &Variables) -> Result<Settings, String> {
         ("AWS_CONFIG_FILE", "~/.aws/config", if name == "default" { name.into() } else { format!("profile {name}") }),
         ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", name.into()),
     ] {
-        profile.extend(section(&fs::read_to_string(variables.path(variable, default)).unwrap_or_default(), &heading));
+        let path = variables.path_or(variable, variables.expand(default));
+        profile.extend(section(&fs::read_to_string(path).unwrap_or_default(), &heading));
     }
     let keys = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
     if !has(&settings, &keys[..2]) {

@@ -1,90 +1,19 @@
 //! A model's repository on the Hugging Face hub, at one commit.
 
-use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::{fmt, fs};
 
 use reqwest::{Response, Url};
 use serde::Deserialize;
 
 use super::block_on;
 use super::http::{Http, header, joined, redirect};
+use super::repository::{Repository, is_commit, is_hexadecimal, token};
 use super::site::{Located, Site};
 use crate::variables::Variables;
 use crate::{Error, FileInfo, Result};
 
 const MOST_PAGES: usize = 100;
 const LARGEST_PAGE: usize = 16 << 20;
-
-#[derive(Clone)]
-pub struct Repository {
-    owner: String,
-    name: String,
-    revision: String,
-}
-
-fn is_hexadecimal(text: &str, len: usize) -> bool {
-    text.len() == len && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
-fn hub_home(variables: &Variables) -> PathBuf {
-    let default = || variables.path("XDG_CACHE_HOME", "~/.cache").join("huggingface");
-    variables.get("HF_HOME").map_or_else(default, |home| variables.expand(home))
-}
-
-impl Repository {
-    /// `owner/repo`, `hf://owner/repo`, either with `@revision`, or the address of one of its pages.
-    pub fn parse(address: &str) -> Option<Self> {
-        let bare = address.trim_start_matches("https://").trim_start_matches("www.");
-        let (path, revision) = match bare.strip_prefix("huggingface.co/").or(bare.strip_prefix("hf.co/")) {
-            Some(page) => match page.split(['?', '#']).next()?.split('/').collect::<Vec<_>>()[..] {
-                [owner, name, "tree" | "blob" | "resolve" | "commit", revision, ..] => ([owner, name], revision),
-                [owner, name] | [owner, name, ""] => ([owner, name], "main"),
-                _ => return None,
-            },
-            None => {
-                let rest = address.strip_prefix("hf://").unwrap_or(address).trim_end_matches('/');
-                let (path, revision) = rest.split_once('@').unwrap_or((rest, "main"));
-                (path.split_once('/')?.into(), revision)
-            }
-        };
-        let is_name = |name: &str| {
-            !name.is_empty()
-                && !name.starts_with('.')
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-        };
-        let revision = percent_encoding::percent_decode_str(revision).decode_utf8().ok()?.into_owned();
-        let [owner, name] = path.map(String::from);
-        (path.into_iter().all(is_name) && crate::check_name(&revision).is_ok()).then_some(Self {
-            owner,
-            name,
-            revision,
-        })
-    }
-
-    fn at(&self, commit: String) -> Self {
-        Self { revision: commit, ..self.clone() }
-    }
-
-    /// The pinned address and the folder of a snapshot in the cache of Hugging Face's own tools.
-    pub fn snapshot(&self, variables: &Variables) -> Option<(String, PathBuf)> {
-        let cache = variables
-            .get("HF_HUB_CACHE")
-            .map_or_else(|| hub_home(variables).join("hub"), |path| variables.expand(path));
-        let folder = cache.join(format!("models--{}--{}", self.owner, self.name));
-        let named = fs::read_to_string(folder.join("refs").join(&self.revision)).map(|commit| commit.trim().into());
-        let commit = named.into_iter().chain([self.revision.clone()]).find(|commit| is_hexadecimal(commit, 40))?;
-        let snapshot = folder.join("snapshots").join(&commit);
-        snapshot.is_dir().then(|| (self.at(commit).to_string(), snapshot))
-    }
-}
-
-impl fmt::Display for Repository {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "hf://{}/{}", self.owner, self.name)?;
-        if self.revision == "main" { Ok(()) } else { write!(f, "@{}", self.revision) }
-    }
-}
 
 pub struct Hub {
     repository: Repository,
@@ -99,19 +28,11 @@ impl Hub {
         let endpoint = Url::parse(variables.get("HF_ENDPOINT").unwrap_or("https://huggingface.co")).ok();
         let endpoint = endpoint.filter(|url| matches!(url.scheme(), "http" | "https"));
         let endpoint = endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
-        let token_file = variables
-            .get("HF_TOKEN_PATH")
-            .map_or_else(|| hub_home(variables).join("token"), |path| variables.expand(path));
-        let token = variables.get("HF_TOKEN").or(variables.get("HUGGING_FACE_HUB_TOKEN")).map(String::from);
-        let token = token.or_else(|| Some(fs::read_to_string(token_file).ok()?.trim().to_owned()));
-        let token = token.filter(|token| !token.is_empty() && !variables.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
-        let credential = token.map(|token| format!("Bearer {token}"));
+        let credential = token(variables).map(|token| format!("Bearer {token}"));
+        let revision = &repository.revision;
         Ok(Self {
             http: Http::new(repository.to_string(), endpoint.clone(), credential, variables)?,
-            commit: Some(repository.revision.clone())
-                .filter(|revision| is_hexadecimal(revision, 40))
-                .map(OnceLock::from)
-                .unwrap_or_default(),
+            commit: if is_commit(revision) { OnceLock::from(revision.clone()) } else { OnceLock::new() },
             is_offline: variables.is_on("HF_HUB_OFFLINE"),
             repository,
             endpoint,
@@ -131,8 +52,8 @@ impl Hub {
     /// The hub's last answer about a file, and the commit that it named.
     fn resolve(&self, revision: &str, file: &str) -> Result<(Response, Option<String>)> {
         let Repository { owner, name, .. } = &self.repository;
-        let (url, mut commit) =
-            (self.url([owner, name, "resolve", revision].into_iter().chain(file.split('/')))?, None);
+        let url = self.url([owner, name, "resolve", revision].into_iter().chain(file.split('/')))?;
+        let mut commit = None;
         let answer = self.http.head(&url, |answer| {
             commit = commit.take().or(header(answer, "x-repo-commit").map(String::from));
             // A mirror may send us on to the hub itself.
@@ -150,7 +71,7 @@ impl Hub {
             return Ok(commit.clone());
         }
         match self.resolve(&self.repository.revision, ANY_FILE)? {
-            (_, Some(commit)) if is_hexadecimal(&commit, 40) => Ok(self.commit.get_or_init(|| commit).clone()),
+            (_, Some(commit)) if is_commit(&commit) => Ok(self.commit.get_or_init(|| commit).clone()),
             (answer, _) => Err(match self.explain(ANY_FILE, &answer) {
                 error if answer.status().as_u16() >= 400 && !matches!(error, Error::NotFound { .. }) => error,
                 _ => Error::refused(
@@ -169,7 +90,8 @@ impl Hub {
         let links = header(&answer, "link").unwrap_or_default().split(',');
         let next = links.filter(|link| link.contains("rel=\"next\"")).find_map(|link| {
             // A mirror's link may point at the hub itself, so only its query is taken.
-            let (query, mut next) = (link.split_once('?')?.1.split_once('>')?.0, url.clone());
+            let (query, _) = link.split_once('?')?.1.split_once('>')?;
+            let mut next = url.clone();
             next.set_query(Some(query));
             Some(next)
         });
@@ -236,8 +158,9 @@ impl Site for Hub {
 
     fn list(&self) -> Result<Vec<String>> {
         let Repository { owner, name, .. } = &self.repository;
-        let (mut url, mut names) = (self.url(["api", "models", owner, name, "tree", &self.commit()?])?, Vec::new());
+        let mut url = self.url(["api", "models", owner, name, "tree", &self.commit()?])?;
         url.set_query(Some("recursive=true"));
+        let mut names = Vec::new();
         for _ in 0..MOST_PAGES {
             let (entries, next) = match self.page(&url) {
                 // Some mirrors serve only the files.

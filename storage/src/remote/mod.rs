@@ -4,6 +4,7 @@ mod cloud;
 mod credentials;
 mod http;
 mod hub;
+mod repository;
 mod site;
 mod web;
 
@@ -12,7 +13,8 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 pub use cloud::Cloud;
 use futures_util::{Stream, StreamExt};
-pub use hub::{Hub, Repository};
+pub use hub::Hub;
+pub use repository::Repository;
 pub use site::Served;
 use tokio::runtime::{Builder, Runtime};
 pub use web::Web;
