@@ -12,12 +12,15 @@ use super::site::{Located, Site};
 use crate::variables::Variables;
 use crate::{Error, FileInfo, Result};
 
+const HUB: &str = "https://huggingface.co";
 const MOST_PAGES: usize = 100;
 const LARGEST_PAGE: usize = 16 << 20;
 
 pub struct Hub {
     repository: Repository,
     endpoint: Url,
+    /// The hub itself. An endpoint that is a mirror may send us on to it.
+    upstream: Url,
     http: Http,
     commit: OnceLock<String>,
     is_offline: bool,
@@ -25,7 +28,7 @@ pub struct Hub {
 
 impl Hub {
     pub fn open(repository: Repository, variables: &Variables) -> Result<Self> {
-        let endpoint = Url::parse(variables.get("HF_ENDPOINT").unwrap_or("https://huggingface.co")).ok();
+        let endpoint = Url::parse(variables.get("HF_ENDPOINT").unwrap_or(HUB)).ok();
         let endpoint = endpoint.filter(|url| matches!(url.scheme(), "http" | "https"));
         let endpoint = endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
         let credential = token(variables).map(|token| format!("Bearer {token}"));
@@ -36,6 +39,7 @@ impl Hub {
             is_offline: variables.is_on("HF_HUB_OFFLINE"),
             repository,
             endpoint,
+            upstream: Url::parse(HUB).expect("it is an address"),
         })
     }
 
@@ -56,8 +60,7 @@ impl Hub {
         let mut commit = None;
         let answer = self.http.head(&url, |answer| {
             commit = commit.take().or(header(answer, "x-repo-commit").map(String::from));
-            // A mirror may send us on to the hub itself.
-            let is_hub = |next: &Url| self.http.is_home(next) || next.as_str().starts_with("https://huggingface.co/");
+            let is_hub = |next: &Url| self.http.is_home(next) || next.origin() == self.upstream.origin();
             header(answer, "x-linked-etag").is_some() || redirect(answer).is_some_and(|next| !is_hub(&next))
         })?;
         Ok((answer, commit))
@@ -179,5 +182,59 @@ impl Site for Hub {
 
     fn pinned(&self) -> Result<Option<String>> {
         Ok(Some(self.repository.at(self.commit()?).to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+    use std::sync::mpsc::{Receiver, channel};
+
+    use super::*;
+    use crate::Source;
+    use crate::remote::Served;
+
+    /// A server on loopback that has one answer, and the requests that it gets, in lower case.
+    fn serve(status_and_headers: String) -> (Url, Receiver<String>) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = Url::parse(&format!("http://{}", listener.local_addr().unwrap())).unwrap();
+        let (sender, requests) = channel();
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let lines = BufReader::new(&stream).lines().map(|line| line.unwrap());
+                let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+                sender.send(request.join("\n").to_lowercase()).unwrap();
+                let answer = format!("HTTP/1.1 {status_and_headers}\r\nConnection: close\r\n\r\n");
+                stream.write_all(answer.as_bytes()).unwrap();
+            }
+        });
+        (url, requests)
+    }
+
+    #[test]
+    fn a_mirror_is_followed_to_the_hub_alone_and_the_token_is_not_sent_on() {
+        let (commit, sha256) = ("c".repeat(40), "5".repeat(64));
+        let (hub, at_hub) = serve(format!(
+            "302 Found\r\nLocation: /signed\r\nX-Repo-Commit: {commit}\r\nX-Linked-Etag: {sha256}\r\nX-Linked-Size: 99"
+        ));
+        let (mirror, at_mirror) = serve(format!("308 Permanent Redirect\r\nLocation: {hub}moved"));
+        let open = |upstream: &Url| {
+            let variables = [("HF_ENDPOINT", mirror.as_str()), ("HF_TOKEN", "secret")].into_iter().collect();
+            let site = Hub::open(Repository::parse("owner/model").unwrap(), &variables).unwrap();
+            Served::new(Hub { upstream: upstream.clone(), ..site })
+        };
+
+        let source = open(&hub);
+        assert_eq!(source.pinned().unwrap(), Some(format!("hf://owner/model@{commit}")));
+        assert_eq!(source.describe("shard").unwrap(), FileInfo { sha256: Some(sha256), ..FileInfo::new(99) });
+        let have_token =
+            |requests: &Receiver<String>| requests.try_iter().map(|text| text.contains("secret")).collect::<Vec<_>>();
+        assert_eq!(have_token(&at_mirror), [true, true]);
+        assert_eq!(have_token(&at_hub), [false, false]);
+
+        // Now the same redirect leads to a server that is not the hub.
+        assert!(open(&mirror).pinned().unwrap_err().to_string().contains("names no commit"));
+        assert_eq!(at_hub.try_iter().count(), 0);
     }
 }
