@@ -8,9 +8,9 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path;
 use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
-use reqwest::Url;
 
-use super::{block_on, check_tls, credentials, fill, root_cause};
+use super::credentials::{self, Settings};
+use super::{block_on, check_tls, fill, root_cause, web_address};
 use crate::variables::Variables;
 use crate::{Error, FileInfo, Result, Source, check_name, lock};
 
@@ -31,6 +31,21 @@ fn is_plain(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-$".contains(c))
 }
 
+/// The endpoint or account that the settings name, if any: one name can be another bucket in another of those.
+fn server(settings: &Settings) -> std::result::Result<Option<String>, String> {
+    let names = ["aws_region", "aws_default_region", "azure_storage_account_name"];
+    if let Some(name) = names.iter().find(|name| settings.get(**name).is_some_and(|value| !is_plain(value))) {
+        return Err(format!("{} is more than a name; correct it", name.to_uppercase()));
+    }
+    let endpoints =
+        ["aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint", "google_base_url", "azure_storage_endpoint"];
+    let Some(endpoint) = endpoints.iter().find_map(|name| settings.get(*name)) else {
+        return Ok(settings.get("azure_storage_account_name").cloned());
+    };
+    let url = web_address(endpoint).ok_or("its endpoint must start with https:// or http://")?;
+    Ok(Some(url.origin().ascii_serialization()))
+}
+
 impl Cloud {
     pub fn open(address: &str, variables: &Variables) -> Result<Self> {
         let (scheme, rest) = address.split_once("://").expect("the registry has read the scheme");
@@ -47,20 +62,8 @@ impl Cloud {
             "gs" => credentials::gcs(variables),
             _ => credentials::azure(variables),
         };
-        let names = ["aws_region", "aws_default_region", "azure_storage_account_name"];
-        if let Some(name) = names.iter().find(|name| settings.get(**name).is_some_and(|value| !is_plain(value))) {
-            return Err(Error::bad_address(&place, format!("{} is more than a name; correct it", name.to_uppercase())));
-        }
-        // One name can be another bucket on another server, or in another account.
-        let endpoints =
-            ["aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint", "google_base_url", "azure_storage_endpoint"];
-        if let Some(endpoint) = endpoints.iter().find_map(|name| settings.get(*name)) {
-            let url = Url::parse(endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-            let url =
-                url.ok_or_else(|| Error::bad_address(&place, "its endpoint must start with https:// or http://"))?;
-            place += &format!(" at {}", url.origin().ascii_serialization());
-        } else if let Some(account) = settings.get("azure_storage_account_name") {
-            place += &format!(" at {account}");
+        if let Some(server) = server(&settings).map_err(|reason| Error::bad_address(&place, reason))? {
+            place += &format!(" at {server}");
         }
 
         // The usual timeout covers a whole body, and the usual retries would keep a mirror waiting for minutes.
@@ -137,16 +140,11 @@ impl Source for Cloud {
 
     fn list(&self) -> Result<Vec<String>> {
         let prefix = Path::parse(&self.prefix).map_err(|cause| Error::bad_address(self, cause))?;
+        // Leave to read does not always come with leave to list.
+        let is_refusal = |cause: &str| [400, 401, 403, 404].iter().any(|code| cause.contains(&format!("code: {code}")));
         match block_on(self.objects.list_with_delimiter(Some(&prefix))) {
             Ok(found) => Ok(found.objects.iter().filter_map(|meta| Some(meta.location.filename()?.into())).collect()),
-            // Leave to read does not always come with leave to list.
-            Err(error)
-                if ["400", "401", "403", "404"]
-                    .iter()
-                    .any(|code| root_cause(&error).contains(&format!("code: {code}"))) =>
-            {
-                Ok(Vec::new())
-            }
+            Err(error) if is_refusal(&root_cause(&error)) => Ok(Vec::new()),
             Err(error) => Err(self.explain("its list of files", error)),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE};
 use reqwest::{Client, Method, Response, Url};
 
-use super::{block_on, check_tls, printable, root_cause};
+use super::{block_on, check_tls, is_web, printable, root_cause};
 use crate::variables::Variables;
 use crate::{Error, Result};
 
@@ -26,8 +26,8 @@ pub fn header<'a>(answer: &'a Response, name: &str) -> Option<&'a str> {
 
 /// Where an answer sends us, if it is a redirect.
 pub fn redirect(answer: &Response) -> Option<Url> {
-    let target = answer.url().join(header(answer, "location").filter(|_| answer.status().is_redirection())?).ok();
-    target.filter(|target| matches!(target.scheme(), "http" | "https"))
+    let location = header(answer, "location").filter(|_| answer.status().is_redirection())?;
+    answer.url().join(location).ok().filter(is_web)
 }
 
 /// `base` with more segments, each of them escaped.

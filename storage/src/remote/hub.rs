@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 use reqwest::{Response, Url};
 use serde::Deserialize;
 
-use super::block_on;
 use super::http::{Http, header, joined, redirect};
 use super::repository::{Repository, is_commit, is_hexadecimal, token};
 use super::site::{Located, Site};
+use super::{block_on, web_address};
 use crate::variables::Variables;
 use crate::{Error, FileInfo, Result};
 
@@ -28,8 +28,7 @@ pub struct Hub {
 
 impl Hub {
     pub fn open(repository: Repository, variables: &Variables) -> Result<Self> {
-        let endpoint = Url::parse(variables.get("HF_ENDPOINT").unwrap_or(HUB)).ok();
-        let endpoint = endpoint.filter(|url| matches!(url.scheme(), "http" | "https"));
+        let endpoint = web_address(variables.get("HF_ENDPOINT").unwrap_or(HUB));
         let endpoint = endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
         let credential = token(variables).map(|token| format!("Bearer {token}"));
         let revision = &repository.revision;

@@ -15,6 +15,7 @@ pub use cloud::Cloud;
 use futures_util::{Stream, StreamExt};
 pub use hub::Hub;
 pub use repository::Repository;
+use reqwest::Url;
 pub use site::Served;
 use tokio::runtime::{Builder, Runtime};
 pub use web::Web;
@@ -36,6 +37,14 @@ fn check_tls(address: &str) -> Result<()> {
     if cfg!(feature = "tls") { Ok(()) } else { Err(Error::bad_address(address, "this build lacks the tls feature")) }
 }
 
+fn web_address(text: &str) -> Option<Url> {
+    Url::parse(text).ok().filter(is_web)
+}
+
+fn is_web(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
 /// Fills `into`, asking again from wherever a body breaks off, so long as each brings something.
 ///
 /// `fetch` gets the number of bytes that are already there.
@@ -47,7 +56,8 @@ fn fill<B: Stream<Item = Result<Bytes>>>(
     const MOST_BREAKS: usize = 16;
     let (mut filled, mut breaks) = (0, 0);
     while filled < into.len() {
-        let (before, mut body) = (filled, std::pin::pin!(fetch(filled as u64)?));
+        let before = filled;
+        let mut body = std::pin::pin!(fetch(filled as u64)?);
         let outcome = block_on(async {
             // To its very end, or the connection is not used again.
             while let Some(chunk) = body.next().await.transpose()? {
