@@ -27,13 +27,16 @@ use std::ops::Range;
 
 pub use error::{Error, Result};
 pub use folder::Folder;
+#[doc(hidden)]
 pub use mirrors::Mirrors;
 pub use registry::Registry;
 #[doc(hidden)]
 pub use uncached::keep_out_of_cache;
+#[doc(hidden)]
 pub use wrappers::{retrying, throttled};
 
 /// A read needs no copying when its buffer's address and its file offset are equal modulo this.
+#[doc(hidden)]
 pub const BLOCK: usize = 4096;
 
 /// What a [`Source`] knows of one file.

@@ -26,7 +26,7 @@ pub use home::{Choice, Home};
 pub use pull::{Cost, Want};
 pub use recorded::Recorded;
 use serde::{Deserialize, Serialize};
-pub use shelf::{Shelf, Shelved};
+pub use shelf::Shelf;
 pub use stored::Stored;
 pub use verify::Report;
 
