@@ -18,7 +18,11 @@ struct Tar {
 }
 
 impl Tar {
-    fn open(address: &str) -> io::Result<Self> {
+    fn open(address: &str) -> Result<Self> {
+        Self::index(address).map_err(|cause| Error::BadAddress { address: address.into(), reason: cause.to_string() })
+    }
+
+    fn index(address: &str) -> io::Result<Self> {
         let archive = File::open(address.trim_start_matches("tar:"))?;
         let mut members = BTreeMap::new();
         for entry in tar::Archive::new(&archive).entries_with_seek()? {
@@ -55,10 +59,7 @@ impl Source for Tar {
 /// `moonwell_engine::Install::open` takes such a registry.
 fn registry() -> Registry {
     let mut registry = Registry::default();
-    registry.register("tar", |address| match Tar::open(address) {
-        Ok(tar) => Ok(Arc::new(tar)),
-        Err(cause) => Err(Error::BadAddress { address: address.into(), reason: cause.to_string() }),
-    });
+    registry.register("tar", |address| Ok(Arc::new(Tar::open(address)?)));
     registry
 }
 
