@@ -43,13 +43,13 @@ impl SpineForm {
 
     /// The file that holds a published span in this form.
     pub(crate) fn band_name(self, span: &Span) -> String {
-        format!("{}/{}/{}-{}", self.name(), span.file, span.offset, span.offset + span.len as u64)
+        format!("{}/{}/{}-{}", self.name(), span.file, span.offset, span.range().end)
     }
 
     pub(crate) fn parse_band_name(name: &str) -> Option<(Self, &str, Range<u64>)> {
         let (form, rest) = name.split_once('/')?;
-        let (shard, (start, end)) =
-            rest.rsplit_once('/').and_then(|(shard, range)| Some((shard, range.split_once('-')?)))?;
+        let (shard, range) = rest.rsplit_once('/')?;
+        let (start, end) = range.split_once('-')?;
         let form = Self::CONVERTED.into_iter().find(|known| known.name() == form)?;
         Some((form, shard, start.parse().ok()?..end.parse().ok()?))
     }

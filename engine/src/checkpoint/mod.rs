@@ -8,6 +8,7 @@ mod shards;
 pub mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 pub use config::{Config, VisionConfig};
@@ -25,17 +26,21 @@ pub struct Span {
 }
 
 impl Span {
-    pub fn part(&self, range: std::ops::Range<usize>) -> Self {
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.len as u64
+    }
+
+    pub fn part(&self, range: Range<usize>) -> Self {
         Self { file: self.file.clone(), offset: self.offset + range.start as u64, len: range.len() }
     }
 
     /// Whether it can be read with no network.
     pub fn is_held_by(&self, source: &dyn Source) -> bool {
-        source.holds(&self.file, self.offset..self.offset + self.len as u64)
+        source.holds(&self.file, self.range())
     }
 
     pub fn is_followed_by(&self, next: &Self) -> bool {
-        self.file == next.file && self.offset + self.len as u64 == next.offset
+        self.file == next.file && self.range().end == next.offset
     }
 }
 
@@ -52,11 +57,13 @@ pub struct Tensors(HashMap<String, BTreeMap<Option<u32>, Tensor>>);
 
 /// A name without its expert's number, and that number.
 fn split(name: &str) -> (String, Option<u32>) {
-    let parts = name.split_once(".experts.").and_then(|(layer, rest)| Some((layer, rest.split_once('.')?)));
-    match parts.and_then(|(layer, (number, part))| Some((layer, number.parse().ok()?, part))) {
-        Some((layer, number, part)) => ([layer, ".experts..", part].concat(), Some(number)),
-        None => (name.into(), None),
+    if let Some((layer, rest)) = name.split_once(".experts.")
+        && let Some((number, part)) = rest.split_once('.')
+        && let Ok(number) = number.parse()
+    {
+        return ([layer, ".experts..", part].concat(), Some(number));
     }
+    (name.into(), None)
 }
 
 /// Whether no file that a model needs is missing.
@@ -66,26 +73,33 @@ pub fn is_whole(source: &dyn Source) -> bool {
 
 impl Tensors {
     pub fn read(source: &dyn Source, config: &Config) -> Result<Self> {
-        let (shards, all) = (shards::find(source)?, Mutex::new(Self::default()));
+        let shards = shards::find(source)?;
+        let all = Mutex::new(Self::default());
         parallel::map(source.parallelism(), &shards, |shard| {
-            let (header, data_start) = shard.header(source)?;
-            let (file, mut own) = (Arc::<str>::from(&shard.name[..]), Self::default());
-            for (name, info) in header.tensors() {
-                foreign::check_tensor(&name)?;
-                let (start, end) = info.data_offsets;
-                let span = Span { file: file.clone(), offset: data_start + start as u64, len: end - start };
-                let (key, expert) = split(&name);
-                let tensor = Tensor { span, dtype: info.dtype, shape: info.shape[..].into() };
-                own.0.entry(key).or_default().insert(expert, tensor);
-            }
+            let own = Self::of_shard(source, shard)?;
             all.lock().expect("no thread panicked").absorb(own)
         })?;
         let all = all.into_inner().expect("no thread panicked");
-        if shards[0].name == shards::SINGLE && all.get(&format!("{}model.embed_tokens.weight", config.prefix)).is_err()
-        {
+        let embedding = format!("{}model.embed_tokens.weight", config.prefix);
+        if shards[0].name == shards::SINGLE && all.get(&embedding).is_err() {
             foreign::refuse_draft()?;
         }
         Ok(all)
+    }
+
+    fn of_shard(source: &dyn Source, shard: &shards::Shard) -> Result<Self> {
+        let (header, data_start) = shard.header(source)?;
+        let file = Arc::<str>::from(&shard.name[..]);
+        let mut own = Self::default();
+        for (name, info) in header.tensors() {
+            foreign::check_tensor(&name)?;
+            let (start, end) = info.data_offsets;
+            let span = Span { file: file.clone(), offset: data_start + start as u64, len: end - start };
+            let (key, expert) = split(&name);
+            let tensor = Tensor { span, dtype: info.dtype, shape: info.shape[..].into() };
+            own.0.entry(key).or_default().insert(expert, tensor);
+        }
+        Ok(own)
     }
 
     fn absorb(&mut self, other: Self) -> Result<()> {

@@ -40,14 +40,16 @@ impl Layout {
         for (name, expert, tensor) in tensors.iter() {
             let layer = name.split_once("model.layers.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
             let content = expert.map_or_else(|| Content::Tensor(name.into()), Content::Expert);
-            let range = tensor.span.offset..tensor.span.offset + tensor.span.len as u64;
+            let range = tensor.span.range();
             shards.entry(tensor.span.file.clone()).or_default().push(Part { range, layer, content });
         }
         for parts in shards.values_mut() {
             parts.sort_unstable_by_key(|part| (part.range.start, part.range.end));
             parts.dedup_by(|next, last| {
                 let is_same = (next.layer, &next.content) == (last.layer, &last.content);
-                last.range.end = if is_same { next.range.end } else { last.range.end };
+                if is_same {
+                    last.range.end = next.range.end;
+                }
                 is_same
             });
             parts.shrink_to_fit();

@@ -142,7 +142,7 @@ impl Install {
 
         let (mut manifest, mut saved) = (Manifest::new(), 0);
         for (Band { span, .. }, len) in bands.iter().zip(lengths) {
-            manifest.entry(span.file.to_string()).or_default().push((span.offset, span.offset + span.len as u64, len));
+            manifest.entry(span.file.to_string()).or_default().push((span.offset, span.range().end, len));
             saved += if len > 0 { span.len - len } else { 0 };
         }
         manifest.values_mut().for_each(|bands| bands.sort_unstable());
@@ -170,14 +170,16 @@ fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span
 
 /// `None` unless the manifest's bands make up the matrix, or it has none of them.
 fn listed_bands(form: SpineForm, manifest: &Manifest, matrix: &MatrixEntry) -> Option<Vec<Band>> {
-    let (span, row_bytes) = (&matrix.span, (matrix.span.len / matrix.outputs) as u64);
+    let span = &matrix.span;
+    let row_bytes = (span.len / matrix.outputs) as u64;
     let listed = manifest.get(&*span.file).into_iter().flatten();
     let (mut bands, mut row) = (Vec::new(), 0);
-    for &(start, end, len) in listed.filter(|(start, ..)| (span.offset..span.offset + span.len as u64).contains(start))
-    {
+    for &(start, end, len) in listed.filter(|(start, ..)| span.range().contains(start)) {
         let rows = (end.checked_sub(start)? / row_bytes).min((matrix.outputs - row) as u64) as usize;
-        let band = Some(matrix.published(row..row + rows))
-            .filter(|band| rows > 0 && (band.span.offset, band.span.len as u64) == (start, end - start))?;
+        let band = matrix.published(row..row + rows);
+        if rows == 0 || band.span.range() != (start..end) {
+            return None;
+        }
         bands.push(if len == 0 { band } else { form.converted(band, len)? });
         row += rows;
     }
