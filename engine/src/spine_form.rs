@@ -17,6 +17,11 @@ impl SpineForm {
         ["auto", "bf16", "packed", "int8"][self as usize]
     }
 
+    /// The form of that name, if it is one that `convert` builds.
+    pub(crate) fn converted_named(name: &str) -> Option<Self> {
+        Self::CONVERTED.into_iter().find(|form| form.name() == name)
+    }
+
     /// The bands that it converts a matrix in. None, if it leaves the matrix as it is.
     pub(crate) fn bands(self, matrix: &MatrixEntry) -> Vec<Band> {
         match (self, matrix.role) {
@@ -41,6 +46,17 @@ impl SpineForm {
         }
     }
 
+    /// The length that a published span would probably have in this form.
+    pub(crate) fn usual_len(self, span: &Span) -> usize {
+        let weights = span.len / 2;
+        self.usual_format(weights).bytes(weights)
+    }
+
+    /// The format of a published span that has this length in this form, if it can have.
+    pub(crate) fn format(self, span: &Span, len: usize) -> Option<Format> {
+        self.usual_format(0).sized(span.len / 2, len)
+    }
+
     /// The file that holds a published span in this form.
     pub(crate) fn band_name(self, span: &Span) -> String {
         format!("{}/{}/{}-{}", self.name(), span.file, span.offset, span.range().end)
@@ -50,13 +66,12 @@ impl SpineForm {
         let (form, rest) = name.split_once('/')?;
         let (shard, range) = rest.rsplit_once('/')?;
         let (start, end) = range.split_once('-')?;
-        let form = Self::CONVERTED.into_iter().find(|known| known.name() == form)?;
-        Some((form, shard, start.parse().ok()?..end.parse().ok()?))
+        Some((Self::converted_named(form)?, shard, start.parse().ok()?..end.parse().ok()?))
     }
 
     /// A published band as this form has it, in so many bytes.
     pub(crate) fn converted(self, band: Band, len: usize) -> Option<Band> {
-        let format = self.usual_format(0).sized(band.span.len / 2, len)?;
+        let format = self.format(&band.span, len)?;
         Some(Band { span: Span { file: self.band_name(&band.span).into(), offset: 0, len }, format, ..band })
     }
 }
@@ -66,8 +81,8 @@ impl Model {
     pub(crate) fn with_usual_spine(mut self, form: SpineForm) -> Self {
         for matrix in &mut Arc::make_mut(&mut self.catalog).matrices {
             let usual = |band: Band| {
-                let weights = band.span.len / 2;
-                form.converted(band, form.usual_format(weights).bytes(weights))
+                let len = form.usual_len(&band.span);
+                form.converted(band, len)
             };
             matrix.converted = form.bands(matrix).into_iter().filter_map(usual).collect();
         }

@@ -42,9 +42,9 @@ impl Spines {
         let mut all = Vec::new();
         for shelf in home.shelves(SHELVES) {
             let Some(Label { model, forms, .. }) = shelf.label()? else { continue };
-            let (forms, bytes) =
-                (forms.into_iter().map(|(form, _)| form), shelf.entries().iter().map(|file| file.size).sum());
-            all.push(Self { model, forms: forms.collect(), bytes, shelf });
+            let forms = forms.into_iter().map(|(form, _)| form).collect();
+            let bytes = shelf.entries().iter().map(|file| file.size).sum();
+            all.push(Self { model, forms, bytes, shelf });
         }
         Ok(all)
     }
@@ -54,9 +54,15 @@ impl Install {
     /// The model's address, in a form that means the same from any folder.
     fn anchor(&self) -> String {
         let name = self.identity();
-        let path =
-            self.folders.first().filter(|folder| folder.to_string() == name).map(|_| std::fs::canonicalize(&name));
-        path.and_then(|path| path.ok()).map_or(name, |path| path.to_string_lossy().into_owned())
+        let is_folder = self.folders.first().is_some_and(|folder| folder.to_string() == name);
+        if is_folder && let Ok(path) = std::fs::canonicalize(&name) {
+            return path.to_string_lossy().into_owned();
+        }
+        name
+    }
+
+    fn spines_shelf(&self) -> Shelf {
+        self.home.shelf_for(SHELVES, &self.anchor())
     }
 
     fn is_synthetic(&self) -> bool {
@@ -64,20 +70,21 @@ impl Install {
     }
 
     /// Gives a model the spine that was asked for.
-    pub(super) fn with_spine(&self, mut model: Model) -> Result<Model> {
-        let (wanted, shelf) = (self.location.spine, self.home.shelf_for(SHELVES, &self.anchor()));
+    pub(super) fn with_spine(&self, model: Model) -> Result<Model> {
+        let wanted = self.location.spine;
         match wanted {
             SpineForm::Bf16 => return Ok(model),
             SpineForm::Packed | SpineForm::Int8 if self.is_synthetic() => return Ok(model.with_usual_spine(wanted)),
             _ => {}
         }
+        let shelf = self.spines_shelf();
         let label = match shelf.label::<Label>() {
             // A folder needs no home.
             Err(moonwell_storage::Error::Io { .. }) if wanted == SpineForm::Auto => Label::default(),
             label => label?.unwrap_or_default(),
         };
         let found = label.forms.iter().rev().find_map(|(name, manifest)| {
-            let form = SpineForm::CONVERTED.into_iter().find(|form| form.name() == name)?;
+            let form = SpineForm::converted_named(name)?;
             [form, SpineForm::Auto].contains(&wanted).then_some((form, manifest))
         });
         let (form, fault) = match found {
@@ -86,19 +93,11 @@ impl Install {
             Some((form, _)) if label.identity != model.identity()? => {
                 (form, "was built from files that have since changed")
             }
-            Some((form, manifest)) => {
-                let bands = model.catalog.matrices.iter().map(|matrix| listed_bands(form, manifest, matrix));
-                let bands = bands.collect::<Option<Vec<_>>>().ok_or_else(|| damaged(form, &shelf))?;
-                let matrices = &mut Arc::make_mut(&mut model.catalog).matrices;
-                matrices.iter_mut().zip(bands).for_each(|(matrix, bands)| matrix.converted = bands);
-                return Ok(Model { source: Arc::new(WithSpine { rest: model.source, shelf }), spine: form, ..model });
-            }
+            Some((form, manifest)) => return converted(model, form, manifest, shelf),
         };
-        let message = format!(
-            "the {0} spine of {1} {fault}; `moonwell convert --spine {0}` builds it",
-            form.name(),
-            model.name()
-        );
+        let name = form.name();
+        let message =
+            format!("the {name} spine of {} {fault}; `moonwell convert --spine {name}` builds it", model.name());
         if wanted != SpineForm::Auto {
             return Err(Error::Request(message));
         }
@@ -119,7 +118,7 @@ impl Install {
         if self.is_synthetic() {
             return Err(Error::Request(format!("{} has every spine already; choose one with --spine", model.name())));
         }
-        let (shelf, identity) = (self.home.shelf_for(SHELVES, &self.anchor()), model.identity()?);
+        let (shelf, identity) = (self.spines_shelf(), model.identity()?);
         let _turn = shelf.take_turn()?;
         let mut label = shelf.label::<Label>()?.unwrap_or_default();
         if label.identity != identity {
@@ -132,9 +131,7 @@ impl Install {
 
         let bands: Vec<_> = model.catalog.matrices.iter().flat_map(|matrix| form.bands(matrix)).collect();
         let unbuilt = bands.iter().filter(|band| shelf.describe(&form.band_name(&band.span)).is_err());
-        shelf.make_room(
-            unbuilt.map(|band| form.usual_format(band.span.len / 2).bytes(band.span.len / 2) as u64).sum(),
-        )?;
+        shelf.make_room(unbuilt.map(|band| form.usual_len(&band.span) as u64).sum())?;
         let total = bands.iter().map(|band| band.span.len as u64).sum();
         let lengths = parallel::map(workers, &bands, |band| {
             convert_band(&*model.source, &shelf, form, band).inspect(|_| on_progress(band.span.len as u64, total))
@@ -157,7 +154,7 @@ impl Install {
 fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span, .. }: &Band) -> Result<usize> {
     let name = form.band_name(span);
     if let Ok(built) = (shelf as &dyn Source).read_all(&name, span.len as u64)
-        && form.usual_format(0).sized(span.len / 2, built.len()).is_some()
+        && form.format(span, built.len()).is_some()
     {
         return Ok(built.len());
     }
@@ -166,6 +163,14 @@ fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span
     let Some(encoded) = form.encode(&bf16) else { return Ok(0) };
     shelf.put(&name, 0o666, |append| append(&encoded))?;
     Ok(encoded.len())
+}
+
+/// A model that reads a manifest's bands from the shelf.
+fn converted(mut model: Model, form: SpineForm, manifest: &Manifest, shelf: Shelf) -> Result<Model> {
+    for matrix in &mut Arc::make_mut(&mut model.catalog).matrices {
+        matrix.converted = listed_bands(form, manifest, matrix).ok_or_else(|| damaged(form, &shelf))?;
+    }
+    Ok(Model { source: Arc::new(WithSpine { rest: model.source, shelf }), spine: form, ..model })
 }
 
 /// `None` unless the manifest's bands make up the matrix, or it has none of them.
