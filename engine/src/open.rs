@@ -17,11 +17,14 @@ use crate::settings::{Settings, SpineForm};
 use crate::text::{Prompt, Tokenizer, xtml};
 use crate::weights::{Catalog, Loader, Machine, Plan, Weights};
 
+const NO_TOWER: &str = "this model has no vision tower that moonwell can run; leave the images out";
+
 /// A checkpoint whose config, tokenizer and shards are all there and agree.
 #[derive(Clone)]
 pub struct Model {
-    /// The published files, and where they are read from, with any converted spine.
+    /// The published files.
     pub(crate) origin: Arc<dyn Source>,
+    /// Where weights are read from: the same, with any converted spine.
     pub(crate) source: Arc<dyn Source>,
     pub(crate) config: Config,
     pub(crate) tokenizer: Arc<Tokenizer>,
@@ -46,30 +49,30 @@ impl Model {
     /// The tensors take much memory and are not kept, so `show` gets the one look at them.
     pub(crate) fn open_showing(source: Arc<dyn Source>, show: impl FnOnce(&Tensors)) -> Result<Self> {
         let config = Config::read(&*source)?;
-        let (tensors, mut catalog) = (Tensors::read(&*source, &config)?, Catalog::default());
+        let tensors = Tensors::read(&*source, &config)?;
+        let mut catalog = Catalog::default();
         // First in the catalog, so that reading ahead leads from the tower into the layers, and never the other way.
-        let blind =
-            || Error::Unsupported("this model has no vision tower that moonwell can run; leave the images out".into());
-        let tower = config
-            .vision
-            .ok_or_else(blind)
-            .and_then(|vision| Tower::load(Loader::new(&config, &tensors, &mut catalog).at_root(), vision));
-        let tower = tower.map(Arc::new).inspect_err(|_| catalog.matrices.clear());
+        let tower = match config.vision {
+            Some(vision) => Tower::load(Loader::new(&config, &tensors, &mut catalog).at_root(), vision).map(Arc::new),
+            None => Err(Error::Unsupported(NO_TOWER.into())),
+        };
+        if tower.is_err() {
+            catalog.matrices.clear();
+        }
         let network = Network::load(Loader::new(&config, &tensors, &mut catalog))?;
         show(&tensors);
         let shards = tensors.shards();
         let bytes = tensors.iter().map(|(.., tensor)| tensor.span.len as u64).sum();
         drop(tensors);
-        let (tokenizer, network, catalog) = (Tokenizer::open(&*source)?.into(), network.into(), catalog.into());
         Ok(Self {
+            tokenizer: Tokenizer::open(&*source)?.into(),
             origin: source.clone(),
             source,
             config,
-            tokenizer,
-            network,
+            network: network.into(),
             tower,
             parsers: Arc::default(),
-            catalog,
+            catalog: catalog.into(),
             spine: SpineForm::Bf16,
             shards,
             bytes,
@@ -106,15 +109,18 @@ impl Model {
         if prompt.images.is_empty() {
             return Ok((prompt.tokens.clone(), Vec::new()));
         }
-        let (patch, pad) = (self.tower()?.config.patch_size, self.tokenizer.control(xtml::PAD));
-        let (pads, images) = (prompt.tokens.iter().filter(|&&token| Some(token) == pad).count(), prompt.images.len());
+        let patch = self.tower()?.config.patch_size;
+        let pad = self.tokenizer.control(xtml::PAD);
+        let pads = prompt.tokens.iter().filter(|&&token| Some(token) == pad).count();
+        let images = prompt.images.len();
         if pads != images {
             let pad = pad.map_or(xtml::PAD.into(), |id| id.to_string());
             return Err(Error::Request(format!(
                 "there are {images} images and {pads} pad tokens; give a token {pad} for each image"
             )));
         }
-        let (mut tokens, mut placed, context) = (Vec::new(), Vec::new(), self.config.longest_context());
+        let context = self.config.longest_context();
+        let (mut tokens, mut placed) = (Vec::new(), Vec::new());
         for &token in &prompt.tokens {
             let image = prompt.images.get(placed.len()).filter(|_| Some(token) == pad);
             let places = tokens.len()..tokens.len() + image.map_or(1, |image| image.tokens(patch));
@@ -129,19 +135,16 @@ impl Model {
 
     /// Refuses a request that no engine could serve with this model.
     pub fn check(&self, request: &Request) -> Result<()> {
-        let (tokens, vocabulary, sampling) = (&request.prompt.tokens, self.config.vocab_size, &request.sampling);
+        let (tokens, sampling) = (&request.prompt.tokens, &request.sampling);
+        let (vocabulary, context) = (self.config.vocab_size, self.config.longest_context());
         let fault = if tokens.is_empty() {
             "the prompt is empty; give at least one token".into()
         } else if let Some((token, _)) = sampling.logit_bias.iter().find(|(token, _)| *token as usize >= vocabulary) {
             format!("logit_bias names token {token}; this model's ids go from 0 to {}", vocabulary - 1)
         } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             format!("token {token} is out of range; this model's ids go from 0 to {}", vocabulary - 1)
-        } else if tokens.len() >= self.config.longest_context() {
-            format!(
-                "the prompt has {} tokens and the model takes {}; shorten it",
-                tokens.len(),
-                self.config.longest_context()
-            )
+        } else if tokens.len() >= context {
+            format!("the prompt has {} tokens and the model takes {context}; shorten it", tokens.len())
         } else {
             self.lay_out(&request.prompt)?;
             request.prompt.grammar.iter().try_for_each(|grammar| grammar.matcher(self).map(drop))?;

@@ -12,7 +12,8 @@ use moonwell_storage::{FileInfo, Folder, Result, Source, parallel, ranges};
 use super::layout::{Content, Layout, Part};
 
 /// Its files carry no mark of their model, so this many tensors, and a few experts, are compared with the source's.
-const SAMPLES: [usize; 2] = [64, 4];
+const TENSOR_SAMPLES: usize = 64;
+const EXPERT_SAMPLES: usize = 4;
 
 /// A range of a shard, and Deltafin's file for it.
 type Held = (Range<u64>, String);
@@ -30,6 +31,13 @@ fn name_of(part: &Part) -> String {
     }
 }
 
+/// From the largest down, as fine-tuning may leave the small ones alone.
+fn sample<'a>(mut parts: Vec<(&'a str, &'a Part)>, count: usize) -> Vec<(&'a str, &'a Part)> {
+    parts.sort_by_key(|(_, part)| std::cmp::Reverse(part.len()));
+    let step = (parts.len() / 2 / count).max(1);
+    parts.into_iter().step_by(step).take(count).collect()
+}
+
 impl Deltafin {
     /// `rest`, with what is under `root` standing in for it if that agrees with samples from `reference`.
     pub fn over(
@@ -42,14 +50,9 @@ impl Deltafin {
         let is_there =
             |(_, part): &(&str, &Part)| folder.describe(&name_of(part)).is_ok_and(|info| info.size == part.len());
         let found: Vec<_> = layout.parts().filter(is_there).collect();
-        let samples = [false, true].into_iter().zip(SAMPLES).flat_map(|(is_expert, count)| {
-            // The largest first, as fine-tuning may leave the small ones alone.
-            let mut parts: Vec<_> = found.iter().filter(|(_, part)| part.is_expert() == is_expert).collect();
-            parts.sort_by_key(|(_, part)| std::cmp::Reverse(part.len()));
-            let step = (parts.len() / 2 / count).max(1);
-            parts.into_iter().step_by(step).take(count)
-        });
-        let agreements = parallel::map(reference.parallelism(), &samples.collect::<Vec<_>>(), |(file, part)| {
+        let (experts, tensors) = found.iter().copied().partition(|(_, part)| part.is_expert());
+        let samples = [sample(tensors, TENSOR_SAMPLES), sample(experts, EXPERT_SAMPLES)].concat();
+        let agreements = parallel::map(reference.parallelism(), &samples, |(file, part)| {
             let [mut ours, mut theirs] = [(); 2].map(|()| vec![0; part.len().min(1024) as usize]);
             reference.read(file, part.range.start, &mut ours)?;
             folder.read(&name_of(part), 0, &mut theirs).map(|()| ours == theirs)
@@ -59,9 +62,9 @@ impl Deltafin {
             return Ok(rest);
         }
         let mut held = HashMap::<_, Vec<_>>::new();
-        found
-            .into_iter()
-            .for_each(|(file, part)| held.entry(file.into()).or_default().push((part.range.clone(), name_of(part))));
+        for (file, part) in found {
+            held.entry(file.into()).or_default().push((part.range.clone(), name_of(part)));
+        }
         Ok(Arc::new(Self { folder, held, rest }))
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::checkpoint::Tensors;
 
 /// By shard, in order.
-pub struct Layout(pub BTreeMap<Arc<str>, Vec<Part>>);
+pub struct Layout(BTreeMap<Arc<str>, Vec<Part>>);
 
 pub struct Part {
     pub range: Range<u64>,
@@ -55,6 +55,15 @@ impl Layout {
             parts.shrink_to_fit();
         }
         Self(shards)
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(|shard| &shard[..])
+    }
+
+    /// `None` if the file is not a shard.
+    pub fn parts_of(&self, file: &str) -> Option<&[Part]> {
+        self.0.get(file).map(Vec::as_slice)
     }
 
     pub fn parts(&self) -> impl Iterator<Item = (&str, &Part)> {

@@ -77,8 +77,9 @@ pub struct Install {
 struct Copies {
     folders: Vec<Arc<Recorded>>,
     local: Vec<Arc<dyn Source>>,
-    /// Each with its pinned address, if that is known with no network.
-    remote: Vec<(Arc<dyn Source>, Option<String>)>,
+    remote: Vec<Arc<dyn Source>>,
+    /// The pinned address of the first remote copy, which names the store, if that is known with no network.
+    pinned: Option<String>,
 }
 
 impl Copies {
@@ -102,7 +103,10 @@ impl Copies {
             }
             pinned = Some(commit);
         }
-        self.remote.push((source, pinned));
+        if self.remote.is_empty() {
+            self.pinned = pinned;
+        }
+        self.remote.push(source);
         Ok(())
     }
 
@@ -116,10 +120,12 @@ impl Copies {
 
 impl Install {
     pub fn open(registry: &Registry, location: &Location) -> Result<Self> {
-        let (home, first_pause) = (Home::at(location.home.clone()), registry.timeout()? / 40);
+        let home = Home::at(location.home.clone());
+        // So that all the pauses between retries add up to about three timeouts.
+        let first_pause = registry.timeout()? / 40;
         let mut copies = Copies::default();
         copies.add(&location.model, registry, &home)?;
-        let is_local = copies.remote.is_empty();
+        let is_model_local = copies.remote.is_empty();
         for mirror in &location.mirrors {
             // Its drive may be unplugged, and the other copies enough.
             match copies.add(mirror, registry, &home) {
@@ -127,19 +133,21 @@ impl Install {
                 outcome => outcome?,
             }
         }
-        let Copies { folders, mut local, remote } = copies;
-        let (mut remote, mut pins): (Vec<_>, Vec<_>) = remote.into_iter().unzip();
+        let Copies { folders, mut local, mut remote, pinned } = copies;
 
-        let (pool, stored) = if remote.is_empty() || (is_local && checkpoint::is_whole(&*Mirrors::of(local.clone()))) {
+        let needs_no_store =
+            remote.is_empty() || (is_model_local && checkpoint::is_whole(&*Mirrors::of(local.clone())));
+        let (pool, stored) = if needs_no_store {
             (Mirrors::of([local, remote].concat()), None)
         } else {
-            let store = home.store_for(&*retrying(remote[0].clone(), first_pause), pins.swap_remove(0))?;
+            let store = home.store_for(&*retrying(remote[0].clone(), first_pause), pinned)?;
             if let Some(pinned) = store.pinned() {
                 remote[0] = registry.open(&pinned)?;
             }
             let limits = Limits { cache_size: location.cache_size, keep_free: location.keep_free };
             let stored = Arc::new(Stored::new(store, remote, limits, first_pause)?);
-            local.insert(if is_local { local.len() } else { 0 }, stored.clone());
+            // The first copy names the whole.
+            local.insert(if is_model_local { local.len() } else { 0 }, stored.clone());
             (Mirrors::local_first(local), Some(stored))
         };
         Ok(Self { location: location.clone(), home, first_pause, pool, folders, stored, layout: OnceLock::new() })
@@ -151,7 +159,8 @@ impl Install {
         let model = Model::open_showing(self.patient(self.pool.clone()), |tensors| {
             layout = (!self.pool.is_local()).then(|| Layout::of(tensors));
         });
-        let (mut model, mut source) = (self.retract_on_failure(model)?, self.pool.clone());
+        let model = self.retract_on_failure(model)?;
+        let mut source = self.pool.clone();
         if let Some(layout) = layout.map(|layout| self.layout.get_or_init(|| layout))
             && let Some(stored) = &self.stored
         {
@@ -160,8 +169,11 @@ impl Install {
             }
             stored.set_experts(layout.experts())?;
         }
-        model = self.with_spine(Model { source, ..model })?;
-        Ok(Model { source: self.patient(self.location.limit_rate.into_iter().fold(model.source, throttled)), ..model })
+        let mut model = self.with_spine(Model { source, ..model })?;
+        if let Some(rate) = self.location.limit_rate {
+            model.source = throttled(model.source, rate);
+        }
+        Ok(Model { source: self.patient(model.source), ..model })
     }
 
     /// Needs only the tokenizer's files.
@@ -174,17 +186,20 @@ impl Install {
     }
 
     fn retract_on_failure<T>(&self, outcome: Result<T>) -> Result<T> {
-        use moonwell_storage::Error::{OtherModel, TooLarge};
-        outcome.inspect_err(|error| {
-            let blames_the_files =
-                !matches!(error, Error::Storage(error) if !matches!(**error, OtherModel { .. } | TooLarge { .. }));
-            if let Some(stored) = self
-                .stored
-                .as_ref()
-                .filter(|stored| blames_the_files || stored.store.files().is_ok_and(|files| files.is_empty()))
-            {
-                let _ = stored.retract();
-            }
-        })
+        if let (Err(error), Some(stored)) = (&outcome, &self.stored)
+            && (blames_the_files(error) || stored.store.files().is_ok_and(|files| files.is_empty()))
+        {
+            let _ = stored.retract();
+        }
+        outcome
+    }
+}
+
+/// Whether the fault is in what was read, and not in the reading.
+fn blames_the_files(error: &Error) -> bool {
+    use moonwell_storage::Error::{OtherModel, TooLarge};
+    match error {
+        Error::Storage(error) => matches!(**error, OtherModel { .. } | TooLarge { .. }),
+        _ => true,
     }
 }

@@ -70,7 +70,7 @@ impl Install {
 
     /// `None` if no copy is remote.
     pub fn coverage(&self, model: &Model) -> Option<Coverage> {
-        let (mut coverage, config) = (Coverage::default(), &model.config);
+        let mut coverage = Coverage::default();
         for (file, part) in self.layout.get()?.parts() {
             let missing = if model.source.holds(file, part.range.clone()) { 0 } else { part.len() };
             coverage.total += part.len();
@@ -78,10 +78,8 @@ impl Install {
             coverage.missing_spine += if part.is_expert() { 0 } else { missing };
         }
         let experts = coverage.missing - coverage.missing_spine;
-        Some(Coverage {
-            each_token: experts / config.num_experts as u64 * config.num_experts_per_token as u64,
-            ..coverage
-        })
+        coverage.each_token = experts / model.config.num_experts as u64 * model.config.num_experts_per_token as u64;
+        Some(coverage)
     }
 
     pub fn source<'a>(&self, model: &'a Model) -> &'a dyn Source {
@@ -90,12 +88,12 @@ impl Install {
 
     /// Opening asks the remote copies nothing that the store knows, so a new one has not yet been matched.
     pub fn check_mirrors(&self) -> Result<()> {
-        let Some((stored, layout)) = self.stored().zip(self.layout.get()).filter(|_| !self.location.mirrors.is_empty())
-        else {
-            return Ok(());
-        };
-        Ok(stored
-            .check_copies(&Vec::from_iter(files::NEEDED.into_iter().chain(layout.0.keys().map(|shard| &shard[..]))))?)
+        if let (Some(stored), Some(layout)) = (self.stored(), self.layout.get())
+            && !self.location.mirrors.is_empty()
+        {
+            stored.check_copies(&Vec::from_iter(files::NEEDED.into_iter().chain(layout.shards())))?;
+        }
+        Ok(())
     }
 
     /// The parts of a selection that a remote copy has.
@@ -107,19 +105,21 @@ impl Install {
         let Some((stored, layout)) = self.stored.clone().zip(self.layout.get()) else { return Ok(Vec::new()) };
         let patient = self.patient(stored.clone());
         let mut names: BTreeSet<_> = patient.list()?.into_iter().filter(|name| !name.starts_with("._")).collect();
-        // With no list, some names are guesses, and a mirror that cannot say whether it has one must not stop us.
-        let guesses = files::USUAL.into_iter().filter(|_| names.is_empty()).filter(|name| {
-            let outcome = files::optional(stored.describe(name));
-            outcome.inspect_err(|error| log::warn!("leaving out {name}, if there is one: {error}")).is_ok()
-        });
-        let guesses: Vec<_> = guesses.collect();
-        names.extend(
-            guesses.into_iter().chain(files::NEEDED).chain(layout.0.keys().map(|shard| &shard[..])).map(String::from),
-        );
+        if names.is_empty() {
+            // These are guesses, and a mirror that cannot say whether it has one must not stop us.
+            for name in files::USUAL {
+                match files::optional(stored.describe(name)) {
+                    Ok(_) => _ = names.insert(name.into()),
+                    Err(error) => log::warn!("leaving out {name}, if there is one: {error}"),
+                }
+            }
+        }
+        names.extend(files::NEEDED.into_iter().chain(layout.shards()).map(String::from));
         let mut names = Vec::from_iter(names);
-        names.sort_by_key(|name| layout.0.contains_key(&name[..]));
+        // The small files first.
+        names.sort_by_key(|name| layout.parts_of(name).is_some());
         let wants = describe(&*patient, names)?.into_iter().filter_map(|(file, info)| {
-            let ranges = match layout.0.get(&file[..]) {
+            let ranges = match layout.parts_of(&file) {
                 Some(parts) => selection.ranges(parts),
                 None if info.size <= files::LARGEST => std::iter::once(0..info.size).collect(),
                 None => return None,
@@ -142,10 +142,12 @@ impl Install {
 
     /// Checks the store and the user's folders. `on_progress` hears of bytes checked, and of how many there are in all.
     pub fn verify(&self, records: bool, on_progress: impl Fn(u64, u64) + Sync) -> Result<Report> {
-        let (folders, usage) = (self.folders()?, self.stored().map(|stored| stored.store.usage()).transpose()?);
+        let folders = self.folders()?;
+        let usage = self.stored().map(|stored| stored.store.usage()).transpose()?;
         let in_folders: u64 = folders.iter().flat_map(|(_, files)| files).map(|(_, info)| info.size).sum();
         let total = in_folders + usage.map_or(0, |usage| usage.pulled + usage.cached);
-        let (on_progress, mut report) = (|bytes| on_progress(bytes, total), Report::default());
+        let on_progress = |bytes| on_progress(bytes, total);
+        let mut report = Report::default();
         if let Some(stored) = self.stored() {
             report.add(stored.verify(&*self.patient(self.pool.clone()), on_progress)?);
         }
