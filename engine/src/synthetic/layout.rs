@@ -1,7 +1,5 @@
 //! The published checkpoint's tensors, in its order and with its headers, worked out from a config.
 
-use std::fmt::Write;
-
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -49,8 +47,12 @@ pub enum Kind {
 #[derive(Default)]
 pub struct Tensors(Vec<(Dtype, String, Vec<usize>, Kind)>);
 
-/// A shard's first bytes, and each tensor's kind and length.
-pub struct Header(pub Vec<u8>, pub Vec<(Kind, usize)>);
+pub struct Header {
+    /// A shard's first bytes.
+    pub bytes: Vec<u8>,
+    /// Each tensor's kind and length, in order.
+    pub tensors: Vec<(Kind, usize)>,
+}
 
 impl Tensors {
     fn add(&mut self, dtype: Dtype, name: &str, shape: &[usize], kind: Kind) -> &mut Self {
@@ -84,9 +86,10 @@ impl Tensors {
         all.scorer("self_attention_res", hidden).scorer("mlp_res", hidden);
         let inner = if config.is_kda(layer) { all.kda(config) } else { all.mla(config) };
         all.matrix("self_attn.g_proj", &[inner, hidden]).matrix("self_attn.o_proj", &[hidden, inner]);
-        match layer < config.first_k_dense_replace {
-            true => all.mlp("mlp", hidden, config.intermediate_size),
-            false => all.moe(config),
+        if layer < config.first_k_dense_replace {
+            all.mlp("mlp", hidden, config.intermediate_size);
+        } else {
+            all.moe(config);
         }
         all
     }
@@ -118,7 +121,8 @@ impl Tensors {
 
     fn moe(&mut self, config: &Config) {
         let Config { hidden_size: hidden, num_experts: count, moe_intermediate_size: inner, .. } = *config;
-        let (width, name) = (config.expert_width(), |name: &str| format!("block_sparse_moe.{name}"));
+        let width = config.expert_width();
+        let name = |name: &str| format!("block_sparse_moe.{name}");
         self.matrix(&name("gate"), &[count, hidden]).norm(&name("routed_expert_norm"), width);
         self.add(Dtype::F32, &name("gate.e_score_correction_bias"), &[count], Kind::Zeros);
         self.matrix(&name("routed_expert_down_proj"), &[width, hidden]);
@@ -129,12 +133,8 @@ impl Tensors {
             for (matrix, rows, columns) in [("w1", inner, width), ("w2", width, inner), ("w3", inner, width)] {
                 for (field, each) in [("packed", 2), ("scale", 32)] {
                     let name = name(&format!("experts.{expert}.{matrix}.weight_{field}"));
-                    self.add(
-                        Dtype::U8,
-                        &name,
-                        &[rows, columns / each],
-                        std::mem::replace(&mut kind, Kind::MoreOfExpert),
-                    );
+                    self.add(Dtype::U8, &name, &[rows, columns / each], kind);
+                    kind = Kind::MoreOfExpert;
                 }
             }
         }
@@ -175,17 +175,14 @@ impl Tensors {
         self.0.sort_by(|a, b| (b.0.bitsize(), &a.1).cmp(&(a.0.bitsize(), &b.1)));
         let (mut text, mut kinds, mut end) = (String::new(), Vec::new(), 0);
         for (dtype, name, shape, kind) in self.0 {
-            let (len, shape) = (shape.iter().product::<usize>() * dtype.bitsize() / 8, json!(shape));
-            let (before, offsets) = (if end == 0 { '{' } else { ',' }, json!([end, end + len]));
-            let _ = write!(
-                text,
-                r#"{before}"{prefix}{name}":{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}"#
-            );
+            let len = shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            let entry = json!({"dtype": dtype.to_string(), "shape": shape, "data_offsets": [end, end + len]});
+            text += &format!(r#"{}"{prefix}{name}":{entry}"#, if end == 0 { '{' } else { ',' });
             kinds.push((kind, len));
             end += len;
         }
         let mut text = (text + "}").into_bytes();
         text.resize(text.len().next_multiple_of(8), b' ');
-        Header([&(text.len() as u64).to_le_bytes(), &text[..]].concat(), kinds)
+        Header { bytes: [&(text.len() as u64).to_le_bytes(), &text[..]].concat(), tensors: kinds }
     }
 }

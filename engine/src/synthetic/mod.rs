@@ -28,7 +28,8 @@ pub const SCHEME: &str = "synthetic";
 pub const K3: &str = "synthetic:k3";
 
 /// Fitted to the real model's traces: the share of the last row, how it fades, and the common part's.
-const ECHO: (f32, f32) = (0.53, 0.7);
+const ECHO: f32 = 0.53;
+const FADING: f32 = 0.7;
 const ECHOES: usize = 12;
 const COMMON: f32 = 0.85;
 const LOUDNESS: f32 = 8192.0;
@@ -55,10 +56,13 @@ pub fn open(address: &str) -> Result<Arc<dyn Source>> {
     let rate = place.strip_suffix("/s").and_then(|rate| rate.parse::<bytesize::ByteSize>().ok());
     let folder = Some(place).filter(|place| !place.is_empty() && rate.is_none());
     let source = Arc::new(Synthetic::new(&layout::k3(), folder.map(Into::into))?);
-    Ok(rate.map(|rate| rate.as_u64().max(1000)).into_iter().fold(source, throttled))
+    Ok(match rate {
+        Some(rate) => throttled(source, rate.as_u64().max(1000)),
+        None => source,
+    })
 }
 
-pub struct Synthetic {
+struct Synthetic {
     config: Config,
     /// Each file is a run of fills, with their lengths.
     files: BTreeMap<String, Vec<(Fill, u64)>>,
@@ -83,7 +87,8 @@ fn bytes(bytes: impl Into<Arc<[u8]>>) -> (Fill, u64) {
 
 impl Synthetic {
     fn new(root: &Value, folder: Option<std::path::PathBuf>) -> Result<Self> {
-        let (config, mut shared) = (Config::parse(root).expect("the config is our own"), HashMap::new());
+        let config = Config::parse(root).expect("the config is our own");
+        let mut shared = HashMap::new();
         let layers = (0..config.num_hidden_layers).map(|layer| {
             let (number, is_dense) = (layer.to_string(), layer < config.first_k_dense_replace);
             let header = shared.entry((config.is_kda(layer), is_dense, number.len())).or_insert_with(|| {
@@ -95,7 +100,8 @@ impl Synthetic {
         let [projector, tower] = Tensors::vision(&root["vision_config"], config.hidden_size);
         let others = [(Tensors::ends(&config), config.prefix), (projector, "mm_projector."), (tower, "vision_tower.")];
         let others = others.map(|(tensors, prefix)| (Arc::new(tensors.header(prefix)), String::new()));
-        let (shards, mut files): (Vec<_>, _) = (layers.chain(others).collect(), BTreeMap::new());
+        let shards: Vec<_> = layers.chain(others).collect();
+        let mut files = BTreeMap::new();
         for ((header, layer), number) in shards.iter().zip(1..) {
             let name = format!("model-{number:05}-of-{:06}.safetensors", shards.len());
             files.insert(name, shard(header, layer, number));
@@ -135,21 +141,21 @@ impl Synthetic {
         let (&Fill::Window(Plane::Bf16, first), skipped, _) = walk(self.files.get(shard)?, range.start).next()? else {
             return None;
         };
-        let (grains, weights) = (self.pool.grain(Plane::Bf16), range.end.checked_sub(range.start)? / 2);
-        let window =
-            |plane| (Fill::Window(plane, first + skipped / grains), 2 * weights / grains * self.pool.grain(plane));
+        let (grain, len) = (self.pool.grain(Plane::Bf16), range.end.checked_sub(range.start)?);
+        let window = |plane| (Fill::Window(plane, first + skipped / grain), len / grain * self.pool.grain(plane));
         let mut fills = match form {
             SpineForm::Int8 => vec![window(Plane::Codes), window(Plane::Scales)],
             _ => vec![bytes(&self.pool.packed()[..packed::HEADER]), window(Plane::Mantissas), window(Plane::Offsets)],
         };
         // Nothing escapes here, but the bytes that real escapes take are read.
-        fills.push((Fill::Zeros, form.usual_format(weights as usize).bytes(weights as usize) as u64 - length(&fills)));
+        let weights = len as usize / 2;
+        fills.push((Fill::Zeros, form.usual_format(weights).bytes(weights) as u64 - length(&fills)));
         Some(fills)
     }
 
     fn embedding(&self, token: usize) -> Vec<u8> {
         let Config { vocab_size: vocabulary, hidden_size: hidden, .. } = self.config;
-        let echoes = (0..ECHOES).map(|back| (token + vocabulary - back, ECHO.0 * ECHO.1.powi(back as i32)));
+        let echoes = (0..ECHOES).map(|back| (token + vocabulary - back, ECHO * FADING.powi(back as i32)));
         let rows = echoes.chain([(token + 1, 1.0)]).map(|(row, share)| (row % vocabulary, share));
         let (mut sums, mut bytes) = (vec![0.0; hidden], vec![0; 2 * hidden]);
         for (row, share) in rows.chain([(vocabulary, COMMON)]) {
@@ -169,8 +175,8 @@ impl Synthetic {
             Fill::Zeros => into.fill(0),
             Fill::Header(header, layer) => {
                 // Eight bytes of length come first.
-                let is_digit = |at: usize| at >= 8 && header.0[at] == DIGIT;
-                into.copy_from_slice(&header.0[start..][..into.len()]);
+                let is_digit = |at: usize| at >= 8 && header.bytes[at] == DIGIT;
+                into.copy_from_slice(&header.bytes[start..][..into.len()]);
                 for (byte, at) in into.iter_mut().zip(start..).filter(|(_, at)| is_digit(*at)) {
                     *byte = layer.as_bytes()[(1..).take_while(|back| is_digit(at - back)).count()];
                 }
@@ -185,8 +191,8 @@ impl Synthetic {
 }
 
 fn shard(header: &Arc<Header>, layer: &str, seed: u64) -> Vec<(Fill, u64)> {
-    let mut fills = vec![(Fill::Header(header.clone(), layer.into()), header.0.len() as u64)];
-    for (&(kind, len), index) in header.1.iter().zip(0..) {
+    let mut fills = vec![(Fill::Header(header.clone(), layer.into()), header.bytes.len() as u64)];
+    for (&(kind, len), index) in header.tensors.iter().zip(0..) {
         let window = |plane| Fill::Window(plane, noise(noise(seed, 0), index) >> 32);
         let fill = match kind {
             Kind::Matrix => window(Plane::Bf16),

@@ -78,7 +78,15 @@ impl Pool {
     /// The bytes from one place where a window may start to the next. The first five planes keep in step.
     pub fn grain(&self, plane: Plane) -> u64 {
         let weights: usize = self.expert_shape.iter().product();
-        [2 * GROUP, GROUP, GROUP / 2, GROUP, 2, 3 * (weights / 2 + weights / 32), 2, 4][plane as usize] as u64
+        let bytes = match plane {
+            Plane::Bf16 => 2 * GROUP,
+            Plane::Mantissas | Plane::Codes => GROUP,
+            Plane::Offsets => GROUP / 2,
+            Plane::Scales | Plane::Norms => 2,
+            Plane::Experts => 3 * (weights / 2 + weights / 32),
+            Plane::Floats => 4,
+        };
+        bytes as u64
     }
 
     pub fn packed(&self) -> &[u8] {
@@ -107,7 +115,8 @@ impl Pool {
     }
 
     fn experts(&self) -> Vec<u8> {
-        let (weights, mut bytes) = (self.expert_shape.iter().product::<usize>(), Vec::new());
+        let weights: usize = self.expert_shape.iter().product();
+        let mut bytes = Vec::new();
         let least_scale = 124 - self.expert_shape[1].ilog2() as u8 / 2;
         for seed in 10..10 + 3 * EXPERTS as u64 {
             bytes.extend((0..weights as u64 / 16).flat_map(|index| noise(seed, index).to_le_bytes()));
@@ -116,35 +125,35 @@ impl Pool {
         bytes
     }
 
-    pub fn read_from_memory(&self, plane: Plane, position: u64, mut into: &mut [u8]) {
+    pub fn read_from_memory(&self, plane: Plane, position: u64, into: &mut [u8]) {
         let bytes = self.bytes(plane);
-        let mut rest = &bytes[(position % bytes.len() as u64) as usize..];
-        while let Some(part) = into.split_off_mut(..rest.len().min(into.len())).filter(|part| !part.is_empty()) {
-            part.copy_from_slice(&rest[..part.len()]);
-            rest = bytes;
+        for (at, part) in laps(bytes.len(), position, into) {
+            part.copy_from_slice(&bytes[at..][..part.len()]);
         }
     }
 
-    pub fn read(&self, plane: Plane, position: u64, mut into: &mut [u8]) -> Result<()> {
+    pub fn read(&self, plane: Plane, position: u64, into: &mut [u8]) -> Result<()> {
         let Some(drive) = self.drive.as_ref().filter(|_| !matches!(plane, Plane::Norms | Plane::Floats)) else {
             self.read_from_memory(plane, position, into);
             return Ok(());
         };
-        let (name, bytes) = (format!("moonwell-synthetic-1-{plane:?}").to_lowercase(), self.bytes(plane));
-        let (path, copies) = (drive.path.join(&name), (FILE_BYTES / bytes.len()).min(128));
+        let bytes = self.bytes(plane);
+        let copies = (FILE_BYTES / bytes.len()).min(128);
+        let name = format!("moonwell-synthetic-1-{plane:?}").to_lowercase();
+        let path = drive.path.join(&name);
         if let Err(cause) = drive.written[plane as usize].get_or_init(|| write_copies(&path, bytes, copies)) {
-            return Err(Error::Store(format!(
-                "cannot write {}: {cause}; name a folder with 10 GB free",
-                path.display()
-            )));
+            let path = path.display();
+            return Err(Error::Store(format!("cannot write {path}: {cause}; name a folder with 10 GB free")));
         }
-        let len = copies * bytes.len();
-        let mut at = (position % len as u64) as usize;
-        while let Some(part) = into.split_off_mut(..into.len().min(len - at)).filter(|part| !part.is_empty()) {
-            drive.folder.read(&name, std::mem::take(&mut at) as u64, part)?;
-        }
-        Ok(())
+        laps(copies * bytes.len(), position, into).try_for_each(|(at, part)| drive.folder.read(&name, at as u64, part))
     }
+}
+
+/// A read of bytes that repeat every `period`, cut where they start again. Each part comes with its place in them.
+fn laps(period: usize, position: u64, into: &mut [u8]) -> impl Iterator<Item = (usize, &mut [u8])> {
+    let at = (position % period as u64) as usize;
+    let (first, rest) = into.split_at_mut(into.len().min(period - at));
+    std::iter::once((at, first)).chain(rest.chunks_mut(period).map(|part| (0, part)))
 }
 
 fn write_copies(path: &Path, bytes: &[u8], copies: usize) -> io::Result<()> {
