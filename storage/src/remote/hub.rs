@@ -44,10 +44,8 @@ impl Hub {
 
     fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Result<Url> {
         if self.is_offline {
-            return Err(Error::refused(
-                &self.repository,
-                "HF_HUB_OFFLINE is set, and not all that is needed is local; unset it",
-            ));
+            let reason = "HF_HUB_OFFLINE is set, and not all that is needed is local; unset it";
+            return Err(Error::refused(&self.repository, reason));
         }
         Ok(joined(&self.endpoint, segments))
     }
@@ -69,18 +67,17 @@ impl Hub {
     fn commit(&self) -> Result<String> {
         // The answer names the commit whether or not the file is there.
         const ANY_FILE: &str = "config.json";
+        const NO_COMMIT: &str = "the server names no commit for it; check the name, and HF_ENDPOINT";
         if let Some(commit) = self.commit.get() {
             return Ok(commit.clone());
         }
-        match self.resolve(&self.repository.revision, ANY_FILE)? {
-            (_, Some(commit)) if is_commit(&commit) => Ok(self.commit.get_or_init(|| commit).clone()),
-            (answer, _) => Err(match self.explain(ANY_FILE, &answer) {
-                error if answer.status().as_u16() >= 400 && !matches!(error, Error::NotFound { .. }) => error,
-                _ => Error::refused(
-                    &self.repository,
-                    "the server names no commit for it; check the name, and HF_ENDPOINT",
-                ),
-            }),
+        let (answer, commit) = self.resolve(&self.repository.revision, ANY_FILE)?;
+        if let Some(commit) = commit.filter(|commit| is_commit(commit)) {
+            return Ok(self.commit.get_or_init(|| commit).clone());
+        }
+        match self.explain(ANY_FILE, &answer) {
+            error if answer.status().as_u16() >= 400 && !matches!(error, Error::NotFound { .. }) => Err(error),
+            _ => Err(Error::refused(&self.repository, NO_COMMIT)),
         }
     }
 
