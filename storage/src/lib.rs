@@ -87,32 +87,38 @@ pub trait Source: std::fmt::Display + Send + Sync {
 
     /// The files' names, or none if the source cannot list them.
     fn list(&self) -> Result<Vec<String>> {
-        Ok(Vec::new())
+        self.inner().map_or(Ok(Vec::new()), Source::list)
     }
 
     /// How many large reads at once keep this source busy.
     fn parallelism(&self) -> usize {
-        16
+        self.inner().map_or(16, Source::parallelism)
     }
 
     /// A few words on how reads have been served so far, such as `direct reads`.
     fn method(&self) -> Option<String> {
-        None
+        self.inner()?.method()
     }
 
     /// Whether it never uses the network. What a local source gives is not cached.
     fn is_local(&self) -> bool {
-        false
+        self.inner().is_some_and(Source::is_local)
     }
 
     /// Whether this part of a file that the source has can be read with no network.
-    fn holds(&self, _file: &str, _range: Range<u64>) -> bool {
-        self.is_local()
+    fn holds(&self, file: &str, range: Range<u64>) -> bool {
+        self.inner().map_or_else(|| self.is_local(), |inner| inner.holds(file, range))
     }
 
     /// An address that will always name the bytes that this one names now, if the source has such addresses.
     fn pinned(&self) -> Result<Option<String>> {
         Ok(None)
+    }
+
+    /// What a wrapper wraps. By default that answers `list`, `parallelism`, `method`, `is_local` and `holds` for it.
+    #[doc(hidden)]
+    fn inner(&self) -> Option<&dyn Source> {
+        None
     }
 
     /// A hash of some samples of a file, by which copies are matched. Only a wrapper that remembers it overrides it.

@@ -1,7 +1,6 @@
 //! Sources that change only when another source is called: again after a failure, or no sooner than a rate allows.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::sleep;
@@ -104,20 +103,8 @@ impl<P: Policy> Source for Wrapped<P> {
         self.policy.around(0, || self.source.list())
     }
 
-    fn parallelism(&self) -> usize {
-        self.source.parallelism()
-    }
-
-    fn method(&self) -> Option<String> {
-        self.source.method()
-    }
-
-    fn is_local(&self) -> bool {
-        self.source.is_local()
-    }
-
-    fn holds(&self, file: &str, range: Range<u64>) -> bool {
-        self.source.holds(file, range)
+    fn inner(&self) -> Option<&dyn Source> {
+        Some(&*self.source)
     }
 
     fn pinned(&self) -> Result<Option<String>> {

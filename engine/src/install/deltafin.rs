@@ -100,12 +100,8 @@ impl Source for Deltafin {
         Ok(())
     }
 
-    fn list(&self) -> Result<Vec<String>> {
-        self.rest.list()
-    }
-
-    fn parallelism(&self) -> usize {
-        self.rest.parallelism()
+    fn inner(&self) -> Option<&dyn Source> {
+        Some(&*self.rest)
     }
 
     fn method(&self) -> Option<String> {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
 use moonwell_storage::store::{Home, Shelf};
@@ -226,19 +225,7 @@ impl Source for WithSpine {
         self.rest.read_hot(file, offset, into)
     }
 
-    fn parallelism(&self) -> usize {
-        self.rest.parallelism()
-    }
-
-    fn method(&self) -> Option<String> {
-        self.rest.method()
-    }
-
-    fn is_local(&self) -> bool {
-        self.rest.is_local()
-    }
-
-    fn holds(&self, file: &str, range: Range<u64>) -> bool {
-        self.rest.holds(file, range)
+    fn inner(&self) -> Option<&dyn Source> {
+        Some(&*self.rest)
     }
 }

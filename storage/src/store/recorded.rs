@@ -116,19 +116,11 @@ impl Source for Recorded {
         if self.has_records { self.read(file, offset, into) } else { self.folder.read_hot(file, offset, into) }
     }
 
-    fn list(&self) -> Result<Vec<String>> {
-        self.folder.list()
-    }
-
-    fn parallelism(&self) -> usize {
-        self.folder.parallelism()
+    fn inner(&self) -> Option<&dyn Source> {
+        Some(&self.folder)
     }
 
     fn method(&self) -> Option<String> {
         if self.has_records { Some(format!("checked {}", self.method.name())) } else { self.folder.method() }
-    }
-
-    fn is_local(&self) -> bool {
-        true
     }
 }

@@ -48,12 +48,8 @@ impl Source for Witness {
         self.source.read(file, offset, into)
     }
 
-    fn list(&self) -> Result<Vec<String>> {
-        self.source.list()
-    }
-
-    fn parallelism(&self) -> usize {
-        self.source.parallelism()
+    fn inner(&self) -> Option<&dyn Source> {
+        Some(&*self.source)
     }
 
     fn fingerprint(&self, file: &str) -> Result<u64> {
