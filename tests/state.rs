@@ -23,6 +23,22 @@ fn a_later_run_goes_on_from_saved_state_until_that_is_removed() {
 }
 
 #[test]
+fn a_chat_with_no_history_saves_state_only_if_told_to() {
+    let writes = |options: &[&str]| {
+        let home = tempfile::tempdir().unwrap();
+        let mut command = moonwell();
+        command.args(["chat", "--model", "demo", "--max-new", "1"]).args(options);
+        command.env_remove("MOONWELL_STATE").env("MOONWELL_HOME", home.path());
+        let outcome = command.with_input(format!("{}\n", "What is the capital of Peru? ".repeat(6)).as_bytes());
+        assert_eq!(outcome.code, Some(0), "{}", outcome.err);
+        !files_under(home.path()).is_empty()
+    };
+    assert!(writes(&[]));
+    assert!(!writes(&["--no-history"]));
+    assert!(writes(&["--no-history", "--state", "disk"]));
+}
+
+#[test]
 fn drafts_save_sweeps_and_change_no_bit() {
     let ask = |words: &str| {
         run("demo", &format!("--json --chat --think off --weight-memory 0 {words}"))

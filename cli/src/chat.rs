@@ -19,7 +19,7 @@ const HELP: &str =
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Chat {
-    /// Do not keep what you type for the Up key in later conversations
+    /// Keep nothing of the conversation on disk: not for the Up key, and no saved state unless --state says so
     #[arg(long, env = "MOONWELL_NO_HISTORY", value_parser = clap::builder::BoolishValueParser::new())]
     no_history: bool,
     #[command(flatten)]
@@ -35,10 +35,15 @@ pub struct Chat {
 }
 
 impl Chat {
-    pub fn execute(self) -> Result<()> {
+    /// `is_state_given` is false if `--state` has only its default.
+    pub fn execute(self, is_state_given: bool) -> Result<()> {
         let (model, mut settings) = (self.model.model()?, self.engine.settings());
         model.check(&self.reply.request(Prompt::raw(vec![0])))?;
         self.state.apply(&mut settings);
+        // A saved state reveals its prompt as surely as the history does.
+        if self.no_history && !is_state_given {
+            settings.state_home = None;
+        }
         self.diagnostics.apply(&mut settings)?;
         let (engine, follower) = (Engine::start(model, &settings)?, Follower::new(true)?);
         self.reply.announce(engine.setup());

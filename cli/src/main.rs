@@ -23,7 +23,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 const EXAMPLES: &str = "Examples:
   moonwell run --chat \"What is 17 + 25?\"    Try the tiny built-in model
@@ -98,12 +99,18 @@ fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
+/// Whether a flag or a variable has set one of the command's options.
+fn is_given(matches: &ArgMatches, option: &str) -> bool {
+    let source = matches.subcommand().and_then(|(_, options)| options.value_source(option));
+    source.is_some_and(|source| source != ValueSource::DefaultValue)
+}
+
 fn dispatch() -> Result<ExitCode> {
     let _ = log::set_logger(&Logger).map(|()| log::set_max_level(log::LevelFilter::Info));
     let matches = deltafin::add_defaults(Command::command())?.get_matches();
     match Command::from_arg_matches(&matches)? {
         Command::Run(run) => return run.execute(),
-        Command::Chat(command) => command.execute(),
+        Command::Chat(command) => command.execute(is_given(&matches, "state")),
         Command::Serve(command) => command.execute(),
         Command::Batch(command) => command.execute(),
         Command::Pull(command) => command.execute(),
