@@ -3,6 +3,7 @@
 mod resize;
 #[cfg(test)]
 mod tests;
+mod webp;
 
 use std::fmt;
 use std::io::Cursor;
@@ -60,10 +61,15 @@ fn reader(bytes: &[u8], pixels: u64) -> Result<ImageReader<Cursor<&[u8]>>> {
 
 impl Image {
     pub fn new(bytes: Vec<u8>) -> Result<Self> {
-        let (width, height) = reader(&bytes, MOST_PIXELS)?.into_dimensions().map_err(unreadable)?;
+        let reader = reader(&bytes, MOST_PIXELS)?;
+        let is_webp = reader.format() == Some(ImageFormat::WebP);
+        let (width, height) = reader.into_dimensions().map_err(unreadable)?;
         if !(1..=MOST_PIXELS).contains(&(u64::from(width) * u64::from(height))) || width.max(height) > LARGEST_SIDE {
             let limit = format!("{} million pixels, and {LARGEST_SIDE} a side", MOST_PIXELS / 1_000_000);
             return Err(Error::Request(format!("an image is {width}x{height}, and the limit is {limit}; resize it")));
+        }
+        if is_webp && webp::misstates_its_frame(&bytes, [width, height]) {
+            return Err(unreadable("its frame is not of the size that it declares"));
         }
         Ok(Self { digest: Sha256::digest(&bytes).into(), bytes, width, height, verdict: OnceLock::new() })
     }

@@ -29,6 +29,33 @@ fn what_is_too_large_or_not_an_image_is_refused_by_name() {
     }
 }
 
+fn chunk(name: &[u8; 4], data: &[u8]) -> Vec<u8> {
+    [&name[..], &(data.len() as u32).to_le_bytes(), data, &[0][..data.len() % 2]].concat()
+}
+
+/// A still, an animation, and one with alpha. Each declares 16x16 pixels, around the header of a square lossy frame.
+fn webps(side: u16) -> [Vec<u8>; 3] {
+    let size = [15, 0, 0, 15, 0, 0];
+    let file = |flags: u8, chunks: &[u8]| {
+        let canvas = chunk(b"VP8X", &[&[flags, 0, 0, 0][..], &size].concat());
+        chunk(b"RIFF", &[&b"WEBP"[..], &canvas, chunks].concat())
+    };
+    let frame = chunk(b"VP8 ", &[&b"\x10\0\0\x9d\x01\x2a"[..], &side.to_le_bytes(), &side.to_le_bytes()].concat());
+    let animation = |alpha: &[u8]| {
+        let first = chunk(b"ANMF", &[&[0; 6][..], &size, &[0; 4], alpha, &frame].concat());
+        file(2, &[chunk(b"ANIM", &[0; 6]), first].concat())
+    };
+    [file(0, &frame), animation(&[]), animation(&chunk(b"ALPH", &[0; 257]))]
+}
+
+#[test]
+fn a_webp_whose_frame_is_larger_than_it_declares_is_refused_before_decoding() {
+    for (honest, oversized) in webps(16).into_iter().zip(webps(16_383)) {
+        assert_eq!(Image::new(honest).unwrap().width, 16);
+        assert!(Image::new(oversized).unwrap_err().to_string().contains("not of the size that it declares"));
+    }
+}
+
 #[test]
 fn pixels_are_within_a_level_of_pillows() {
     let (folder, script) = (tempfile::tempdir().unwrap(), support::tests_folder().join("reference/preprocess.py"));
