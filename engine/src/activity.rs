@@ -35,12 +35,18 @@ pub struct SweepUnderWay {
 
 type Letters = Vec<Vec<u8>>;
 
+#[derive(Default)]
+struct LayerExperts {
+    in_memory: Vec<usize>,
+    /// By the last sweep.
+    used: Vec<usize>,
+}
+
 /// Where the scheduler posts it.
 #[derive(Default)]
 pub struct Board {
     activity: Mutex<Activity>,
-    /// Each layer's experts that are in memory, and those that it used last.
-    experts: Mutex<Vec<[Vec<usize>; 2]>>,
+    experts: Mutex<Vec<LayerExperts>>,
     survey: Mutex<Option<(Instant, Letters)>>,
 }
 
@@ -58,12 +64,12 @@ impl Board {
         let mut sets = lock(&self.experts);
         let len = sets.len().max(set + 1);
         sets.resize_with(len, Default::default);
-        sets[set] = [in_memory, used];
+        sets[set] = LayerExperts { in_memory, used };
     }
 
     pub fn experts(&self, model: &Model) -> Vec<String> {
-        let (mut layers, sets) = (self.survey(model), lock(&self.experts));
-        for (letters, [in_memory, used]) in layers.iter_mut().zip(&*sets) {
+        let mut layers = self.survey(model);
+        for (letters, LayerExperts { in_memory, used }) in layers.iter_mut().zip(&*lock(&self.experts)) {
             in_memory.iter().for_each(|&expert| letters[expert] = b'm');
             used.iter().for_each(|&expert| letters[expert] = b'u');
         }

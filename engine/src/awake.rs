@@ -25,7 +25,10 @@ impl Awake {
             if receiver.recv_timeout(LONG) == Err(RecvTimeoutError::Timeout) {
                 let mut blocker = Command::new(BLOCKER[0]);
                 blocker.args(&BLOCKER[1..]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-                let _ = blocker.spawn().map(|mut child| (receiver.recv(), child.wait()));
+                let Ok(mut child) = blocker.spawn() else { return };
+                let _ = receiver.recv();
+                // This closes its input first.
+                let _ = child.wait();
             }
         });
         Self { _while_open: sender }

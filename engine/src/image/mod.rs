@@ -96,7 +96,10 @@ impl Image {
 
     pub fn pixels(&self, patch: usize) -> Result<Pixels> {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        (ONE_AT_A_TIME.lock(), self.resized(patch)).1.map(|image| laid_out(&image, MERGED * patch))
+        let turn = ONE_AT_A_TIME.lock();
+        let image = self.resized(patch)?;
+        drop(turn);
+        Ok(laid_out(&image, MERGED * patch))
     }
 
     fn resized(&self, patch: usize) -> Result<RgbaImage> {
@@ -107,7 +110,9 @@ impl Image {
             (format, _) => (format == Some(ImageFormat::Gif), false),
         };
         let mut image = reader.decode().map_err(unreadable)?.into_rgba8();
-        image.pixels_mut().filter(|_| ignores_alpha).for_each(|pixel| pixel[3] = 255);
+        if ignores_alpha {
+            image.pixels_mut().for_each(|pixel| pixel[3] = 255);
+        }
         Ok(match fitted([self.width, self.height], patch).map(|len| len as u32) {
             [width, height] if (width, height) == image.dimensions() => image,
             [width, height] if has_palette => resize::nearest(&image, width, height),
@@ -118,10 +123,11 @@ impl Image {
 
 /// The size that an image is shrunk to.
 fn fitted(size: [u32; 2], patch: usize) -> [usize; 2] {
-    let (patches, longest) = (size.map(|len| (len as usize / patch).max(1)), LONGEST_SIDE * patch);
-    let scales = size.map(|len| longest as f64 / f64::from(len));
-    let scale =
-        scales.into_iter().fold((MOST_PATCHES as f64 / (patches[0] * patches[1]) as f64).sqrt().min(1.0), f64::min);
+    let patches: usize = size.iter().map(|&len| (len as usize / patch).max(1)).product();
+    let longest = LONGEST_SIDE * patch;
+    let for_area = (MOST_PATCHES as f64 / patches as f64).sqrt();
+    let for_side = longest as f64 / f64::from(size[0].max(size[1]));
+    let scale = for_area.min(for_side).min(1.0);
     size.map(|len| ((f64::from(len) * scale) as usize).clamp(1, longest))
 }
 
@@ -130,7 +136,8 @@ fn laid_out(image: &RgbaImage, side: usize) -> Pixels {
     let [width, height] = [image.width(), image.height()].map(|len| (len as usize).next_multiple_of(side));
     let mut rgb = vec![0; 3 * width * height];
     for (x, y, &image::Rgba([colours @ .., alpha])) in image.enumerate_pixels() {
-        let (board, alpha) = (if (x / 8 + y / 8) % 2 == 0 { 255.0 } else { 180.0 }, f32::from(alpha) / 255.0);
+        let board = if (x / 8 + y / 8) % 2 == 0 { 255.0 } else { 180.0 };
+        let alpha = f32::from(alpha) / 255.0;
         rgb.as_chunks_mut().0[y as usize * width + x as usize] =
             colours.map(|colour| (alpha * f32::from(colour) + (1.0 - alpha) * board) as u8);
     }
