@@ -36,8 +36,8 @@ impl SweepProgress {
     /// Called on a timer. `is_mid_line` says whether the terminal's cursor stands after some text.
     pub fn draw(&mut self, is_mid_line: bool) {
         let Some(progress) = self.latest.as_ref().filter(|_| self.sweep_began.elapsed() >= SLOW) else { return };
-        let what = match progress.positions.end.checked_sub(progress.prompt + 1) {
-            Some(generated) => format!("token {}", generated + 2),
+        let what = match progress.reply_token() {
+            Some(token) => format!("token {token}"),
             None if progress.positions.end == progress.prompt => "prompt".into(),
             None => format!("prompt, up to token {} of {}", progress.positions.end, progress.prompt),
         };

@@ -96,12 +96,6 @@ impl Run {
         let Some((finish, stats)) = outcome.ending.take() else { std::process::exit(INTERRUPTED.into()) };
         if self.json {
             outcome.reasoning = outcome.reasoning.or(self.chat.then(String::new));
-            let finish_reason = match finish {
-                Finish::Stop => "stop",
-                Finish::ToolCalls => "tool_calls",
-                Finish::Cancelled => "cancelled",
-                _ => "length",
-            };
             let stats = json!({
                 "device": setup.device,
                 "load_seconds": loading.as_secs_f64(),
@@ -114,7 +108,8 @@ impl Run {
                 "drafted_tokens": stats.drafted,
                 "accepted_tokens": stats.accepted,
             });
-            let printed = Printed { model: engine.model().name(), outcome: &outcome, finish_reason, stats };
+            let printed =
+                Printed { model: engine.model().name(), outcome: &outcome, finish_reason: finish.name(), stats };
             crate::print(serde_json::to_string(&printed)?)?;
         }
         Ok(if finish == Finish::Cancelled { INTERRUPTED.into() } else { ExitCode::SUCCESS })

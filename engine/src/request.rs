@@ -96,10 +96,10 @@ impl Sampling {
             ("the presence penalty", self.presence_penalty, -100.0..=100.0, "from -100 to 100"),
             ("the repetition penalty", self.repetition_penalty, 0.01..=100.0, "from 0.01 to 100"),
         ]);
-        let fault = numbers.find(|(_, value, range, _)| !range.contains(value));
-        fault.map_or(Ok(()), |(name, value, _, range)| {
-            Err(Error::Request(format!("{name} is {value}; it must be {range}")))
-        })
+        match numbers.find(|(_, value, range, _)| !range.contains(value)) {
+            Some((name, value, _, range)) => Err(Error::Request(format!("{name} is {value}; it must be {range}"))),
+            None => Ok(()),
+        }
     }
 }
 
@@ -139,6 +139,15 @@ pub struct Progress {
     pub prompt: usize,
 }
 
+impl Progress {
+    /// Which of the reply's tokens the sweep works out, counted from 1. `None` while it is in the prompt, whose last
+    /// sweep gives the first.
+    #[doc(hidden)]
+    pub fn reply_token(&self) -> Option<usize> {
+        (self.positions.end > self.prompt).then(|| self.positions.end - self.prompt + 1)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
@@ -148,6 +157,19 @@ pub enum Finish {
     MaxTokens,
     ContextFull,
     Cancelled,
+}
+
+impl Finish {
+    /// As a `finish_reason`.
+    #[doc(hidden)]
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::ToolCalls => "tool_calls",
+            Self::MaxTokens | Self::ContextFull => "length",
+            Self::Cancelled => "cancelled",
+        }
+    }
 }
 
 /// A sweep that several requests share counts in full for each.

@@ -39,11 +39,7 @@ impl Choice {
     }
 
     pub fn finish_reason(&self) -> Option<&'static str> {
-        self.finish.map(|finish| match finish {
-            Finish::Stop => "stop",
-            Finish::ToolCalls => "tool_calls",
-            _ => "length",
-        })
+        self.finish.map(Finish::name)
     }
 
     /// The answer's own tokens from one on, as a chat's `logprobs.content` has them.

@@ -215,12 +215,12 @@ impl<D: Dialect> Job<D> {
         let Some(sender) = &self.sender else { return };
         let news = match &self.progress {
             None => format!("queued, {} ahead", self.ticket.ahead()),
-            Some(Progress { layer, layers, positions, prompt, .. }) => {
-                let (end, layer) = (positions.end, layer + 1);
-                match end.checked_sub(prompt + 1) {
-                    None => format!("prefill, up to token {end} of {prompt}, layer {layer} of {layers}"),
-                    Some(generated) => format!("decode, token {}, layer {layer} of {layers}", generated + 2),
-                }
+            Some(progress @ Progress { layer, layers, positions, prompt, .. }) => {
+                let what = match progress.reply_token() {
+                    None => format!("prefill, up to token {} of {prompt}", positions.end),
+                    Some(token) => format!("decode, token {token}"),
+                };
+                format!("{what}, layer {} of {layers}", layer + 1)
             }
         };
         let _ = sender.send(sse::Event::default().comment(news));
