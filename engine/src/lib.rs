@@ -43,18 +43,15 @@ mod synthetic;
 mod text;
 mod weights;
 
-#[doc(hidden)]
-pub use activity::Activity;
-#[doc(hidden)]
-pub use awake::Awake;
 pub use demo::{DEMO, registry};
 pub use engine::{Engine, Setup};
 pub use error::{Error, Result};
 pub use install::{Install, Location};
 pub use open::Model;
 pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
-#[doc(hidden)]
-pub use scheduler::STATES;
 pub use settings::{Device, Settings, SpineForm};
 pub use synthetic::K3 as SYNTHETIC_K3;
-pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall, decode_file};
+pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall};
+// For the binary alone.
+#[doc(hidden)]
+pub use {activity::Activity, awake::Awake, scheduler::STATES, text::decode_file};
