@@ -59,18 +59,6 @@ fn fenced(json: &RawValue) -> Result<String> {
     Ok(format!("```json\n{}\n```", python_json::write(json).map_err(invalid)?))
 }
 
-/// The type of some JSON, as an argument's tag has it.
-pub fn kind_of(json: &str) -> &'static str {
-    match json.as_bytes()[0] {
-        b'"' => "string",
-        b't' | b'f' => "boolean",
-        b'n' => "null",
-        b'{' => "object",
-        b'[' => "array",
-        _ => "number",
-    }
-}
-
 impl Chat {
     fn k3(&mut self, request: &ChatRequest) -> Result<ReplyForm> {
         if let Some(tools) = request.tools()? {
@@ -152,7 +140,7 @@ impl Chat {
             return Ok(());
         };
         for (key, value) in members {
-            let kind = kind_of(value.get());
+            let kind = xtml::kind_of(value.get());
             let text =
                 if kind == "string" { serde_json::from_str(value.get()).map_err(invalid)? } else { value.to_string() };
             self.out.open("argument", &[("key", &key), ("type", kind)]).text(text).close("argument");

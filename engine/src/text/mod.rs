@@ -1,5 +1,6 @@
 //! Between text and tokens: the tokenizer, the chat format, and reading replies.
 
+mod arguments;
 mod chat;
 mod encoding;
 mod grammar;

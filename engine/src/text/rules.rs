@@ -6,13 +6,15 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::arguments::{self, Argument};
 use super::grammar::Grammar;
 use super::request::{ChatRequest, Role, invalid};
-use super::schema::{self, TEXT};
 use super::xtml::{self, Writer};
-use super::{ReplyForm, Tokenizer};
+use super::{ReplyForm, Tokenizer, schema};
 use crate::error::Result;
 
+/// Any text that is not empty.
+const TEXT: &str = "/(?s:.+)/";
 const MOST_TOOLS: usize = 1024;
 /// The indexes that a call after the first may have.
 const LATER_CALLS: std::ops::RangeInclusive<usize> = 2..=64;
@@ -140,14 +142,14 @@ impl Rules<'_> {
 
     fn arguments(&mut self, parameters: &Value) -> Result<String> {
         let parameters = if parameters.is_null() { &json!({}) } else { parameters };
-        let Some(arguments) = schema::arguments(parameters) else {
+        let Some(arguments) = arguments::of(parameters) else {
             // The format's other way to give arguments takes any schema.
             let mut object = parameters.clone();
             object.as_object_mut().map(|schema| schema.entry("type").or_insert("object".into()));
             return self.element("json", &[("type", "object")], &schema::json(&object));
         };
         let mut all = Vec::new();
-        for schema::Argument { key, is_required, values } in arguments {
+        for Argument { key, is_required, values } in arguments {
             let ways =
                 values.iter().map(|(kind, value)| self.element("argument", &[("key", key), ("type", kind)], value));
             let ways = ways.collect::<Result<Vec<_>>>()?.join(" | ");

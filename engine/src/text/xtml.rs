@@ -9,6 +9,18 @@ pub const SEPARATOR: &str = "<|sep|>";
 /// Stands for an image.
 pub const PAD: &str = "<|media_pad|>";
 
+/// The type of some JSON, as an argument's tag has it.
+pub fn kind_of(json: &str) -> &'static str {
+    match json.as_bytes()[0] {
+        b'"' => "string",
+        b't' | b'f' => "boolean",
+        b'n' => "null",
+        b'{' => "object",
+        b'[' => "array",
+        _ => "number",
+    }
+}
+
 enum Segment {
     Control(&'static str),
     Text(String),
