@@ -107,18 +107,22 @@ impl<'a> ChatRequest<'a> {
 
     /// `None` when thinking is off.
     pub fn effort(&self, default: &str) -> Result<Option<&'static str>> {
-        let (kind, effort) = self.thinking.as_ref().map_or((None, None), |t| (t.kind.as_deref(), t.effort.as_deref()));
-        match (kind, self.reasoning_effort.as_deref().or(effort).or(Some(default))) {
-            (Some("disabled"), _) | (None, Some("none")) => Ok(None),
-            (None | Some("enabled"), fallback) => match effort.or(fallback.filter(|&e| e != "none")).unwrap_or("max") {
-                "minimal" | "low" => Ok(Some("low")),
-                "medium" | "high" => Ok(Some("high")),
-                "xhigh" | "max" => Ok(Some("max")),
-                other => Err(invalid(format!(
-                    "reasoning_effort is {other:?}, not none, minimal, low, medium, high, xhigh or max"
-                ))),
-            },
-            (Some(other), _) => Err(invalid(format!("thinking.type is {other:?}, not enabled or disabled"))),
+        let kind = self.thinking.as_ref().and_then(|thinking| thinking.kind.as_deref());
+        let nested = self.thinking.as_ref().and_then(|thinking| thinking.effort.as_deref());
+        let general = self.reasoning_effort.as_deref().or(nested).unwrap_or(default);
+        let effort = match (kind, general) {
+            (Some("disabled"), _) | (None, "none") => return Ok(None),
+            (Some("enabled"), "none") => nested.unwrap_or("max"),
+            (None | Some("enabled"), _) => nested.unwrap_or(general),
+            (Some(other), _) => return Err(invalid(format!("thinking.type is {other:?}, not enabled or disabled"))),
+        };
+        match effort {
+            "minimal" | "low" => Ok(Some("low")),
+            "medium" | "high" => Ok(Some("high")),
+            "xhigh" | "max" => Ok(Some("max")),
+            other => Err(invalid(format!(
+                "reasoning_effort is {other:?}, not none, minimal, low, medium, high, xhigh or max"
+            ))),
         }
     }
 }

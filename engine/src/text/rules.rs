@@ -106,8 +106,10 @@ impl Rules<'_> {
             _ => {}
         }
 
-        let (after_answer, end) = (self.markup(|out| out.close("response"))?, self.markup(|out| out.close("message"))?);
-        let (text, mut ways) = (format!("{TEXT}?"), Vec::new());
+        let after_answer = self.markup(|out| out.close("response"))?;
+        let end = self.markup(|out| out.close("message"))?;
+        let text = format!("{TEXT}?");
+        let mut ways = Vec::new();
         if !is_forced {
             ways.push(format!("{} {after_answer} {end}", self.rule(answer.unwrap_or(&text))));
         }
@@ -121,9 +123,12 @@ impl Rules<'_> {
 
     fn calls(&mut self, tools: &[&Value], holds_all: bool, is_single: bool) -> Result<String> {
         let index = |index: usize| self.markup(|out| out.text(index.to_string()).text("\"").control(xtml::SEPARATOR));
-        let (first, later) = (index(1)?, LATER_CALLS.map(index).collect::<Result<Vec<_>>>()?.join(" | "));
-        let (later, end, any, mut calls) =
-            (self.rule(&later), self.markup(|out| out.close("call"))?, self.any_arguments()?, [vec![], vec![]]);
+        let first_index = index(1)?;
+        let later_indexes = LATER_CALLS.map(index).collect::<Result<Vec<_>>>()?;
+        let later_index = self.rule(&later_indexes.join(" | "));
+        let end = self.markup(|out| out.close("call"))?;
+        let any = self.any_arguments()?;
+        let (mut firsts, mut laters) = (Vec::new(), Vec::new());
         for tool in tools {
             let name = tool["name"].as_str().unwrap_or_default();
             let start = self.markup(|out| {
@@ -131,12 +136,10 @@ impl Rules<'_> {
             })?;
             let arguments =
                 if holds_all || tool["strict"] == true { self.arguments(&tool["parameters"])? } else { any.clone() };
-            calls
-                .iter_mut()
-                .zip([&first, &later])
-                .for_each(|(calls, index)| calls.push(format!("{start} {index} {arguments} {end}")));
+            firsts.push(format!("{start} {first_index} {arguments} {end}"));
+            laters.push(format!("{start} {later_index} {arguments} {end}"));
         }
-        let [first, later] = calls.map(|calls| self.rule(&calls.join(" | ")));
+        let [first, later] = [firsts, laters].map(|calls| self.rule(&calls.join(" | ")));
         Ok(if is_single { first } else { format!("{first} {later}*") })
     }
 
@@ -159,8 +162,10 @@ impl Rules<'_> {
     }
 
     fn any_arguments(&mut self) -> Result<String> {
-        let [open, separator] = [xtml::OPEN, xtml::SEPARATOR].map(|name| self.markup(|out| out.control(name)));
-        let (tag, close) = (r#"/argument key="[^"]+" type="[a-z]+"/"#, self.markup(|out| out.close("argument"))?);
-        Ok(self.rule(&format!("{} {tag} {} {TEXT}? {close}", open?, separator?)) + "*")
+        let open = self.markup(|out| out.control(xtml::OPEN))?;
+        let tag = r#"/argument key="[^"]+" type="[a-z]+"/"#;
+        let separator = self.markup(|out| out.control(xtml::SEPARATOR))?;
+        let close = self.markup(|out| out.close("argument"))?;
+        Ok(self.rule(&format!("{open} {tag} {separator} {TEXT}? {close}")) + "*")
     }
 }
