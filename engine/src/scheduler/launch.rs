@@ -1,11 +1,8 @@
 //! Putting a sweep together: whose rows, which drafts, and where to take snapshots.
 
-use std::ops::Range;
-
 use super::flight::{Flight, Rider};
 use super::policy::{self, Lane, MANY_TOKENS};
 use super::{Generation, Queue, Scheduler};
-use crate::backend::Rows;
 use crate::error::Result;
 use crate::model::{Segment, Sequence, Sweep};
 
@@ -152,34 +149,5 @@ impl Scheduler {
         let cuts = policy::cuts(shared.iter().copied().chain(landmarks), &positions, *spare);
         *spare -= cuts.len();
         (cuts, shared.last() >= Some(&positions.end))
-    }
-
-    /// The rows of the images among some positions, each with its first row. `None` if the client left meanwhile.
-    fn see(&mut self, generation: &Generation, positions: &Range<usize>) -> Result<Option<Vec<(usize, Rows)>>> {
-        let mut all = Vec::new();
-        for (places, image) in &generation.images {
-            let part = places.start.max(positions.start)..places.end.min(positions.end);
-            if part.is_empty() {
-                continue;
-            }
-            let rows = match self.last_image.take().filter(|(digest, _)| *digest == image.digest) {
-                Some((_, rows)) => Some(rows),
-                None => {
-                    let (tower, needed) = (self.model.tower()?, places.len() * self.plan.footprint.image_token);
-                    let pixels = image.pixels(tower.config.patch_size)?;
-                    self.kept.leave_rows(0, &self.plan);
-                    self.pass
-                        .backend
-                        .keep_spare(self.plan.work.spare_bytes.min(self.plan.work.image_bytes.saturating_sub(needed)));
-                    let rows = tower.see(&mut self.pass, &pixels, || !generation.is_cancelled());
-                    self.pass.backend.keep_spare(self.plan.work.spare_bytes);
-                    rows?
-                }
-            };
-            let Some(rows) = rows else { return Ok(None) };
-            all.push((part.start - positions.start, rows.rows(part.start - places.start..part.end - places.start)));
-            self.last_image = (part.end < places.end).then_some((image.digest, rows));
-        }
-        Ok(Some(all))
     }
 }

@@ -4,6 +4,7 @@ mod drafts;
 mod flight;
 mod generation;
 mod guide;
+mod images;
 mod kept;
 mod launch;
 mod policy;
