@@ -31,15 +31,21 @@ pub struct Flight {
     pub routes: Vec<Vec<usize>>,
 }
 
+/// Where a rider's snapshots are wanted.
+#[derive(Default)]
+pub struct Cuts {
+    pub inside: Vec<usize>,
+    /// Whether another request wants to go on from its last row.
+    pub is_end_awaited: bool,
+}
+
 pub struct Rider {
     pub generation: Generation,
     /// Of its rows, but for the drafts that follow them.
     pub positions: Range<usize>,
     drafts: Vec<u32>,
     accepted: usize,
-    cuts: Vec<usize>,
-    /// Whether another request wants to go on from its last row.
-    is_awaited: bool,
+    cuts: Cuts,
     /// The logits that snapshots will want, each after so many tokens.
     logits: Vec<(usize, Arc<[f32]>)>,
     /// The length that the next logits come after.
@@ -47,17 +53,11 @@ pub struct Rider {
 }
 
 impl Rider {
-    pub fn new(
-        mut generation: Generation,
-        positions: Range<usize>,
-        drafts: Vec<u32>,
-        cuts: Vec<usize>,
-        is_awaited: bool,
-    ) -> Self {
+    pub fn new(mut generation: Generation, positions: Range<usize>, drafts: Vec<u32>, cuts: Cuts) -> Self {
         generation.stats.sweeps += 1;
         generation.stats.drafted += drafts.len();
         let shown = positions.end + 1 - generation.logits_wanted(&positions);
-        Self { generation, positions, drafts, accepted: 0, cuts, is_awaited, logits: Vec::new(), shown }
+        Self { generation, positions, drafts, accepted: 0, cuts, logits: Vec::new(), shown }
     }
 
     fn is_prefill(&self) -> bool {
@@ -81,11 +81,9 @@ impl Rider {
             self.accepted += 1;
         }
         self.generation.take(model, logits);
-        let is_last = len == self.positions.end && self.is_prefill();
-        if is_last
-            || self.cuts.contains(&len)
-            || self.generation.reason_to_finish(context).is_some() && len >= self.positions.end
-        {
+        let ends_prefill = len == self.positions.end && self.is_prefill();
+        let ends_reply = len >= self.positions.end && self.generation.reason_to_finish(context).is_some();
+        if ends_prefill || ends_reply || self.cuts.inside.contains(&len) {
             self.logits.push((len, logits.into()));
         }
     }
@@ -101,26 +99,29 @@ impl Flight {
 impl Scheduler {
     /// Runs a lane's next layer, or its head. Fails only if the device has.
     pub(super) fn step(&mut self, lane: Lane) -> Result<()> {
-        let (mut flight, start) = (self.flights[lane as usize].take().expect("the lane is busy"), self.pass.now(""));
-        let (layer, layers) = (flight.sweep.next_layer, self.model.config.num_hidden_layers);
-        let outcome = if layer == layers {
+        let flight = self.flights[lane as usize].take().expect("the lane is busy");
+        let start = self.pass.now("");
+        let outcome = if flight.sweep.next_layer == self.model.config.num_hidden_layers {
             self.land(flight, &start)
         } else {
-            flight.riders.iter().for_each(|rider| rider.generation.report(layer, layers, &rider.positions));
-            let stepped = flight.sweep.step(&mut self.pass, &self.model.network);
-            self.account(&mut flight.riders, &start);
-            match stepped
-                .and_then(|routes| routes.map_or(Ok(()), |routes| self.note_routes(&mut flight, layer, routes)))
-            {
-                Ok(()) => {
-                    self.flights[lane as usize] = Some(flight);
-                    Ok(())
-                }
-                Err(error) => self.fail(flight.riders, &error),
-            }
+            self.run_layer(lane, flight, &start)
         };
         self.lanes.count(lane, start.ended.elapsed());
         outcome
+    }
+
+    fn run_layer(&mut self, lane: Lane, mut flight: Flight, start: &Lap) -> Result<()> {
+        let (layer, layers) = (flight.sweep.next_layer, self.model.config.num_hidden_layers);
+        flight.riders.iter().for_each(|rider| rider.generation.report(layer, layers, &rider.positions));
+        let stepped = flight.sweep.step(&mut self.pass, &self.model.network);
+        self.account(&mut flight.riders, start);
+        let noted =
+            stepped.and_then(|routes| routes.map_or(Ok(()), |routes| self.note_routes(&mut flight, layer, routes)));
+        if let Err(error) = noted {
+            return self.fail(flight.riders, &error);
+        }
+        self.flights[lane as usize] = Some(flight);
+        Ok(())
     }
 
     /// A failed sweep takes only its own riders with it, unless the device is why.
@@ -132,7 +133,8 @@ impl Scheduler {
 
     /// Counts the work since `start`, and all that has been read since the last count, as reads outlast steps.
     pub(super) fn account(&mut self, riders: &mut [Rider], start: &Lap) {
-        let (laps, end) = (self.pass.laps.as_mut().map(std::mem::take).unwrap_or_default(), self.pass.now(""));
+        let laps = self.pass.laps.as_mut().map(std::mem::take).unwrap_or_default();
+        let end = self.pass.now("");
         let start = &Lap { traffic: std::mem::replace(&mut self.counted, end.traffic), ..start.clone() };
         riders.iter_mut().for_each(|rider| rider.generation.account(rider.positions.start, start, &laps, &end));
         let mut activity = self.board.activity();
@@ -148,7 +150,9 @@ impl Scheduler {
             file.write_all(line.as_bytes())
                 .map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))?;
         }
-        flight.routes.extend(self.settings.recorder.as_ref().map(|_| ids.clone()));
+        if self.settings.recorder.is_some() {
+            flight.routes.push(ids.clone());
+        }
         let set = layer - self.model.config.first_k_dense_replace;
         self.board.post_experts(set, self.pass.weights.experts.in_memory(set), ids);
         Ok(())
@@ -198,7 +202,8 @@ impl Scheduler {
             let (sequence, mut snapshots) = segment.commit(&self.pass, &model.network, rider.accepted);
             rider.generation.stats.accepted += rider.accepted;
             let is_milestone = rider.is_worth_keeping() || rider.generation.reason_to_finish(context).is_some();
-            if rider.is_awaited || (is_milestone && self.settings.keeps_state && self.settings.batch.is_none()) {
+            if rider.cuts.is_end_awaited || (is_milestone && self.settings.keeps_state && self.settings.batch.is_none())
+            {
                 snapshots.push(sequence.clone());
             }
             // Before the request ends, so that whatever its client does next finds them.

@@ -1,10 +1,10 @@
 //! Putting a sweep together: whose rows, which drafts, and where to take snapshots.
 
-use super::flight::{Flight, Rider};
+use super::flight::{Cuts, Flight, Rider};
 use super::policy::{self, Lane, MANY_TOKENS};
 use super::{Generation, Queue, Scheduler};
 use crate::error::Result;
-use crate::model::{Segment, Sequence, Sweep};
+use crate::model::{Lap, Segment, Sequence, Sweep};
 
 const LONGEST_DRAFT: usize = 15;
 /// So many of the requests that wait are looked at for prefixes that they share.
@@ -16,11 +16,8 @@ impl Scheduler {
         let room = self.lanes.room(lane, self.flights.iter().flatten().map(|flight| flight.sweep.rows()).sum());
         let unread = self.idle.iter().map(|(generation, sequence)| {
             let unread = generation.tokens.len() - sequence.len;
-            if self.lanes.lane_for(unread) == lane && !self.waits_for_a_senior(generation, sequence.len) {
-                unread
-            } else {
-                0
-            }
+            let rides = self.lanes.lane_for(unread) == lane && !self.waits_for_a_senior(generation, sequence.len);
+            if rides { unread } else { 0 }
         });
         let unread: Vec<_> = unread.collect();
         if (0..unread.len()).any(|index| unread[index] > 0 && self.unpark(lane, index, queue)) {
@@ -36,34 +33,32 @@ impl Scheduler {
         let cuts: Vec<_> =
             (0..shares.len()).map(|index| self.cuts(index, shares[index], &mut spare_cuts, queue)).collect();
         self.kept.leave_rows(room - rows - drafts.iter().map(Vec::len).sum::<usize>(), &self.plan);
-        self.trim(None, cuts.iter().map(|(cuts, _)| cuts.len()).sum());
+        self.trim(None, cuts.iter().map(|cuts| cuts.inside.len()).sum());
 
-        let (start, mut riders, mut segments) = (self.pass.now(""), Vec::new(), Vec::new());
-        let plans = shares.into_iter().zip(drafts).zip(cuts);
-        for ((mut generation, sequence), ((share, drafts), (cuts, is_awaited))) in
-            std::mem::take(&mut self.idle).into_iter().zip(plans)
+        let start = self.pass.now("");
+        let (mut riders, mut segments) = (Vec::new(), Vec::new());
+        let seats = shares.into_iter().zip(drafts).zip(cuts);
+        for ((mut generation, sequence), ((share, drafts), cuts)) in
+            std::mem::take(&mut self.idle).into_iter().zip(seats)
         {
             let positions = sequence.len..sequence.len + share;
-            match self.see(&generation, &positions).inspect_err(|error| generation.fail(error)) {
-                Ok(Some(images)) if share > 0 => {
-                    let tokens = [&generation.tokens[positions.clone()], &drafts].concat();
-                    let (logits, at_cuts) = (
-                        generation.logits_wanted(&positions) + drafts.len(),
-                        cuts.iter().copied().map(Sequence::cut_at),
-                    );
-                    segments.push(Segment {
-                        sequence,
-                        tokens,
-                        logits,
-                        drafts: drafts.len(),
-                        cuts: at_cuts.collect(),
-                        images,
-                        drafted: Vec::new(),
-                    });
-                    riders.push(Rider::new(generation, positions, drafts, cuts, is_awaited));
+            let images = match self.see(&generation, &positions).inspect_err(|error| generation.fail(error)) {
+                Ok(Some(images)) if share > 0 => images,
+                _ => {
+                    self.rest(generation, sequence);
+                    continue;
                 }
-                _ => self.rest(generation, sequence),
-            }
+            };
+            segments.push(Segment {
+                sequence,
+                tokens: [&generation.tokens[positions.clone()], &drafts].concat(),
+                logits: generation.logits_wanted(&positions) + drafts.len(),
+                drafts: drafts.len(),
+                cuts: cuts.inside.iter().copied().map(Sequence::cut_at).collect(),
+                images,
+                drafted: Vec::new(),
+            });
+            riders.push(Rider::new(generation, positions, drafts, cuts));
         }
         if riders.is_empty() {
             return self.pass.backend.finish();
@@ -75,7 +70,7 @@ impl Scheduler {
         Ok(())
     }
 
-    fn take_off(&mut self, lane: Lane, sweep: Sweep, mut riders: Vec<Rider>, start: crate::model::Lap) {
+    fn take_off(&mut self, lane: Lane, sweep: Sweep, mut riders: Vec<Rider>, start: Lap) {
         self.account(&mut riders, &start);
         self.flights[lane as usize] = Some(Flight { sweep, riders, step: self.launched, start, routes: Vec::new() });
         self.launched += 1;
@@ -85,17 +80,14 @@ impl Scheduler {
     fn unpark(&mut self, lane: Lane, index: usize, queue: &Queue) -> bool {
         let (generation, sequence) = &self.idle[index];
         let Some(mut parked) = self.kept.unpark(generation, sequence.len) else { return false };
-        let (_, is_awaited) = self.cuts(index, parked.positions.end - sequence.len, &mut 0, queue);
-        let ((mut generation, _), segment) = (self.idle.remove(index), &mut parked.sweep.segments[0]);
+        let mut cuts = self.cuts(index, parked.positions.end - sequence.len, &mut 0, queue);
+        let (mut generation, _) = self.idle.remove(index);
         generation.count_cached(parked.positions.start);
+        let segment = &mut parked.sweep.segments[0];
         segment.logits = generation.logits_wanted(&parked.positions);
-        let rider = Rider::new(
-            generation,
-            parked.positions,
-            Vec::new(),
-            segment.cuts.iter().map(|cut| cut.len).collect(),
-            is_awaited,
-        );
+        // Those were fixed when the sweep began.
+        cuts.inside = segment.cuts.iter().map(|cut| cut.len).collect();
+        let rider = Rider::new(generation, parked.positions, Vec::new(), cuts);
         self.take_off(lane, parked.sweep, vec![rider], self.pass.now(""));
         true
     }
@@ -125,12 +117,12 @@ impl Scheduler {
         drafts
     }
 
-    /// Where to take snapshots inside so many of a request's rows, and whether another request awaits their end.
-    fn cuts(&self, index: usize, rows: usize, spare: &mut usize, queue: &Queue) -> (Vec<usize>, bool) {
+    /// Where to take snapshots if so many of a request's rows ride. Those inside them are taken from `spare`.
+    fn cuts(&self, index: usize, rows: usize, spare: &mut usize, queue: &Queue) -> Cuts {
         let (generation, sequence) = &self.idle[index];
         let positions = sequence.len..sequence.len + rows;
         if rows == 0 || positions.start >= generation.prompt_len || !self.settings.keeps_state {
-            return (Vec::new(), false);
+            return Cuts::default();
         }
         let juniors = self.idle[index + 1..].iter().map(|(junior, sequence)| (junior, sequence.len));
         let juniors = juniors.chain(queue.waiting.iter().take(LOOK_AHEAD).map(|junior| (junior, 0)));
@@ -143,11 +135,10 @@ impl Scheduler {
         let is_end = |at: &usize| self.model.config.stop_tokens.contains(&generation.tokens[at - 1]);
         let ends: Vec<_> = (1..generation.prompt_len).filter(is_end).collect();
         // These may never be asked for, so they leave half of the room to earlier snapshots.
-        let landmarks = policy::landmarks(&ends, generation.prompt_len).filter(|at| positions.contains(at));
-        let landmarks =
-            landmarks.take(if self.settings.batch.is_some() { 0 } else { self.plan.work.snapshots.div_ceil(2) });
-        let cuts = policy::cuts(shared.iter().copied().chain(landmarks), &positions, *spare);
-        *spare -= cuts.len();
-        (cuts, shared.last() >= Some(&positions.end))
+        let most = if self.settings.batch.is_some() { 0 } else { self.plan.work.snapshots.div_ceil(2) };
+        let landmarks = policy::landmarks(&ends, generation.prompt_len).filter(|at| positions.contains(at)).take(most);
+        let inside = policy::cuts(shared.iter().copied().chain(landmarks), &positions, *spare);
+        *spare -= inside.len();
+        Cuts { inside, is_end_awaited: shared.last().is_some_and(|&len| len >= positions.end) }
     }
 }
