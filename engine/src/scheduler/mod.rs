@@ -1,5 +1,6 @@
 //! The engine's thread: admits requests, launches sweeps of their rows, and steps those a layer at a time.
 
+mod admission;
 mod drafts;
 mod flight;
 mod generation;
@@ -59,12 +60,15 @@ pub struct Scheduler {
 /// Serves requests until the engine has been dropped and they have ended. When the device fails, so do the requests on
 /// it, and the next request has `restart` set everything up again.
 pub fn serve(first: Scheduler, mut queue: Queue, mut restart: impl FnMut() -> Result<Scheduler>) {
-    let (mut sound, broken) = (Some(first), |_| Err(Error::Device("the GPU cannot be opened again; restart".into())));
+    let mut sound = Some(first);
     while queue.wait() {
         let _awake = Awake::keep();
         // wgpu panics on some failures of a device: in using it, in closing it, and in opening it again.
-        let scheduler =
-            sound.take().map_or_else(|| catch_unwind(AssertUnwindSafe(&mut restart)).unwrap_or_else(broken), Ok);
+        let scheduler = match sound.take() {
+            Some(scheduler) => Ok(scheduler),
+            None => catch_unwind(AssertUnwindSafe(&mut restart))
+                .unwrap_or_else(|_| Err(Error::Device("the GPU cannot be opened again; restart".into()))),
+        };
         match scheduler {
             Ok(scheduler) => sound = catch_unwind(AssertUnwindSafe(|| scheduler.work(&mut queue))).unwrap_or(None),
             Err(error) => queue.waiting.pop_front().iter_mut().for_each(|generation| generation.fail(&error)),
@@ -116,6 +120,7 @@ impl Scheduler {
         queue.refresh(self.plan.work.context);
         [Lane::Long, Lane::Quick].into_iter().for_each(|lane| self.let_riders_leave(lane));
         self.idle.retain_mut(|(generation, _)| !generation.finish_if_over(self.plan.work.context));
+        self.make_way(queue);
         self.admit(queue);
         for lane in [Lane::Long, Lane::Quick] {
             if self.flights[lane as usize].is_none() && !self.idle.is_empty() {
@@ -137,59 +142,6 @@ impl Scheduler {
         self.idle.iter().map(|(generation, _)| generation).chain(self.riders().map(|rider| &rider.generation))
     }
 
-    /// The bytes of state that the live requests will have after their next sweeps.
-    fn live_bytes(&self) -> usize {
-        self.live().map(|generation| self.plan.footprint.state(1, generation.tokens.len())).sum()
-    }
-
-    /// How many snapshots the sweeps under way will leave.
-    fn cuts_under_way(&self) -> usize {
-        self.flights.iter().flatten().flat_map(|flight| &flight.sweep.segments).map(|segment| segment.cuts.len()).sum()
-    }
-
-    /// Makes what is kept give way to the live requests, to one that is about to join them, and to so many new cuts.
-    fn trim(&mut self, newcomer: Option<&Generation>, cuts: usize) {
-        let (footprint, work) = (&self.plan.footprint, &self.plan.work);
-        let joining = newcomer.map_or(0, |generation| footprint.state(1, generation.tokens.len()));
-        let taken = self.live_bytes() + joining + footprint.state(self.cuts_under_way() + cuts, 0);
-        let room = (work.live_bytes + footprint.state(work.snapshots, 0)).saturating_sub(taken);
-        let heirs: Vec<_> = self.idle.iter().map(|(generation, _)| generation).chain(newcomer).collect();
-        self.kept.shrink_to(room, &heirs, footprint, self.pass.page);
-    }
-
-    /// In the order of arrival. Replies grow, so the youngest may later have to give way, and be prefilled again.
-    fn admit(&mut self, queue: &mut Queue) {
-        while self.live_bytes() > self.plan.work.live_bytes
-            && self.live().count() > 1
-            && let youngest = self.live().map(|generation| generation.number).max()
-            && let Some((generation, sequence)) =
-                self.idle.pop_if(|(generation, _)| Some(generation.number) == youngest)
-        {
-            let snapshot = generation.snapshot(sequence, None);
-            self.saved.iter_mut().for_each(|saved| saved.save(&self.pass, &snapshot));
-            queue.put_back(generation);
-        }
-        while let Some(next) = queue.waiting.front() {
-            // With room to grow by a page, or it would soon give way again.
-            let (count, need) = (self.live().count(), self.plan.footprint.state(1, next.tokens.len()));
-            let growth = self.plan.footprint.state(0, next.room_left(self.plan.work.context).min(self.pass.page / 2));
-            if count >= self.plan.work.sequences
-                || (count > 0 && self.live_bytes() + need + growth > self.plan.work.live_bytes)
-            {
-                return;
-            }
-            let mut generation = queue.waiting.pop_front().expect("it was just seen");
-            let in_memory = self.kept.find(&generation).cloned();
-            self.saved.iter().zip(&in_memory).for_each(|(saved, snapshot)| _ = saved.touch(&snapshot.marks));
-            self.trim(Some(&generation), 0);
-            let reached = in_memory.as_ref().map_or(0, |snapshot| snapshot.sequence.len);
-            let deepest =
-                self.saved.as_ref().and_then(|saved| saved.find(&self.pass, &generation, reached)).or(in_memory);
-            let sequence = deepest.map(|snapshot| generation.resume(&self.model, &snapshot)).unwrap_or_default();
-            self.rest(generation, sequence);
-        }
-    }
-
     /// Between sweeps.
     fn rest(&mut self, mut generation: Generation, sequence: Sequence) {
         if !generation.finish_if_over(self.plan.work.context) {
@@ -199,7 +151,9 @@ impl Scheduler {
     }
 
     fn keep(&mut self, snapshot: Snapshot) {
-        self.saved.iter_mut().for_each(|saved| saved.save(&self.pass, &snapshot));
+        if let Some(saved) = &mut self.saved {
+            saved.save(&self.pass, &snapshot);
+        }
         for (generation, sequence) in &mut self.idle {
             let is_going_on = generation.reason_to_finish(self.plan.work.context).is_none();
             if is_going_on && snapshot.sequence.len > sequence.len && generation.can_resume(&snapshot) {
