@@ -52,9 +52,10 @@ impl Generation {
         for (places, image) in &images {
             marks[places.clone()].fill(u64::from_le_bytes(image.digest.as_chunks().0[0]) | 1 << 63);
         }
-        let ((events, receiver), is_cancelled) = (mpsc::unbounded_channel(), Arc::<AtomicBool>::default());
-        let (reply, parser) =
-            (Reply { events: receiver, is_cancelled: is_cancelled.clone() }, ReplyParser::new(request.prompt.reply));
+        let (events, receiver) = mpsc::unbounded_channel();
+        let is_cancelled = Arc::<AtomicBool>::default();
+        let reply = Reply { events: receiver, is_cancelled: is_cancelled.clone() };
+        let parser = ReplyParser::new(request.prompt.reply);
         let generation = Self {
             number: 0,
             prompt_len: tokens.len(),
@@ -79,7 +80,9 @@ impl Generation {
 
     fn send(&self, event: Event) {
         // A reply that was dropped has cancelled its request.
-        self.events.iter().for_each(|events| _ = events.send(Ok(event.clone())));
+        if let Some(events) = &self.events {
+            let _ = events.send(Ok(event));
+        }
     }
 
     pub fn report(&self, layer: usize, layers: usize, positions: &Range<usize>) {
@@ -87,7 +90,9 @@ impl Generation {
     }
 
     pub fn fail(&mut self, error: &Error) {
-        self.events.take().iter().for_each(|events| _ = events.send(Err(error.clone())));
+        if let Some(events) = self.events.take() {
+            let _ = events.send(Err(error.clone()));
+        }
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -134,12 +139,8 @@ impl Generation {
     pub fn resume(&mut self, model: &Model, Snapshot { sequence, logits, scores, .. }: &Snapshot) -> Sequence {
         self.count_cached(sequence.len);
         for (logprob, top) in scores.iter().flatten().skip(self.next - 1) {
-            self.emit(
-                Event::PromptToken,
-                self.tokens[self.next],
-                (*logprob, top[..self.request.top_logprobs].into()),
-                Part::Text,
-            );
+            let score = (*logprob, top[..self.request.top_logprobs].into());
+            self.emit(Event::PromptToken, self.tokens[self.next], score, Part::Text);
         }
         if let Some(logits) = logits.as_ref().filter(|_| self.next == sequence.len) {
             self.take(model, logits);
@@ -189,11 +190,11 @@ impl Generation {
             return;
         }
         let sample = |logits: &[f32]| choose(logits, &self.request.sampling, &self.tokens, self.prompt_len);
-        let id = match self
-            .guide
-            .as_mut()
-            .map_or_else(|| Ok(sample(logits)), |guide| guide.choose(&self.parser, logits, sample))
-        {
+        let chosen = match &mut self.guide {
+            Some(guide) => guide.choose(&self.parser, logits, sample),
+            None => Ok(sample(logits)),
+        };
+        let id = match chosen {
             Ok(id) => id,
             Err(error) => return self.fail(&error),
         };
@@ -240,7 +241,8 @@ impl Generation {
         if let Some(piece) = self.parser.finish().filter(|_| !self.stops.is_met) {
             self.pass_on(piece);
         }
-        if let Some(held) = Some(self.stops.finish()).filter(|held| !held.is_empty()) {
+        let held = self.stops.finish();
+        if !held.is_empty() {
             self.send(Event::Piece(Piece::Text(held)));
         }
         self.send(Event::Finished(reason, self.stats.clone()));

@@ -61,9 +61,10 @@ impl Guide {
             }
             self.script.extend(&self.end_of_thinking);
         }
-        let (None, Some(matcher)) = (self.script.front(), &mut self.matcher) else {
-            return Ok(self.script.pop_front().unwrap_or_else(|| sample(logits)));
-        };
+        if let Some(id) = self.script.pop_front() {
+            return Ok(id);
+        }
+        let Some(matcher) = &mut self.matcher else { return Ok(sample(logits)) };
         let allowed = matcher.compute_mask_or_eos().map_err(unenforceable)?;
         let masked =
             logits.iter().zip(0..).map(|(logit, id)| if allowed.is_allowed(id) { *logit } else { f32::NEG_INFINITY });

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Generation;
-use super::kept::Snapshot;
+use super::kept::{Score, Snapshot};
 use super::policy::MANY_TOKENS;
 use crate::error::{Error, Result};
 use crate::model::{Pass, Sequence};
@@ -28,8 +28,16 @@ struct Header {
     scores: Option<Vec<ScoreBits>>,
 }
 
-/// A [`Score`](super::kept::Score) with each f32 as its bits.
+/// A [`Score`] with each f32 as its bits.
 type ScoreBits = (u32, Vec<(u32, u32)>);
+
+fn to_bits((logprob, top): &Score) -> ScoreBits {
+    (logprob.to_bits(), top.iter().map(|&(id, logprob)| (id, logprob.to_bits())).collect())
+}
+
+fn from_bits((logprob, top): &ScoreBits) -> Score {
+    (f32::from_bits(*logprob), top.iter().map(|&(id, bits)| (id, f32::from_bits(bits))).collect())
+}
 
 pub struct Saved {
     shelf: Shelf,
@@ -72,15 +80,12 @@ impl Saved {
         if marks.len() < MANY_TOKENS || (logits.is_none() && self.touch(marks)) {
             return Ok(());
         }
-        let bits = |(logprob, top): &(f32, Vec<(u32, f32)>)| {
-            (logprob.to_bits(), top.iter().map(|(id, logprob)| (*id, logprob.to_bits())).collect())
-        };
         let header = Header {
             has_logits: logits.is_some(),
-            scores: scores.as_ref().map(|scores| scores.iter().map(bits).collect()),
+            scores: scores.as_ref().map(|scores| scores.iter().map(to_bits).collect()),
         };
-        let (header, logits) =
-            (serde_json::to_vec(&header).expect("it is plain data"), logits.as_deref().unwrap_or_default());
+        let header = serde_json::to_vec(&header).expect("it is plain data");
+        let logits = logits.as_deref().unwrap_or_default();
         let floats = logits.len() + sequence.parts(pass.page).map(|rows| rows.count * rows.width).sum::<usize>();
         // With its checksums.
         if !self.make_room((header.len() + 4 * floats + floats / 4096 + 16) as u64)? {
@@ -96,7 +101,8 @@ impl Saved {
 
     /// Drops the longest unused, to keep under the cap and to leave a twentieth of the drive free.
     fn make_room(&self, bytes: u64) -> Result<bool> {
-        let (mut files, (free, size)) = (self.shelf.entries(), self.shelf.space()?);
+        let mut files = self.shelf.entries();
+        let (free, size) = self.shelf.space()?;
         let mut taken: u64 = files.iter().map(|file| file.size).sum();
         let Some(allowed) = self.most_bytes.min((taken + free).saturating_sub(size / 20)).checked_sub(bytes) else {
             return Ok(false);
@@ -113,26 +119,39 @@ impl Saved {
 
     /// The deepest that a request can go on from, if that is deeper than it has reached.
     pub fn find(&self, pass: &Pass, generation: &Generation, reached: usize) -> Option<Snapshot> {
-        let (marks, mut names) = (&generation.marks, Vec::new());
-        if marks.len() >= MANY_TOKENS.max(reached + 1) {
-            names.extend(
-                self.shelf.names().into_iter().filter_map(|name| Some((name.split_once('-')?.0.parse().ok()?, name))),
-            );
+        for (len, name) in self.starts_of(&generation.marks, reached).iter().rev() {
+            match self.load(pass, generation, name, *len) {
+                Ok(Some(snapshot)) => {
+                    self.shelf.touch(name);
+                    return Some(snapshot);
+                }
+                Ok(None) => {}
+                Err(cause) => {
+                    log::warn!("dropping a saved state that cannot be used ({cause})");
+                    self.shelf.discard(name);
+                }
+            }
         }
-        names.retain(|(len, _)| (reached + 1..=marks.len()).contains(len));
-        names.sort();
+        None
+    }
+
+    /// The length and name of each file that holds a start of these marks longer than `reached`, the shortest first.
+    fn starts_of(&self, marks: &[u64], reached: usize) -> Vec<(usize, String)> {
+        if marks.len() < MANY_TOKENS || marks.len() <= reached {
+            return Vec::new();
+        }
+        let with_length = |name: String| Some((name.split_once('-')?.0.parse().ok()?, name));
+        let mut files: Vec<(usize, String)> = self.shelf.names().into_iter().filter_map(with_length).collect();
+        files.retain(|(len, _)| (reached + 1..=marks.len()).contains(len));
+        files.sort();
+        // In that order, each mark is hashed only once.
         let (mut hash, mut hashed) = (self.key.clone(), 0);
-        names.retain(|(len, found)| {
-            hash.update(cast_slice(&marks[std::mem::replace(&mut hashed, *len)..*len]));
+        files.retain(|(len, found)| {
+            hash.update(cast_slice(&marks[hashed..*len]));
+            hashed = *len;
             *found == name(&hash, *len)
         });
-        names.iter().rev().find_map(|(len, name)| {
-            let loaded = self.load(pass, generation, name, *len).inspect_err(|cause| {
-                log::warn!("dropping a saved state that cannot be used ({cause})");
-                self.shelf.discard(name);
-            });
-            loaded.ok()?.inspect(|_| _ = self.shelf.touch(name))
-        })
+        files
     }
 
     fn load(&self, pass: &Pass, generation: &Generation, name: &str, len: usize) -> Result<Option<Snapshot>> {
@@ -149,17 +168,12 @@ impl Saved {
             let mut values = vec![0f32; count];
             file.read_exact(cast_slice_mut(&mut values)).map_or_else(|_| Err(damaged()), |()| Ok(values))
         };
-        let score = |(logprob, top): (u32, Vec<_>)| {
-            (f32::from_bits(logprob), top.into_iter().map(|(id, bits)| (id, f32::from_bits(bits))).collect())
-        };
+        let scores = header.scores.filter(|scores| scores.len() + 1 == len);
         let mut snapshot = Snapshot {
             marks: generation.marks[..len].into(),
             sequence: Sequence::default(),
             logits: header.has_logits.then(|| floats(pass.config.vocab_size)).transpose()?.map(Into::into),
-            scores: header
-                .scores
-                .filter(|scores| scores.len() + 1 == len)
-                .map(|scores| scores.into_iter().map(score).collect()),
+            scores: scores.map(|scores| scores.iter().map(from_bits).collect()),
         };
         if !generation.can_resume(&snapshot) {
             return Ok(None);
