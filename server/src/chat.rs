@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use crate::Server;
 use crate::choice::{Choice, Envelope, Usage};
+use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::job::Dialect;
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -42,6 +42,7 @@ impl Chat {
 }
 
 impl Dialect for Chat {
+    const ROUTE: &str = "/v1/chat/completions";
     const NAME: &str = "chat";
 
     fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {

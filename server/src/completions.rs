@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::Server;
 use crate::choice::{Choice, Envelope, Usage, number, spelling};
+use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, MOST_CHOICES};
-use crate::job::Dialect;
 
 const OBJECT: &str = "text_completion";
 const DEFAULT_TOKENS: usize = 256;
@@ -72,6 +72,7 @@ impl Completions {
 }
 
 impl Dialect for Completions {
+    const ROUTE: &str = "/v1/completions";
     const NAME: &str = "completion";
 
     fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {

@@ -5,6 +5,7 @@
 mod chat;
 mod choice;
 mod completions;
+mod dialect;
 mod error;
 mod fields;
 mod guard;
@@ -14,6 +15,7 @@ mod offline;
 mod page;
 mod responses;
 mod tickets;
+mod transport;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,8 +31,12 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
+use self::chat::Chat;
+use self::completions::Completions;
+use self::dialect::Dialect;
 use self::error::ApiError;
 use self::metrics::Metrics;
+use self::responses::Responses;
 use self::tickets::Tickets;
 
 /// For requests that do not say.
@@ -75,7 +81,7 @@ impl Server {
     fn new(engine: Arc<Engine>, options: Options) -> Self {
         Self {
             tickets: Tickets::new(engine.setup().sequences + options.queue),
-            room_for_bodies: Semaphore::new(job::ALL_BODIES).into(),
+            room_for_bodies: Semaphore::new(transport::ALL_BODIES).into(),
             metrics: Metrics::default(),
             started: now(),
             began: Instant::now(),
@@ -97,9 +103,9 @@ fn now() -> u64 {
 pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options, shutdown: impl Future<Output = ()>) {
     let server = Arc::new(Server::new(engine, options));
     let router = Router::new()
-        .route("/v1/chat/completions", post(job::handle::<chat::Chat>))
-        .route("/v1/completions", post(job::handle::<completions::Completions>))
-        .route("/v1/responses", post(job::handle::<responses::Responses>))
+        .route(Chat::ROUTE, post(transport::handle::<Chat>))
+        .route(Completions::ROUTE, post(transport::handle::<Completions>))
+        .route(Responses::ROUTE, post(transport::handle::<Responses>))
         .route("/v1/models", get(async |state: Shared| Json(json!({"object": "list", "data": [model(&state)]}))))
         .route("/v1/models/{*name}", get(async |state: Shared| Json(model(&state))))
         .route("/health", get(async || Json(json!({"status": "ok"}))))

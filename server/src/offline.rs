@@ -8,9 +8,13 @@ use futures_util::future::BoxFuture;
 use moonwell_engine::{Engine, Reply, Request};
 use serde_json::Value;
 
+use crate::chat::Chat;
+use crate::completions::Completions;
+use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
-use crate::job::{Dialect, Job};
-use crate::{Defaults, Options, Server, chat, completions, responses};
+use crate::job::Job;
+use crate::responses::Responses;
+use crate::{Defaults, Options, Server};
 
 type Follow = Box<dyn FnOnce(Vec<Reply>) -> BoxFuture<'static, Result<Value>>>;
 
@@ -29,8 +33,8 @@ impl Offline {
         let all: Vec<_> = prepared.iter().flatten().flat_map(|(requests, _)| requests.clone()).collect();
         let mut replies = self.0.engine.submit_together(all).map(Vec::into_iter).map_err(ApiError::from);
         let started = prepared.into_iter().map(|prepared| -> Result<_> {
-            let ((requests, follow), replies): ((Vec<_>, Follow), _) =
-                (prepared?, replies.as_mut().map_err(|error| ApiError::clone(error))?);
+            let (requests, follow) = prepared?;
+            let replies = replies.as_mut().map_err(|error| error.clone())?;
             Ok(follow(replies.take(requests.len()).collect()))
         });
         started.map(answer).collect()
@@ -38,18 +42,18 @@ impl Offline {
 
     fn prepare(&self, route: &str, body: &str) -> Result<(Vec<Request>, Follow)> {
         match route {
-            "/v1/chat/completions" => self.prepare_as::<chat::Chat>(body),
-            "/v1/completions" => self.prepare_as::<completions::Completions>(body),
-            "/v1/responses" => self.prepare_as::<responses::Responses>(body),
+            Chat::ROUTE => self.prepare_as::<Chat>(body),
+            Completions::ROUTE => self.prepare_as::<Completions>(body),
+            Responses::ROUTE => self.prepare_as::<Responses>(body),
             _ => Err(ApiError::new(
                 StatusCode::NOT_FOUND,
-                "url must be /v1/chat/completions, /v1/completions or /v1/responses",
+                format!("url must be {}, {} or {}", Chat::ROUTE, Completions::ROUTE, Responses::ROUTE),
             )),
         }
     }
 
     fn prepare_as<D: Dialect>(&self, body: &str) -> Result<(Vec<Request>, Follow)> {
-        let (job, requests, _) = Job::<D>::prepare(self.0.clone(), self.0.tickets.take()?, body)?;
+        let (job, requests) = Job::<D>::prepare(self.0.clone(), self.0.tickets.take()?, body)?;
         Ok((requests, Box::new(|replies| job.whole(replies).boxed())))
     }
 }

@@ -2,12 +2,12 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use crate::Shared;
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const FILES: &[(&str, &str, &str)] = &[
@@ -39,5 +39,5 @@ pub async fn status(State(server): Shared) -> Result<Json<Value>> {
         status["generated_tokens"] = json!(server.metrics.generated_tokens);
         Json(status)
     };
-    tokio::task::spawn_blocking(describe).await.map_err(|cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, cause))
+    Ok(tokio::task::spawn_blocking(describe).await?)
 }

@@ -11,9 +11,9 @@ use self::input::Declared;
 use crate::Server;
 use crate::chat;
 use crate::choice::{Choice, Usage, new_id, number};
+use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::job::Dialect;
 
 const STATELESS: &str = "this server stores nothing, so send the whole conversation in `input`";
 
@@ -147,6 +147,7 @@ impl Responses {
 }
 
 impl Dialect for Responses {
+    const ROUTE: &str = "/v1/responses";
     const NAME: &str = "response";
 
     fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {
