@@ -1,13 +1,14 @@
 //! `/v1/chat/completions`
 
-use moonwell_engine::{Event, Piece, Prompt, Request, Tokenizer, ToolCall};
+use moonwell_engine::{Event, Piece, Request, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
-use crate::Server;
-use crate::choice::{Choice, Envelope, Usage};
+use crate::choice::{Choice, Usage};
 use crate::dialect::Dialect;
+use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
-use crate::fields::Fields;
+use crate::fields::{Fields, list};
+use crate::{Server, requests};
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -17,16 +18,15 @@ pub struct Chat {
     logprobs: Option<Vec<usize>>,
 }
 
-/// The prompt for a chat request's body.
-pub fn prompt(body: &str, tools: &[Value], server: &Server) -> Result<Prompt> {
+/// The requests for a chat's body, which has these tools. All but the prompt comes from `fields`.
+pub fn requests_for(body: &str, tools: &[Value], fields: &Fields, server: &Server) -> Result<Vec<Request>> {
     if !tools.iter().all(|tool| tool["function"]["name"].is_string()) {
         return Err(ApiError::field("tools", "must be functions, each with a name"));
     }
-    Ok(server.engine.model().tokenizer().chat_within(
-        body,
-        server.options.defaults.effort,
-        server.engine.setup().context,
-    )?)
+    let (engine, effort) = (&server.engine, server.options.defaults.effort);
+    let prompt = engine.model().tokenizer().chat_within(body, effort, engine.setup().context)?;
+    let top_logprobs = requests::top_logprobs(fields, "top_logprobs")?.unwrap_or(0);
+    requests::for_prompts(fields, server, vec![prompt], |request| request.top_logprobs = top_logprobs)
 }
 
 fn call((id, call): &(String, ToolCall)) -> Value {
@@ -54,13 +54,12 @@ impl Dialect for Chat {
             ("web_search_options", &[], "declare a tool of your own"),
             ("moderation", &[], "leave it out"),
         ])?;
-        if fields.at("messages").as_array().is_none_or(Vec::is_empty) {
+        if list(fields.at("messages")).is_empty() {
             return Err(ApiError::field("messages", "must be a list of at least one message"));
         }
-        let prompt = prompt(body, fields.at("tools").as_array().map_or(&[], Vec::as_slice), server)?;
-        let top_logprobs = fields.top_logprobs("top_logprobs")?.unwrap_or(0);
-        let requests = fields.requests(server, vec![prompt], |request| request.top_logprobs = top_logprobs)?;
-        let logprobs = (fields.flag("logprobs")? == Some(true) || top_logprobs > 0).then(|| vec![0; requests.len()]);
+        let requests = requests_for(body, list(fields.at("tools")), fields, server)?;
+        let wants_logprobs = fields.flag("logprobs", false)? || requests[0].top_logprobs > 0;
+        let logprobs = wants_logprobs.then(|| vec![0; requests.len()]);
         Ok((Self { envelope: Envelope::new("chatcmpl-", fields, server)?, logprobs }, requests))
     }
 

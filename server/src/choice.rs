@@ -3,13 +3,7 @@
 use moonwell_engine::{Event, Finish, Part, Piece, Stats, Token, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
-use crate::Server;
-use crate::error::Result;
-use crate::fields::{Fields, random};
-
-pub fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:016x}{:08x}", random(), random() as u32)
-}
+use crate::random::new_id;
 
 #[derive(Default)]
 pub struct Choice {
@@ -84,40 +78,5 @@ impl Usage {
             generated: tokens().count(),
             reasoning: tokens().filter(|token| token.part == Part::Reasoning).count(),
         }
-    }
-}
-
-/// What chats and completions put around their choices.
-pub struct Envelope {
-    id: String,
-    created: u64,
-    model: String,
-    streams_usage: bool,
-}
-
-impl Envelope {
-    pub fn new(prefix: &str, fields: &Fields, server: &Server) -> Result<Self> {
-        let streams_usage = fields.flag("stream_options.include_usage")? == Some(true);
-        Ok(Self { id: new_id(prefix), created: crate::now(), model: server.engine.model().name(), streams_usage })
-    }
-
-    pub fn around(&self, object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
-        let mut whole =
-            json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices});
-        if usage.is_some() || self.streams_usage {
-            whole["usage"] = json!(usage.map(|usage| json!({
-                "prompt_tokens": usage.prompt,
-                "completion_tokens": usage.generated,
-                "total_tokens": usage.prompt + usage.generated,
-                "prompt_tokens_details": {"cached_tokens": usage.cached},
-                "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
-            })));
-        }
-        whole
-    }
-
-    pub fn last_frames(&self, object: &str, usage: Usage) -> Vec<Value> {
-        let usage = self.streams_usage.then(|| self.around(object, Vec::new(), Some(usage)));
-        usage.into_iter().chain([json!("[DONE]")]).collect()
     }
 }

@@ -5,10 +5,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Server;
-use crate::choice::{Choice, Envelope, Usage, number, spelling};
+use crate::choice::{Choice, Usage, number, spelling};
 use crate::dialect::Dialect;
+use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
-use crate::fields::{Fields, MOST_CHOICES};
+use crate::fields::Fields;
+use crate::requests::{self, MOST_CHOICES};
 
 const OBJECT: &str = "text_completion";
 const DEFAULT_TOKENS: usize = 256;
@@ -91,12 +93,16 @@ impl Dialect for Completions {
             Some(Prompts::Lists(lists)) if lists.len() <= MOST_CHOICES => lists,
             _ => return Err(ApiError::field("prompt", format!("must be {expected}"))),
         };
-        let (echoes, logprobs) = (fields.flag("echo")? == Some(true), fields.top_logprobs("logprobs")?);
-        let requests = fields.requests(server, prompts.into_iter().map(Prompt::raw).collect(), |request| {
+        let echoes = fields.flag("echo", false)?;
+        let logprobs = requests::top_logprobs(fields, "logprobs")?;
+        let prompts = prompts.into_iter().map(Prompt::raw).collect();
+        let requests = requests::for_prompts(fields, server, prompts, |request| {
             request.max_tokens = request.max_tokens.or(Some(DEFAULT_TOKENS));
-            (request.top_logprobs, request.scores_prompt) = (logprobs.unwrap_or(0), echoes && logprobs.is_some());
+            request.top_logprobs = logprobs.unwrap_or(0);
+            request.scores_prompt = echoes && logprobs.is_some();
         })?;
-        let (envelope, sent) = (Envelope::new("cmpl-", fields, server)?, vec![Mark::default(); requests.len()]);
+        let envelope = Envelope::new("cmpl-", fields, server)?;
+        let sent = vec![Mark::default(); requests.len()];
         Ok((Self { envelope, echoes, has_logprobs: logprobs.is_some(), sent }, requests))
     }
 

@@ -48,7 +48,7 @@ impl<D: Dialect> Job<D> {
     /// With the requests to submit.
     pub fn prepare(server: Arc<Server>, ticket: Ticket, body: &str) -> Result<(Self, Vec<Request>)> {
         let fields = Fields::parse(body)?;
-        let wants_stream = fields.flag("stream")? == Some(true);
+        let wants_stream = fields.flag("stream", false)?;
         let n = fields.at("n").as_f64().map_or(1, |n| n as usize);
         let (dialect, requests) = D::read(body, &fields, &server)?;
         let choices = requests

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
-use crate::fields::Fields;
+use crate::fields::{Fields, list};
 
 const LONGEST_NAME: usize = 256;
 
@@ -20,10 +20,6 @@ pub struct Declared {
 
 fn flat_name(namespace: &Value, name: &Value) -> String {
     [namespace, name].map(Value::as_str).into_iter().flatten().collect::<Vec<_>>().join("__")
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// Tools that OpenAI itself would run, such as web search, are left out: the model then never calls them.

@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use self::input::Declared;
 use crate::Server;
 use crate::chat;
-use crate::choice::{Choice, Usage, new_id, number};
+use crate::choice::{Choice, Usage, number};
 use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
-use crate::fields::Fields;
+use crate::fields::{Fields, list};
+use crate::random::new_id;
 
 const STATELESS: &str = "this server stores nothing, so send the whole conversation in `input`";
 
@@ -78,7 +79,7 @@ impl Responses {
 
     /// About the item that comes next in the output.
     fn emit_item(&mut self, kind: &str, fields: Value) {
-        self.emit(kind, merged(json!({"output_index": self.response["output"].as_array().map(Vec::len)}), fields));
+        self.emit(kind, merged(json!({"output_index": list(&self.response["output"]).len()}), fields));
     }
 
     fn emit_part(&mut self, kind: &str, open: &OpenItem, fields: Value) {
@@ -87,7 +88,7 @@ impl Responses {
 
     fn add_item(&mut self, item: Value) {
         self.emit_item("output_item.done", json!({"item": item}));
-        self.response["output"].as_array_mut().into_iter().for_each(|output| output.push(item.clone()));
+        self.response["output"].as_array_mut().expect("it starts as a list").push(item);
     }
 
     fn write(&mut self, is_reasoning: bool, text: &str, logprobs: Vec<Value>) {
@@ -161,20 +162,19 @@ impl Dialect for Responses {
             ("moderation", &[], "leave it out"),
             ("n", &[json!(1)], "send several requests"),
         ])?;
-        let ((functions, tools), given) = (input::tools(fields)?, |name| fields.at(name).clone());
+        let (functions, tools) = input::tools(fields)?;
+        let given = |name| fields.at(name);
         let body = json!({
             "messages": input::messages(fields)?, "tools": functions,
             "tool_choice": input::tool_choice(fields), "response_format": input::format(fields),
             "reasoning_effort": given("reasoning.effort"),
         });
-        let prompt = chat::prompt(&body.to_string(), &functions, server)?;
-        let top_logprobs = fields.top_logprobs("top_logprobs")?.unwrap_or(0);
-        let requests = fields.requests(server, vec![prompt], |request| request.top_logprobs = top_logprobs)?;
+        let requests = chat::requests_for(&body.to_string(), &functions, fields, server)?;
+        let request = &requests[0];
         let included: Vec<&str> = fields.get("include", "a list of texts")?.unwrap_or_default();
-        let logprobs = (top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);
+        let logprobs = (request.top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);
 
-        let (request, or) =
-            (&requests[0], |name, default| Some(given(name)).filter(|value| !value.is_null()).unwrap_or(default));
+        let or = |name, default| if given(name).is_null() { default } else { given(name).clone() };
         let response = json!({
             "id": new_id("resp_"), "object": "response", "created_at": crate::now(), "model": server.engine.model().name(),
             "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null, "store": false,
@@ -214,7 +214,7 @@ impl Dialect for Responses {
     /// Clients take this for the response so far. The request's own fields, which may be long, are left out.
     fn idle_frames(&mut self) -> Vec<Value> {
         let open = self.open.iter().map(|open| open.item("in_progress", &[open.part()]));
-        let output = Value::from_iter(self.response["output"].as_array().into_iter().flatten().cloned().chain(open));
+        let output = Value::from_iter(list(&self.response["output"]).iter().cloned().chain(open));
         let brief = merged(self.response.clone(), json!({"instructions": null, "tools": [], "output": output}));
         self.emit("in_progress", json!({"response": brief}));
         std::mem::take(&mut self.frames)
