@@ -8,10 +8,10 @@ use rustyline::error::ReadlineError;
 use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
 use serde_json::{Value, json};
 
-use crate::models::{self, RunModelOptions};
-use crate::options::{Diagnostics, EngineOptions, StateOptions};
-use crate::reply::{Follower, ReplyOptions};
-use crate::say;
+use crate::ask::ReplyOptions;
+use crate::reply::Follower;
+use crate::start::StartOptions;
+use crate::{models, say};
 
 const HELP: &str =
     "Enter sends, and Alt-Enter starts a new line. Ctrl-C ends a reply; /new starts afresh; Ctrl-D or /exit leaves.";
@@ -25,26 +25,19 @@ pub struct Chat {
     #[command(flatten)]
     reply: ReplyOptions,
     #[command(flatten)]
-    state: StateOptions,
-    #[command(flatten)]
-    model: RunModelOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
-    #[command(flatten)]
-    diagnostics: Diagnostics,
+    start: StartOptions,
 }
 
 impl Chat {
     /// `is_state_given` is false if `--state` has only its default.
     pub fn execute(self, is_state_given: bool) -> Result<()> {
-        let (model, mut settings) = (self.model.model()?, self.engine.settings());
+        let model = self.start.model()?;
         model.check(&self.reply.request(Prompt::raw(vec![0])))?;
-        self.state.apply(&mut settings);
+        let mut settings = self.start.settings()?;
         // A saved state reveals its prompt as surely as the history does.
         if self.no_history && !is_state_given {
             settings.state_home = None;
         }
-        self.diagnostics.apply(&mut settings)?;
         let (engine, follower) = (Engine::start(model, &settings)?, Follower::new(true)?);
         self.reply.announce(engine.setup());
 

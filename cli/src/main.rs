@@ -1,9 +1,11 @@
 //! The `moonwell` command: flags, progress and printing. Text goes to standard output, all else to standard error.
 
+mod ask;
 mod batch;
 mod bench;
 mod chat;
 mod convert;
+mod defaults;
 mod deltafin;
 mod input;
 mod meter;
@@ -15,6 +17,7 @@ mod pull;
 mod reply;
 mod run;
 mod serve;
+mod start;
 mod tokenize;
 mod transcript;
 mod upkeep;
@@ -25,6 +28,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+
+/// What shells report for a command that Ctrl-C ended.
+const INTERRUPTED: u8 = 130;
 
 const EXAMPLES: &str = "Examples:
   moonwell run --chat \"What is 17 + 25?\"    Try the tiny built-in model

@@ -13,13 +13,11 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::INTERRUPTED;
+use crate::ask::ReplyOptions;
 use crate::input::{read_file, read_text};
-use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions, StateOptions};
-use crate::reply::{Follower, Outcome, ReplyOptions};
-
-/// What shells report for a command that Ctrl-C ended.
-pub const INTERRUPTED: u8 = 130;
+use crate::reply::{Follower, Outcome};
+use crate::start::StartOptions;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").args(["text", "prompt", "prompt_file", "tokens"]))]
@@ -52,13 +50,7 @@ pub struct Run {
     #[command(flatten)]
     reply: ReplyOptions,
     #[command(flatten)]
-    state: StateOptions,
-    #[command(flatten)]
-    model: RunModelOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
-    #[command(flatten)]
-    diagnostics: Diagnostics,
+    start: StartOptions,
 }
 
 /// What `--json` prints.
@@ -81,13 +73,11 @@ impl Run {
         ensure!(self.chat || self.reply.system.is_none(), "a system message needs --chat; add it");
         ensure!(self.chat || self.tokens.is_some() || self.image.is_empty(), "an image needs --chat; add it");
         let (input, began) = (self.input()?, Instant::now());
-        let model = self.model.model()?;
+        let model = self.start.model()?;
         let request = self.reply.request(self.prompt(model.tokenizer(), input)?);
         model.check(&request)?;
-        let mut settings = self.engine.settings();
+        let mut settings = self.start.settings()?;
         settings.expect_only(&model, &request)?;
-        self.state.apply(&mut settings);
-        self.diagnostics.apply(&mut settings)?;
         let engine = Engine::start(model, &settings)?;
         let (setup, loading) = (engine.setup(), began.elapsed());
 

@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::RangedU64ValueParser;
 use moonwell_engine::Engine;
-use moonwell_server::{Defaults, Options};
+use moonwell_server::Options;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions, StateOptions, between};
-use crate::reply::{Think, announce};
-use crate::say;
+use crate::defaults::RequestDefaults;
+use crate::options::between;
+use crate::start::{StartOptions, announce};
+use crate::{INTERRUPTED, say};
 
 #[derive(clap::Args)]
 #[command(after_help = "Point a client at http://127.0.0.1:8000/v1, with any model name and a long timeout.")]
@@ -44,44 +43,7 @@ pub struct Serve {
     #[command(flatten)]
     defaults: RequestDefaults,
     #[command(flatten)]
-    state: StateOptions,
-    #[command(flatten)]
-    model: RunModelOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
-    #[command(flatten)]
-    diagnostics: Diagnostics,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Requests")]
-pub struct RequestDefaults {
-    /// How hard to think, for requests that do not say
-    #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
-    think: Think,
-    /// The most tokens of thinking, for requests that do not say
-    #[arg(long, env = "MOONWELL_THINK_BUDGET", value_name = "TOKENS")]
-    think_budget: Option<usize>,
-    /// For requests that do not say
-    #[arg(long, env = "MOONWELL_TEMPERATURE", value_name = "T", default_value = "0", value_parser = between(0.0, 100.0))]
-    temperature: f32,
-    /// A hard cap on the tokens of a reply, to which larger requests are clamped
-    #[arg(long, env = "MOONWELL_MAX_TOKENS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..))]
-    max_tokens: Option<usize>,
-    /// The most replies that share each sweep [default: by the memory at hand]
-    #[arg(long, env = "MOONWELL_PARALLEL", value_name = "N")]
-    pub parallel: Option<usize>,
-}
-
-impl RequestDefaults {
-    pub fn defaults(&self) -> Defaults {
-        Defaults {
-            effort: self.think.effort(),
-            temperature: self.temperature,
-            thinking_budget: self.think_budget,
-            max_tokens: self.max_tokens,
-        }
-    }
+    start: StartOptions,
 }
 
 impl Serve {
@@ -95,10 +57,9 @@ impl Serve {
             listener.with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
         listener.set_nonblocking(true)?;
 
-        let (model, mut settings) = (self.model.model()?, self.engine.settings());
+        let model = self.start.model()?;
+        let mut settings = self.start.settings()?;
         settings.sequences = self.defaults.parallel;
-        self.state.apply(&mut settings);
-        self.diagnostics.apply(&mut settings)?;
         let engine = Arc::new(Engine::start(model, &settings)?);
         announce(engine.setup(), "");
         let address = listener.local_addr()?;
@@ -145,7 +106,7 @@ fn on_signal() -> Result<impl Future<Output = ()>> {
         say("shutting down once the replies under way end; a second signal does not wait");
         drop(shut_down);
         wait();
-        std::process::exit(crate::run::INTERRUPTED.into());
+        std::process::exit(INTERRUPTED.into());
     })?;
     Ok(async { _ = shutdown.await })
 }

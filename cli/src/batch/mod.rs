@@ -16,12 +16,12 @@ use tokio::time::{Instant, sleep_until};
 
 use self::lines::{Line, Shard};
 use self::results::Results;
+use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
 use crate::models::RunModelOptions;
 use crate::options::{Diagnostics, EngineOptions, between};
-use crate::reply::announce;
 use crate::say;
-use crate::serve::RequestDefaults;
+use crate::start::announce;
 
 /// Five times what OpenAI takes.
 const LARGEST_INPUT: u64 = 1_000_000_000;
