@@ -38,15 +38,24 @@ impl Chat {
         if self.no_history && !is_state_given {
             settings.state_home = None;
         }
-        let (engine, follower) = (Engine::start(model, &settings)?, Follower::new(true)?);
+        let engine = Engine::start(model, &settings)?;
         self.reply.announce(engine.setup());
+        self.converse(&engine)
+    }
 
-        let (mut editor, is_typed) = (DefaultEditor::new()?, io::stdin().is_terminal());
+    fn converse(&self, engine: &Engine) -> Result<()> {
+        let follower = Follower::new(true)?;
+        let is_typed = io::stdin().is_terminal();
+        let mut editor = DefaultEditor::new()?;
         editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
-        let history = (is_typed && !self.no_history).then(|| models::home().file("history").ok()).flatten();
         // History is a convenience, and no reason to stop.
-        history.iter().for_each(|path| drop(editor.load_history(path)));
-        is_typed.then(|| say(HELP));
+        let history = if is_typed && !self.no_history { models::home().file("history").ok() } else { None };
+        if let Some(path) = &history {
+            let _ = editor.load_history(path);
+        }
+        if is_typed {
+            say(HELP);
+        }
         let mut messages = Vec::new();
         loop {
             let text = match editor.readline(if is_typed { "> " } else { "" }) {
@@ -61,17 +70,22 @@ impl Chat {
                 "/new" | "/clear" => messages.clear(),
                 _ => {
                     editor.add_history_entry(&text)?;
-                    history.iter().for_each(|path| drop(editor.append_history(path)));
-                    let asked = [&messages[..], &[json!({"role": "user", "content": text})]].concat();
-                    match self.answer(&engine, &follower, &asked) {
-                        Ok(answer) => messages = [asked, vec![answer]].concat(),
+                    if let Some(path) = &history {
+                        let _ = editor.append_history(path);
+                    }
+                    messages.push(json!({"role": "user", "content": text}));
+                    match self.answer(engine, &follower, &messages) {
+                        Ok(answer) => messages.push(answer),
                         // The conversation so far is sound, and the Up key brings the message back.
                         Err(error) if is_typed && error.is::<moonwell_engine::Error>() => {
-                            say(format_args!("error: {error}"))
+                            messages.pop();
+                            say(format_args!("error: {error}"));
                         }
                         Err(error) => return Err(error),
                     }
-                    is_typed.then(|| crate::print("")).transpose()?;
+                    if is_typed {
+                        crate::print("")?;
+                    }
                 }
             }
         }

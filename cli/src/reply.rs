@@ -53,10 +53,12 @@ impl Follower {
         transcript: &mut Transcript,
     ) -> Result<Outcome> {
         let mut outcome = Outcome { prompt_tokens: request.prompt.tokens().to_vec(), ..Outcome::default() };
-        let (mut interrupts, mut reply) = (signal(SignalKind::interrupt())?, engine.submit(request)?);
+        let mut interrupts = signal(SignalKind::interrupt())?;
+        let mut reply = engine.submit(request)?;
         on_start();
         let mut progress = SweepProgress::new();
-        let (mut ticks, mut is_interrupted) = (tokio::time::interval(Duration::from_millis(100)), false);
+        let mut ticks = tokio::time::interval(Duration::from_millis(100));
+        let mut is_interrupted = false;
         while outcome.ending.is_none() {
             tokio::select! {
                 event = reply.next() => match event? {

@@ -127,21 +127,24 @@ impl Run {
         let schema = self.schema.as_ref().map(|path| {
             read_file(path, |bytes| RawValue::from_string(decode_file(&bytes)?).context("it is not plain JSON"))
         });
-        let (schema, mut images) = (schema.transpose()?, self.image.iter());
-        let prompt = match input {
-            Input::Tokens(tokens) => images
-                .try_fold(Prompt::raw(tokens), |prompt, path| read_file(path, |bytes| Ok(prompt.with_image(bytes)?)))?,
-            Input::Text(text) if !self.chat || (text.is_empty() && self.image.is_empty()) => {
-                Prompt::raw(tokenizer.encode(&text)?)
+        let schema = schema.transpose()?;
+        let mut prompt = match input {
+            Input::Text(text) if self.chat && !(text.is_empty() && self.image.is_empty()) => {
+                let mut parts =
+                    self.image.iter().map(|path| read_file(path, image_part)).collect::<Result<Vec<_>>>()?;
+                parts.push(json!({"type": "text", "text": text}));
+                return self.reply.chat(tokenizer, &[json!({"role": "user", "content": parts})], schema.as_deref());
             }
-            Input::Text(text) => {
-                let parts =
-                    images.map(|path| read_file(path, image_part)).chain([Ok(json!({"type": "text", "text": text}))]);
-                let message = json!({"role": "user", "content": parts.collect::<Result<Value>>()?});
-                return self.reply.chat(tokenizer, &[message], schema.as_deref());
-            }
+            Input::Text(text) => Prompt::raw(tokenizer.encode(&text)?),
+            Input::Tokens(tokens) => Prompt::raw(tokens),
         };
-        Ok(schema.into_iter().try_fold(prompt, |prompt, schema| prompt.with_schema(schema.get()))?)
+        for path in &self.image {
+            prompt = read_file(path, |bytes| Ok(prompt.with_image(bytes)?))?;
+        }
+        if let Some(schema) = schema {
+            prompt = prompt.with_schema(schema.get())?;
+        }
+        Ok(prompt)
     }
 }
 

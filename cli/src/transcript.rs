@@ -8,15 +8,16 @@ use moonwell_engine::Piece;
 #[derive(Default)]
 pub struct Transcript {
     is_thinking: bool,
-    /// Whether the thinking, and the answer, have left a line unfinished.
-    is_open: [bool; 2],
+    is_thinking_mid_line: bool,
+    is_answer_mid_line: bool,
 }
 
 /// The model's text must not be able to command the terminal.
 fn defuse(text: &str, is_terminal: bool) -> String {
-    let is_safe = |c: char| !is_terminal || !c.is_control() || c == '\n' || c == '\t';
-    let text = if is_terminal { &text.replace('\r', "") } else { text };
-    text.chars().map(|c| if is_safe(c) { c } else { '?' }).collect()
+    if !is_terminal {
+        return text.into();
+    }
+    text.replace('\r', "").replace(|c: char| c.is_control() && c != '\n' && c != '\t', "?")
 }
 
 impl Transcript {
@@ -25,7 +26,7 @@ impl Transcript {
             Piece::Reasoning(text) => {
                 let heading = if std::mem::replace(&mut self.is_thinking, true) { "" } else { "Thinking: " };
                 let text = format!("{heading}{}", defuse(text, io::stderr().is_terminal()));
-                self.is_open[0] = !text.ends_with('\n');
+                self.is_thinking_mid_line = !text.ends_with('\n');
                 write!(io::stderr(), "{}", style(text).dim().for_stderr())
             }
             Piece::Text(text) => self.answer(text),
@@ -36,24 +37,24 @@ impl Transcript {
 
     /// Whether something written to standard error would land in the middle of a line.
     pub fn is_mid_line(&self) -> bool {
-        self.is_open[0] || (self.is_open[1] && io::stdout().is_terminal())
+        self.is_thinking_mid_line || (self.is_answer_mid_line && io::stdout().is_terminal())
     }
 
     pub fn end(&mut self) -> io::Result<()> {
         self.end_thinking()?;
-        if self.is_open[1] { self.answer("\n") } else { Ok(()) }
+        if self.is_answer_mid_line { self.answer("\n") } else { Ok(()) }
     }
 
     fn answer(&mut self, text: &str) -> io::Result<()> {
         self.end_thinking()?;
-        self.is_open[1] = !text.ends_with('\n');
+        self.is_answer_mid_line = !text.ends_with('\n');
         let mut out = io::stdout();
         out.write_all(defuse(text, out.is_terminal()).as_bytes())?;
         out.flush()
     }
 
     fn end_thinking(&mut self) -> io::Result<()> {
-        let gap = if std::mem::take(&mut self.is_open[0]) { "\n\n" } else { "\n" };
+        let gap = if std::mem::take(&mut self.is_thinking_mid_line) { "\n\n" } else { "\n" };
         if std::mem::take(&mut self.is_thinking) { io::stderr().write_all(gap.as_bytes()) } else { Ok(()) }
     }
 }
