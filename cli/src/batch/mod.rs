@@ -1,6 +1,7 @@
 //! `moonwell batch`: many requests offline, as many at once as memory allows.
 
 mod lines;
+mod patience;
 mod results;
 
 use std::collections::VecDeque;
@@ -12,9 +13,9 @@ use anyhow::{Context, Result, ensure};
 use moonwell_engine::{Engine, decode_file};
 use moonwell_server::Offline;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
 
 use self::lines::{Line, Shard};
+use self::patience::Patience;
 use self::results::Results;
 use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
@@ -25,7 +26,6 @@ use crate::start::announce;
 
 /// Five times what OpenAI takes.
 const LARGEST_INPUT: u64 = 1_000_000_000;
-const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: moonwell batch requests.jsonl --output results.jsonl\n\
@@ -56,7 +56,7 @@ impl Batch {
     pub fn execute(self) -> Result<()> {
         // One line's bad bytes must not stop the others.
         let decode = |bytes: Vec<u8>| Ok(decode_file(&bytes).map_or(bytes, String::into_bytes));
-        let (text, name) = (crate::input::read_within(&self.input, LARGEST_INPUT, decode)?, self.output.display());
+        let text = crate::input::read_within(&self.input, LARGEST_INPUT, decode)?;
         let mut lines = lines::parse(&text);
         let fault = lines.first().and_then(|line| line.request.as_ref().err()).map_or("it is empty", String::as_str);
         ensure!(
@@ -65,6 +65,7 @@ impl Batch {
             self.input.display()
         );
         let model = self.model.named_model()?;
+        let name = self.output.display();
         let mut results =
             Results::open(&self.output, self.shard).with_context(|| format!("cannot use {name} as the output"))?;
         lines.retain(|line| self.shard.has(line.number));
@@ -96,16 +97,18 @@ impl Batch {
     /// Returns how many were refused.
     async fn answer_all(&self, engine: Arc<Engine>, lines: &[&Line<'_>], results: &mut Results) -> Result<usize> {
         // Those that wait show the scheduler which starts will be wanted again.
-        let (window, offline) =
-            (2 * engine.setup().sequences + 16, Offline::new(engine.clone(), self.defaults.defaults()));
-        let (mut unsent, mut running, meter) =
-            ((0..lines.len()).collect::<VecDeque<_>>(), JoinSet::new(), Meter::of_lines());
-        let (mut waited, mut resumption, mut refused, mut ticks) =
-            (Duration::ZERO, Instant::now(), 0, tokio::time::interval(Duration::from_secs(1)));
+        let window = 2 * engine.setup().sequences + 16;
+        let offline = Offline::new(engine.clone(), self.defaults.defaults());
+        let mut unsent: VecDeque<_> = (0..lines.len()).collect();
+        let mut running = JoinSet::new();
+        let mut patience = Patience::new(Duration::from_secs_f32(self.patience));
+        let meter = Meter::of_lines();
+        let mut ticks = tokio::time::interval(Duration::from_secs(1));
+        let mut refused = 0;
         let mut failure = None;
         while !running.is_empty() || (!unsent.is_empty() && failure.is_none()) {
             tokio::select! {
-                () = sleep_until(resumption), if running.len() < window && !unsent.is_empty() && failure.is_none() => {
+                () = patience.pause(), if running.len() < window && !unsent.is_empty() && failure.is_none() => {
                     let indexes: Vec<_> = unsent.drain(..unsent.len().min(window - running.len())).collect();
                     let requests = indexes.iter().flat_map(|&index| &lines[index].request).map(|(route, body)| (&route[..], *body));
                     for (answer, index) in offline.start(&requests.collect::<Vec<_>>()).into_iter().zip(indexes) {
@@ -116,18 +119,13 @@ impl Batch {
                     let (index, (status, body)) = joined?;
                     if status >= 500 {
                         let message = body["error"]["message"].as_str().unwrap_or_default().to_owned();
-                        if resumption <= Instant::now() && waited.as_secs_f32() < self.patience {
-                            say(format_args!("warning: {message}; waiting to try again"));
-                            let pause = waited.clamp(PAUSES.0, PAUSES.1);
-                            (resumption, waited) = (Instant::now() + pause, waited + pause);
-                        }
-                        if resumption > Instant::now() {
+                        if patience.bears(&message) {
                             unsent.push_front(index);
                             continue;
                         }
                         failure = Some(message);
                     } else if status == 200 {
-                        waited = Duration::ZERO;
+                        patience.renew();
                     }
                     refused += usize::from(status != 200);
                     results.write(lines[index], Ok((status, body)))?;

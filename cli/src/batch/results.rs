@@ -42,9 +42,11 @@ impl Results {
         if !results.file.metadata()?.is_file() {
             return Ok(results);
         }
-        let (mut kept, mut lines) = (Vec::new(), BufReader::new(&results.file).split(b'\n').zip(1..).peekable());
+        let start = format!("{{\"id\":\"{ID}");
+        let mut kept = Vec::new();
+        let mut lines = BufReader::new(&results.file).split(b'\n').zip(1..).peekable();
         while let Some((line, number)) = lines.next() {
-            let (line, start) = (line?, format!("{{\"id\":\"{ID}"));
+            let line = line?;
             let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
             let Ok(Written { id, custom_id, error }) = serde_json::from_slice(text) else {
                 let is_torn = lines.peek().is_none() && text.iter().zip(start.bytes()).all(|(a, b)| *a == b);
