@@ -4,6 +4,7 @@ mod ask;
 mod batch;
 mod bench;
 mod chat;
+mod choose;
 mod convert;
 mod defaults;
 mod deltafin;
@@ -14,13 +15,15 @@ mod options;
 mod plan;
 mod progress;
 mod pull;
+mod remove;
 mod reply;
 mod run;
 mod serve;
 mod start;
+mod status;
 mod tokenize;
 mod transcript;
-mod upkeep;
+mod verify;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -52,13 +55,13 @@ enum Command {
     /// Download a model into the store; K3 unless another is named
     Pull(pull::Pull),
     /// Make a model and its mirrors the default, copying nothing
-    Use(upkeep::Use),
+    Use(choose::Use),
     /// Show what is local
-    Status(upkeep::Status),
+    Status(status::Status),
     /// Check what is local, and repair the store
-    Verify(upkeep::Verify),
+    Verify(verify::Verify),
     /// Delete a model's downloads
-    Remove(upkeep::Remove),
+    Remove(remove::Remove),
     /// Turn standard input into a JSON array of token ids
     Tokenize(tokenize::Tokenize),
     /// Build a smaller spine in the store

@@ -225,3 +225,13 @@ pub fn remember(choice: &Choice) -> Result<()> {
     let mirrors = choice.mirrors.iter().map(|mirror| anchored(mirror)).collect();
     Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors }))?)
 }
+
+/// A choice's addresses, without their secrets, even if their drives are unplugged.
+pub fn shown(choice: &Choice) -> Vec<String> {
+    let registry = registry();
+    let show = |address: &String| match registry.open(address) {
+        Ok(source) => source.to_string(),
+        Err(error) => format!("a source that fails ({error})"),
+    };
+    [&choice.model].into_iter().chain(&choice.mirrors).map(show).collect()
+}

@@ -1,0 +1,70 @@
+//! `moonwell status`: what is local.
+
+use anyhow::Result;
+use clap::Args;
+use moonwell_engine::STATES;
+use moonwell_engine::install::Spines;
+use moonwell_storage::size;
+use serde_json::json;
+
+use crate::models::{default_choice, home, shown};
+use crate::print;
+
+#[derive(Args)]
+pub struct Status {
+    /// Print one JSON object, with sizes in bytes
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub fn execute(self) -> Result<()> {
+        let (home, default) = (home(), default_choice()?.map(|choice| shown(&choice)));
+        let stores = home.stores()?;
+        let mut models = Vec::new();
+        let mut text = format!(
+            "store: {}\ndefault model: {}",
+            home.path().display(),
+            default.as_ref().map_or("none".into(), |all| all.join(", with "))
+        );
+        for store in &stores {
+            let (identity, folders) = (store.identity(), store.roots());
+            let folders: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
+            text += &format!("\n\n{identity}\n  in {}\n  ", folders.join("\n  and "));
+            match store.usage() {
+                Ok(usage) => {
+                    let missing = usage.total - usage.pulled - usage.cached;
+                    let [total, pulled, cached, lacking] = [usage.total, usage.pulled, usage.cached, missing].map(size);
+                    text += &match missing {
+                        0 => format!("complete: {total}"),
+                        _ => format!("{pulled} pulled and {cached} cached, of {total}; {lacking} to go"),
+                    };
+                    models.push(json!({"model": identity, "folders": folders, "total": usage.total, "pulled": usage.pulled, "cached": usage.cached}));
+                }
+                Err(error) => {
+                    text += &error.to_string();
+                    models.push(json!({"model": identity, "folders": folders, "error": error.to_string()}));
+                }
+            }
+        }
+        let mut spines = Vec::new();
+        for Spines { model, forms, bytes, .. } in Spines::all(&home)? {
+            let names = if forms.is_empty() { "unfinished".into() } else { forms.join(", ") };
+            text += &format!("\n\nconverted spines of {model}\n  {names}: {}", size(bytes));
+            spines.push(json!({"model": model, "forms": forms, "bytes": bytes}));
+        }
+        let states: u64 = home.shelf(STATES).entries().iter().map(|file| file.size).sum();
+        if states > 0 {
+            text += &format!("\n\nsaved states: {}", size(states));
+        }
+        if self.json {
+            let default = default.map(|all| json!({"model": all[0], "mirrors": all[1..]}));
+            print(
+                json!({"home": home.path().to_string_lossy(), "default": default, "models": models, "spines": spines, "states": states}),
+            )?;
+        } else {
+            print(text)?;
+        }
+        Ok(stores.iter().try_for_each(|store| store.check_drives())?)
+    }
+}

@@ -1,0 +1,53 @@
+//! `moonwell verify`: checking what is local, and repairing the store.
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use moonwell_storage::size;
+
+use crate::meter::Meter;
+use crate::models::ModelOptions;
+use crate::print;
+
+#[derive(Args)]
+#[command(after_help = "Example: moonwell verify --record --model /Volumes/A/k3")]
+pub struct Verify {
+    /// Take checksums of your own folders, which later reads are held to; nothing is written into them
+    #[arg(long)]
+    record: bool,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Verify {
+    pub fn execute(self) -> Result<()> {
+        let install = self.model.open(&self.model.required_choice()?)?;
+        let meter = Meter::new();
+        let report = install.verify(self.record, |bytes, total| meter.advance(bytes, total))?;
+        drop(meter);
+        print(format_args!("checked {}", size(report.checked)))?;
+        let unproved = if self.record {
+            "are recorded as they are now"
+        } else {
+            "match the checksums taken when they were stored"
+        };
+        for (files, what) in [
+            (&report.proved, "match their published sha256".into()),
+            (
+                &report.unproved,
+                format!(
+                    "{unproved}, but are not proved to be the published ones: they are partial, or no source gives a sha256"
+                ),
+            ),
+            (&report.unchecked, "have no checksums to check; `moonwell verify --record` takes some".into()),
+            (&report.repaired, format!("were damaged, and are repaired: {}", report.repaired.join(", "))),
+        ] {
+            if !files.is_empty() {
+                print(format_args!("{} of the files {what}", files.len()))?;
+            }
+        }
+        report.faults.iter().try_for_each(print)?;
+        ensure!(report.faults.is_empty(), "{} of the files are damaged and could not be repaired", report.faults.len());
+        install.model()?;
+        Ok(())
+    }
+}
