@@ -1,0 +1,144 @@
+//! Which model a command means.
+
+mod consent;
+mod remembered;
+
+use std::env;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use moonwell_engine::{DEMO, Install, Location, Model, SpineForm, registry};
+use moonwell_storage::store::Choice;
+
+pub use self::remembered::{anchored, default_choice, home, remember, shown};
+use crate::options::{parse_rate, parse_size};
+use crate::{deltafin, say};
+
+pub const K3: &str = "hf://moonshotai/Kimi-K3";
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelOptions {
+    /// A folder, owner/repo on Hugging Face, or an hf, http, https, s3, gs or az address, or demo [default: the last one
+    /// pulled or used, else demo]
+    #[arg(long, env = "MOONWELL_MODEL", hide_env_values = true, value_name = "SOURCE")]
+    model: Option<String>,
+    /// Another copy, whole or partial; repeatable [env: MOONWELL_MIRROR, with commas between them]
+    #[arg(long, value_name = "SOURCE")]
+    mirror: Vec<String>,
+    /// A cap on the experts cached on disk; 0 keeps none
+    #[arg(long, env = "MOONWELL_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
+    cache_size: Option<u64>,
+    /// What the cache leaves free [default: a tenth of the drive]
+    #[arg(long, env = "MOONWELL_KEEP_FREE", value_name = "SIZE", value_parser = parse_size)]
+    keep_free: Option<u64>,
+    /// A cap on reads from storage, such as 50MB/s
+    #[arg(long, env = "MOONWELL_LIMIT_RATE", value_name = "RATE", value_parser = parse_rate)]
+    pub limit_rate: Option<u64>,
+    /// Answer yes, without being asked
+    #[arg(long, short, env = "MOONWELL_YES", value_parser = BoolishValueParser::new())]
+    yes: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Spine {
+    /// The one that `convert` built last, else bf16
+    Auto,
+    /// As published
+    Bf16,
+    /// Three quarters of the size, and the same bits out
+    Packed,
+    /// Half of the size, and not exact
+    Int8,
+}
+
+/// For the commands that generate.
+#[derive(Args)]
+pub struct RunModelOptions {
+    #[command(flatten)]
+    source: ModelOptions,
+    /// The form in which all but the experts are read
+    #[arg(long, env = "MOONWELL_SPINE", default_value = "auto", ignore_case = true, help_heading = "Model")]
+    spine: Spine,
+}
+
+impl RunModelOptions {
+    pub fn model(&self) -> Result<Model> {
+        self.chosen_model(&self.source.choice_or_demo()?)
+    }
+
+    /// For work that it would be a pity to have done by the demo.
+    pub fn named_model(&self) -> Result<Model> {
+        self.chosen_model(&self.source.required_choice()?)
+    }
+
+    fn chosen_model(&self, choice: &Choice) -> Result<Model> {
+        let spine = [SpineForm::Auto, SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8][self.spine as usize];
+        self.source.agreed_model(&self.source.open_with(choice, spine)?)
+    }
+}
+
+fn alone(model: &str) -> Choice {
+    Choice { model: model.into(), mirrors: Vec::new() }
+}
+
+impl ModelOptions {
+    fn mirrors(&self) -> Vec<String> {
+        let listed = env::var("MOONWELL_MIRROR").unwrap_or_default();
+        let listed = listed.split(',').map(str::trim).filter(|mirror| !mirror.is_empty()).map(String::from);
+        if self.mirror.is_empty() { listed.collect() } else { self.mirror.clone() }
+    }
+
+    /// The model that is named, or else the default one, with its mirrors unless others are named.
+    fn choice(&self) -> Result<Option<Choice>> {
+        let mirrors = self.mirrors();
+        let choice = match self.model.as_deref().filter(|model| !model.is_empty()) {
+            Some(model) => {
+                let default = home().default_choice().ok().flatten();
+                default.filter(|default| default.model == anchored(model)).or(Some(alone(model)))
+            }
+            None => default_choice()?.or_else(|| (deltafin::has_k3() || !mirrors.is_empty()).then(|| alone(K3))),
+        };
+        Ok(choice.map(|choice| if mirrors.is_empty() { choice } else { Choice { mirrors, ..choice } }))
+    }
+
+    /// Like [`required_choice`](Self::required_choice), but a model that is named has only the mirrors that are.
+    pub fn fresh_choice(&self) -> Result<Choice> {
+        let choice = self.required_choice()?;
+        Ok(if self.model.is_some() { Choice { mirrors: self.mirrors(), ..choice } } else { choice })
+    }
+
+    pub fn choice_or(&self, model: &str) -> Result<Choice> {
+        Ok(self.choice()?.unwrap_or_else(|| alone(model)))
+    }
+
+    pub fn required_choice(&self) -> Result<Choice> {
+        self.choice()?.context("no model is named; give --model SOURCE, or get K3 with `moonwell pull`")
+    }
+
+    /// With the published spine.
+    pub fn open(&self, choice: &Choice) -> Result<Install> {
+        self.open_with(choice, SpineForm::Bf16)
+    }
+
+    fn open_with(&self, choice: &Choice, spine: SpineForm) -> Result<Install> {
+        let mut location = Location::new(deltafin::redirect(&choice.model));
+        location.mirrors = choice.mirrors.iter().map(|mirror| deltafin::redirect(mirror)).collect();
+        location.home = home().path().into();
+        location.spine = spine;
+        location.cache_size = self.cache_size;
+        location.keep_free = self.keep_free;
+        location.limit_rate = self.limit_rate;
+        location.deltafin = deltafin::root();
+        Ok(Install::open(&registry(), &location)?)
+    }
+
+    /// With nothing named or pulled, the built-in model.
+    pub fn choice_or_demo(&self) -> Result<Choice> {
+        Ok(self.choice()?.unwrap_or_else(|| {
+            say(format_args!("this is {DEMO}, a tiny built-in model, not K3; `moonwell pull` gets K3"));
+            alone(DEMO)
+        }))
+    }
+}

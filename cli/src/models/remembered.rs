@@ -1,0 +1,59 @@
+//! The store's folder, and the default model that is remembered there.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use moonwell_engine::{Location, registry};
+use moonwell_storage::store::{Choice, Home};
+
+use crate::deltafin;
+
+/// The home that the user has named, if any.
+fn named_home() -> Option<PathBuf> {
+    let named = env::var_os("MOONWELL_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    named.or_else(|| Some(deltafin::root()?.join("moonwell")))
+}
+
+pub fn home() -> Home {
+    Home::at(named_home().unwrap_or_else(|| Location::new("").home))
+}
+
+/// The default model. A home that has been named must be there, or its drive is probably unplugged.
+pub fn default_choice() -> Result<Option<Choice>> {
+    let must_exist = named_home().map(|home| deltafin::root().filter(|root| home.starts_with(root)).unwrap_or(home));
+    if let Some(folder) = must_exist.filter(|folder| !folder.is_dir()) {
+        bail!("the store's folder {} is missing; connect its drive, or create it", folder.display());
+    }
+    Ok(home().default_choice()?)
+}
+
+/// An address in a form that means the same from any folder.
+pub fn anchored(address: &str) -> String {
+    let registry = registry();
+    match registry.folder(address) {
+        Some(folder) => std::path::absolute(&folder).unwrap_or(folder).to_string_lossy().into_owned(),
+        None if address.contains("://") => address.trim().into(),
+        None => registry
+            .open(address)
+            .ok()
+            .map(|source| source.to_string())
+            .filter(|shown| shown.starts_with("hf://"))
+            .unwrap_or(address.into()),
+    }
+}
+
+pub fn remember(choice: &Choice) -> Result<()> {
+    let mirrors = choice.mirrors.iter().map(|mirror| anchored(mirror)).collect();
+    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors }))?)
+}
+
+/// A choice's addresses, without their secrets, even if their drives are unplugged.
+pub fn shown(choice: &Choice) -> Vec<String> {
+    let registry = registry();
+    let show = |address: &String| match registry.open(address) {
+        Ok(source) => source.to_string(),
+        Err(error) => format!("a source that fails ({error})"),
+    };
+    [&choice.model].into_iter().chain(&choice.mirrors).map(show).collect()
+}
