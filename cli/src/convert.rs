@@ -39,7 +39,8 @@ impl Convert {
     pub fn execute(self) -> Result<()> {
         let form = [SpineForm::Packed, SpineForm::Int8][self.form as usize];
         let install = self.model.open(&self.model.required_choice()?)?;
-        let (model, _awake) = (self.model.agreed_model(&install)?, Awake::keep());
+        let model = self.model.agreed_model(&install)?;
+        let _awake = Awake::keep();
         // One more than the cores, as each also waits for the drive.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers = (self.memory.saturating_sub(PROCESS_BYTES) / WORKER_BYTES).clamp(1, cores.min(9) as u64 + 1);

@@ -60,22 +60,25 @@ impl Pull {
             stored.forget_absences()?;
             install.check_mirrors()?;
         }
-        let (from, target) = (install.source(&model), stored.target(self.to.as_deref())?);
-        let [full, stream] = [true, false].map(|has_experts| -> Result<_> {
+        let from = install.source(&model);
+        let target = stored.target(self.to.as_deref())?;
+        let offer = |has_experts| -> Result<_> {
             let wants = install.wants(&model, &Selection { has_experts, layers: self.layers.clone() })?;
             Ok((stored.cost(&wants, from, &target)?, wants))
-        });
-        let (full, stream) = (full?, stream?);
-        let is_full = self.full || (!self.stream && full.0.shortfall() == 0);
+        };
+        let (full, everything) = offer(true)?;
+        let (stream, spine) = offer(false)?;
+        let is_full = self.full || (!self.stream && full.shortfall() == 0);
         if self.dry_run {
-            return self.print_costs(&install.identity(), [full.0, stream.0], is_full);
+            return self.print_costs(&install.identity(), [full, stream], is_full);
         }
 
         let (elsewhere, place) = ("or use another drive with --to DIR", target.display());
         if !is_full && !self.stream {
-            say(format_args!("the full install does not fit; for that, {} on {place}, {elsewhere}", to_free(&full.0)));
+            say(format_args!("the full install does not fit; for that, {} on {place}, {elsewhere}", to_free(&full)));
         }
-        let ((cost, wants), name) = if is_full { (full, "the full install") } else { (stream, "the spine") };
+        let (name, cost, wants) =
+            if is_full { ("the full install", full, everything) } else { ("the spine", stream, spine) };
         let (space, free) = (size(cost.space), size(cost.free));
         ensure!(
             cost.shortfall() == 0,
@@ -87,7 +90,8 @@ impl Pull {
         let [wanted, download, copy] = [cost.wanted, cost.download, cost.missing - cost.download].map(size);
         let copying = if cost.missing > cost.download { format!(", and {copy} to copy") } else { String::new() };
         say(format_args!("pulling {name} of {stored} ({wanted}) into {place}: {download} to download{copying}"));
-        let (meter, _awake) = (Meter::new(), moonwell_engine::Awake::keep());
+        let _awake = moonwell_engine::Awake::keep();
+        let meter = Meter::new();
         stored.pull(&wants, from, &target, |bytes| meter.advance(bytes, cost.missing))?;
         drop(meter);
         let usage = stored.store.usage()?;
