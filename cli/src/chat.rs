@@ -19,7 +19,7 @@ const HELP: &str =
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Chat {
-    /// Keep nothing of the conversation on disk: not for the Up key, and no saved state unless --state says so
+    /// Do not keep what you type for later conversations, nor save state on disk unless --state says so
     #[arg(long, env = "MOONWELL_NO_HISTORY", value_parser = clap::builder::BoolishValueParser::new())]
     no_history: bool,
     #[command(flatten)]
