@@ -46,7 +46,7 @@ fn spell(bytes: &[u8]) -> String {
 
 impl Tokenizer {
     /// Needs only `tiktoken.model` and `tokenizer_config.json`.
-    pub fn open(source: &dyn Source) -> Result<Self> {
+    pub(crate) fn open(source: &dyn Source) -> Result<Self> {
         #[derive(Deserialize)]
         struct Config {
             added_tokens_decoder: HashMap<u32, Added>,
