@@ -103,7 +103,7 @@ impl Bench {
         }
         print(setup)?;
         pipes.iter().try_for_each(|pipes| print(pipes_line(pipes)))?;
-        print("\n| What | Result | Limit | Share | Read a token | Waiting for storage |\n|---|--:|--:|--:|--:|--:|")?;
+        print("\n| What | Result | Limit | Share | Read a token | Waiting for weights |\n|---|--:|--:|--:|--:|--:|")?;
         for Measurement { name, result, limit, unit, limited_by, bytes_per_token, waiting } in measurements {
             let (share, [result, limit]) = (100.0 * result / limit, [result, limit].map(figure));
             let read = bytes_per_token.map(|bytes| size(bytes as u64)).unwrap_or_default();

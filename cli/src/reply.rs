@@ -109,7 +109,7 @@ fn report(outcome: &Outcome, context: usize) {
 
 pub fn report_profile(profile: &[Timing]) {
     if !profile.is_empty() {
-        say(format_args!("{:32}{:>10}{:>22}", "profile", "seconds", "waiting for storage"));
+        say(format_args!("{:32}{:>10}{:>22}", "profile", "seconds", "waiting for weights"));
     }
     for timing in profile {
         let part = format!("{}: {}", if timing.is_prefill { "prefill" } else { "decode" }, timing.part);

@@ -224,7 +224,7 @@ fn summary(model: &Model, device: &str, plan: &Plan) -> String {
         Some(format!("context {}", plan.work.context)),
         (plan.work.sequences > 1).then(|| format!("{} requests at once", plan.work.sequences)),
         model.source.method(),
-        (plan.spine_slots == 1).then(|| "no reading ahead".into()),
+        (plan.spine_slots.host == 1).then(|| "no reading ahead".into()),
         plan.guesses.then(|| "guessing experts ahead".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")

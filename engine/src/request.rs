@@ -198,7 +198,7 @@ pub struct Timing {
     pub is_prefill: bool,
     pub part: &'static str,
     pub total: Duration,
-    /// How much of the total was spent waiting for storage.
+    /// How much of the total was spent waiting for weights.
     pub waiting: Duration,
 }
 

@@ -56,6 +56,16 @@ pub enum Memory {
     Discrete { free: u64, mappable: Option<u64> },
 }
 
+impl Memory {
+    /// Where weights must be for kernels to read them.
+    pub fn kernels_tier(self) -> Tier {
+        if matches!(self, Self::Discrete { .. }) { Tier::Device } else { Tier::Host }
+    }
+}
+
+/// Something slow that any thread can do.
+pub type Errand = Box<dyn FnOnce() -> Result<()> + Send>;
+
 /// Blocks any thread until the work recorded before it was made has finished.
 pub type Fence = Option<Arc<dyn Fn() + Send + Sync>>;
 
@@ -89,6 +99,11 @@ pub trait Backend {
 
     /// Copies weights between two slabs.
     fn transfer(&self, from: &Place, to: &Place, bytes: usize);
+
+    /// A copy of weights from the host to a discrete GPU. It takes no turn among the operations.
+    fn send(&self, _from: &Place, _to: &Place, _bytes: usize) -> Errand {
+        unreachable!("only a GPU has memory of its own")
+    }
 
     /// Starts all recorded work.
     fn fence(&self) -> Fence;

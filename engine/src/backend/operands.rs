@@ -29,6 +29,10 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn tier(&self) -> Tier {
+        if self.slab.host.is_some() { Tier::Host } else { Tier::Device }
+    }
+
     pub fn after(&self, bytes: usize) -> Self {
         Self { slab: self.slab.clone(), offset: self.offset + bytes }
     }

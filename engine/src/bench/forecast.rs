@@ -16,6 +16,8 @@ const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::In
 const HITS: [(f64, f64); 6] = [(0.0, 0.0), (0.0134, 0.27), (0.027, 0.40), (0.054, 0.53), (0.22, 0.78), (1.0, 1.0)];
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
+/// The share of a token's reads of experts that guessing makes early.
+const GUESSED: f64 = 0.2;
 
 /// A machine that is not this one. Sizes are bytes, and rates are a second.
 pub struct Description {
@@ -180,19 +182,22 @@ impl Hardware {
             2.0 * rows as f64 * catalog.spine().map(|matrix| matrix.span.len as f64 / 2.0).sum::<f64>();
 
         let spine_work = (spine / self.spine_rates[form]).max(spine_operations / self.many_rows)
-            + upload(spine - plan.spine_in(Some(Tier::Device)) as f64)
             + if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
-        // The card's homes hold their share of the experts that are in memory.
-        let on_device =
-            (experts - missed(plan.experts())) * plan.experts_on_device as f64 / plan.experts().max(1) as f64;
-        let expert_work = (experts / self.expert_rate).max((operations - spine_operations) / self.many_rows)
-            + upload(experts - on_device);
-        let [spine_read, expert_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / pipes.storage);
-        // Experts are read only once they are chosen, unless they are guessed, which in a wide sweep is seldom wrong.
-        let seconds = match plan.guesses && rows > 1 {
-            true => expert_read.max(spine_work + expert_work),
-            false => spine_read.max(spine_work) + expert_read.max(expert_work),
+        let expert_work = (experts / self.expert_rate).max((operations - spine_operations) / self.many_rows);
+        let on_device = match plan.card_repeats_host {
+            true => experts - missed(plan.experts_on_device),
+            false => (experts - missed(plan.experts())) * plan.experts_on_device as f64 / plan.experts().max(1) as f64,
         };
+        let [spine_sent, experts_sent] =
+            [spine - plan.spine_in(Some(Tier::Device)) as f64, experts - on_device].map(upload);
+        let [spine_read, experts_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / pipes.storage);
+        // Each layer's experts wait for its spine, but for those that are guessed, and its slots' worth of the spine
+        // is sent while the experts before it are read.
+        let unguessed = if plan.guesses { if rows > 1 { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
+        let sent_early = upload(layers * (plan.spine_slots.card * plan.tile_bytes) as f64);
+        let in_turn = spine_read.max(spine_sent - sent_early).max(spine_work)
+            + (unguessed * experts_read).max(experts_sent).max(expert_work);
+        let seconds = in_turn.max(spine_read + experts_read).max(spine_sent + experts_sent);
         (streamed + missed(plan.experts()), seconds)
     }
 

@@ -33,7 +33,7 @@ pub struct Measurement {
     pub limit: f64,
     pub unit: &'static str,
     pub limited_by: &'static str,
-    /// For the whole model: what was read from storage, and the share of the time that was spent waiting for it.
+    /// For the whole model: what was read from storage, and the share of the time that was spent waiting for weights.
     pub bytes_per_token: Option<f64>,
     pub waiting: Option<f64>,
 }

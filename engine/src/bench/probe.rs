@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use moonwell_storage::{BLOCK, Source, parallel};
 
 use crate::backend::seeded::{Seeded, place};
-use crate::backend::{Backend, Format, HostMemory, Memory, Place, Tier};
+use crate::backend::{Backend, Format, HostMemory, Place, Tier};
 use crate::checkpoint::Span;
 use crate::error::Result;
 use crate::random::noise;
@@ -40,10 +40,9 @@ pub struct Probe {
 impl Probe {
     /// `memory` is a ceiling that it stays well under.
     pub fn new(backend: Rc<dyn Backend>, memory: Option<u64>) -> Result<Self> {
-        let tier = if matches!(backend.info().memory, Memory::Discrete { .. }) { Tier::Device } else { Tier::Host };
         let most = memory.map_or(ROTATION, |memory| (memory as usize / 2).clamp(ROTATION / 8, ROTATION));
         let pool_bytes = most.min(backend.info().largest_buffer);
-        let pool = Place { slab: Rc::new(backend.slab(pool_bytes, tier)?), offset: 0 };
+        let pool = Place { slab: Rc::new(backend.slab(pool_bytes, backend.info().memory.kernels_tier())?), offset: 0 };
         backend.keep_spare(pool_bytes);
         let probe = Self { backend, pool, pool_bytes, is_warm: false.into() };
         probe.fill(&Seeded::new(1).matrix(Format::Bf16, 1024, 4096))?;
@@ -68,9 +67,11 @@ impl Probe {
         if self.pool.slab.host.is_some() {
             return Ok(None);
         }
-        let bytes = Seeded::new(1).matrix(Format::Bf16, 1024, 4096).repeat(8);
-        let source = place(&*self.backend, &bytes)?;
-        Ok(Some(bytes.len() as f64 / self.time(|_| self.backend.transfer(&source, &self.pool, bytes.len()))?))
+        let bytes = self.pool_bytes / 64 * 16;
+        let source = Place { slab: Rc::new(self.backend.slab(bytes, Tier::Host)?), offset: 0 };
+        // To the pool's end, so that most of it stays seeded. A failure shows at the next wait.
+        let target = self.pool.after(3 * bytes);
+        Ok(Some(bytes as f64 / self.time(|_| _ = self.backend.send(&source, &target, bytes)())?))
     }
 
     pub fn peak(&self) -> Result<f64> {

@@ -29,6 +29,8 @@ pub fn footprint(config: &Config, page: usize) -> Footprint {
     Footprint {
         sweep: 4 * (state + moe::LEAST_SEATS * 3 * inner),
         row: 4 * (blocks + 4 * hidden + busiest),
+        // As it is read, joined to the others, and staged.
+        embedded_row: 4 * 3 * hidden,
         resting_row: 4 * (blocks + hidden),
         draft_row: 4 * (kda_layers * (4 * kda_inner + config.kda.num_heads) + 2 * config.vocab_size),
         chunk_row: 4 * heads * (page + key + config.kv_lora_rank + 2),

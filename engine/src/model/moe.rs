@@ -59,7 +59,7 @@ impl Moe {
         let wanted: Vec<_> = wanted.map(|(expert, seats)| (expert, seats.len() as f32 / x.count as f32)).collect();
         let mut delivery = pass.weights.experts.request(self.experts, &wanted);
         if let Some(next) = next {
-            pass.weights.experts.guess(next.experts, guessed, &mut delivery);
+            pass.weights.experts.guess(next.experts, &guessed.ranked(pass.config.num_experts), &mut delivery);
         }
         let (shared, source) = early.map_or_else(|| self.unrouted(pass, x), Ok)?;
         pass.lap("router, shared experts")?;
@@ -96,7 +96,7 @@ impl Moe {
         pass: &mut Pass,
         x: &Rows,
         next: Option<&Self>,
-    ) -> Result<impl FnOnce() -> Result<(Routes, Vec<usize>)> + use<>> {
+    ) -> Result<impl FnOnce() -> Result<(Routes, Routes)> + use<>> {
         let logits = pass.linear(x, self.router)?;
         let next = next.and_then(|next| Some((pass.linear_if_resident(x, next.router)?, next.router_bias)));
         let Config { num_experts_per_token: chosen, num_experts: experts, routed_scaling_factor: scale, .. } =
@@ -113,7 +113,7 @@ impl Moe {
         Ok(move || {
             let tables = pending()?;
             let (routes, guesses) = tables.split_at(2 * count * chosen);
-            Ok((Routes::parse(routes, chosen, experts)?, Routes::parse(guesses, guessed.max(1), experts)?.ids))
+            Ok((Routes::parse(routes, chosen, experts)?, Routes::parse(guesses, guessed.max(1), experts)?))
         })
     }
 

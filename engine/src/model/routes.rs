@@ -36,6 +36,17 @@ impl Routes {
         Ok(routes)
     }
 
+    /// The experts by their weights over all the rows, the heaviest first, each with how many rows chose it.
+    pub fn ranked(&self, experts: usize) -> Vec<(usize, usize)> {
+        let mut totals = vec![(0.0, 0); experts];
+        for (&id, weight) in self.ids.iter().zip(&self.weights) {
+            totals[id] = (totals[id].0 + weight, totals[id].1 + 1);
+        }
+        let mut chosen: Vec<_> = totals.into_iter().enumerate().filter(|(_, (_, rows))| *rows > 0).collect();
+        chosen.sort_by(|(_, (a, _)), (_, (b, _))| f32::total_cmp(b, a));
+        chosen.into_iter().map(|(id, (_, rows))| (id, rows)).collect()
+    }
+
     pub fn seat(&self, experts: usize) -> Seating {
         let mut order: Vec<_> = (0..self.ids.len()).collect();
         order.sort_by_key(|&choice| self.ids[choice]);

@@ -253,10 +253,9 @@ impl Source for Synthetic {
         Ok(self.files.keys().cloned().collect())
     }
 
-    /// In memory a read is a copy, and it takes many cores to copy as fast as several drives deliver.
+    /// As for one drive.
     fn parallelism(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.pool.drive().map_or(cores.clamp(4, 12), Source::parallelism)
+        self.pool.drive().map_or(4, Source::parallelism)
     }
 
     fn method(&self) -> Option<String> {

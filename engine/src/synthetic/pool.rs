@@ -7,6 +7,8 @@ use std::sync::OnceLock;
 
 use half::bf16;
 use moonwell_storage::{Error, Folder, Result, Source, size};
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::backend::formats::int8::{self, GROUP};
 use crate::backend::formats::packed::{self, Packed};
@@ -18,6 +20,8 @@ const GROUPS: usize = 262_147;
 const EXPERTS: usize = 4;
 /// On a drive a plane is repeated up to this, so that the drive's own cache does not hold it.
 const FILE_BYTES: usize = 2 << 30;
+/// What one core copies at a time.
+const PIECE: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plane {
@@ -39,6 +43,7 @@ pub struct Pool {
     planes: [OnceLock<Vec<u8>>; 8],
     packed: OnceLock<Vec<u8>>,
     drive: Option<Drive>,
+    copiers: Option<ThreadPool>,
 }
 
 struct Drive {
@@ -62,11 +67,14 @@ impl Pool {
     pub fn new(config: &Config, folder: Option<PathBuf>) -> Result<Self> {
         let drive =
             folder.map(|path| Folder::open(&path).map(|folder| Drive { path, folder, written: Default::default() }));
+        // Some cores are left to the engine.
+        let copiers = std::thread::available_parallelism().map_or(1, usize::from).min(16) * 3 / 4;
         Ok(Self {
             expert_shape: [config.moe_intermediate_size, config.expert_width()],
             hidden: config.hidden_size,
             planes: Default::default(),
             packed: OnceLock::new(),
+            copiers: (copiers > 4).then(|| ThreadPoolBuilder::new().num_threads(copiers).build().ok()).flatten(),
             drive: drive.transpose()?,
         })
     }
@@ -132,9 +140,20 @@ impl Pool {
         }
     }
 
+    /// A drive gives one large read its whole rate, and it takes many cores to copy as fast as the best deliver.
+    fn read_on_many_cores(&self, plane: Plane, position: u64, into: &mut [u8]) {
+        // Made here, so that no copier waits for it.
+        self.bytes(plane);
+        let copy = |(index, piece)| self.read_from_memory(plane, position + (index * PIECE) as u64, piece);
+        match self.copiers.as_ref().filter(|_| into.len() > PIECE) {
+            Some(copiers) => copiers.install(|| into.par_chunks_mut(PIECE).enumerate().for_each(copy)),
+            None => copy((0, into)),
+        }
+    }
+
     pub fn read(&self, plane: Plane, position: u64, into: &mut [u8]) -> Result<()> {
         let Some(drive) = self.drive.as_ref().filter(|_| !matches!(plane, Plane::Norms | Plane::Floats)) else {
-            self.read_from_memory(plane, position, into);
+            self.read_on_many_cores(plane, position, into);
             return Ok(());
         };
         let bytes = self.bytes(plane);

@@ -4,9 +4,10 @@ mod cache;
 mod catalog;
 mod experts;
 mod machine;
+mod movers;
 mod plan;
 mod pool;
-mod readers;
+mod shelves;
 mod spine;
 mod supply;
 #[cfg(test)]
@@ -20,12 +21,11 @@ pub use catalog::{Band, Catalog, ExpertSet, Loader, Matrix, MatrixEntry, Role, V
 pub use experts::Batch;
 pub use machine::Machine;
 use moonwell_storage::{Source, parallel};
+pub use movers::Traffic;
 pub use plan::Plan;
-pub use readers::Traffic;
 pub use work::Footprint;
 
 use self::experts::Experts;
-use self::readers::Readers;
 use self::spine::Spine;
 use self::supply::Supply;
 use crate::backend::{Backend, Rows};
@@ -36,7 +36,6 @@ pub struct Weights {
     pub spine: Spine,
     pub experts: Experts,
     vectors: Vec<Rows>,
-    source: Arc<dyn Source>,
     supply: Rc<Supply>,
 }
 
@@ -44,7 +43,7 @@ impl Weights {
     /// Allocates all that the plan has for weights, and reads only the vectors.
     pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
         backend.keep_spare(plan.work.spare_bytes);
-        let supply = Rc::new(Supply::new(backend, Readers::start(&source)?, plan.stage_bytes)?);
+        let supply = Rc::new(Supply::new(backend, source.clone())?);
         let mut vectors = Vec::new();
         for entries in catalog.vectors.chunks(256) {
             let values = parallel::map(source.parallelism(), entries, |entry| {
@@ -53,11 +52,10 @@ impl Weights {
             })?;
             vectors
                 .extend(entries.iter().zip(values).map(|(entry, values)| supply.backend.upload(&values, entry.width)));
-            supply.readers.count(entries.iter().flat_map(|entry| &entry.parts).map(|(span, _)| span.len).sum());
+            supply.movers.count(entries.iter().flat_map(|entry| &entry.parts).map(|(span, _)| span.len).sum());
         }
-        let (spine, experts) =
-            (Spine::new(supply.clone(), plan)?, Experts::new(supply.clone(), source.clone(), catalog, plan)?);
-        Ok(Self { spine, experts, vectors, source, supply })
+        let (spine, experts) = (Spine::new(supply.clone(), plan)?, Experts::new(supply.clone(), catalog, plan)?);
+        Ok(Self { spine, experts, vectors, supply })
     }
 
     pub fn vector(&self, vector: Vector) -> &Rows {
@@ -66,23 +64,23 @@ impl Weights {
 
     /// Some rows of a BF16 table that stays in storage.
     pub fn look_up(&self, table: &Span, width: usize, rows: &[u32]) -> Result<Rows> {
-        let source = &*self.source;
+        let source = &*self.supply.source;
         let values = parallel::map(source.parallelism(), rows, |&row| {
             let start = row as usize * 2 * width;
             floats(&table.part(start..start + 2 * width), Dtype::BF16, Source::read_hot, source)
         })?;
-        self.supply.readers.count(rows.len() * 2 * width);
+        self.supply.movers.count(rows.len() * 2 * width);
         Ok(self.supply.backend.upload(&values.concat(), width))
     }
 
     /// All of a BF16 tensor that stays in storage.
     pub fn rows(&self, tensor: &Span, width: usize) -> Result<Rows> {
-        self.supply.readers.count(tensor.len);
-        Ok(self.supply.backend.upload(&floats(tensor, Dtype::BF16, Source::read, &*self.source)?, width))
+        self.supply.movers.count(tensor.len);
+        Ok(self.supply.backend.upload(&floats(tensor, Dtype::BF16, Source::read, &*self.supply.source)?, width))
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.supply.readers.traffic()
+        self.supply.movers.traffic()
     }
 }
 

@@ -15,11 +15,15 @@ use crate::settings::Settings;
 const HOST_MARGIN: u64 = 64 << 20;
 const THREAD_MARGIN: u64 = 3 << 20;
 const DEVICE_MARGIN: u64 = 256 << 20;
+/// A card's driver keeps records of the host's memory that it maps: up to a part in so many.
+const DRIVER_SHARE: u64 = 500;
 /// The fewest slots that let a read overlap with arithmetic, and the most that are of any use.
 const SPINE_SLOTS: (u64, u64) = (2, 8);
 const EXPERT_SLOTS: (u64, u64) = (2, 32);
 /// A sweep of this many rows spends so long on attention that slots for the experts that come next pay.
 const WIDE_SWEEP: usize = 1024;
+/// Once the host has this many times the card's experts, a few more would spare storage next to nothing.
+const HOST_TO_CARD: usize = 5;
 
 /// Whole rows of one matrix of the spine.
 #[derive(Clone, Debug)]
@@ -30,6 +34,13 @@ pub struct SpineTile {
     pub is_spine: bool,
     /// `None` if it is read for every sweep.
     pub home: Option<Tier>,
+}
+
+/// How many tiles can be on their way at once. The card's slots are for a discrete GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotCounts {
+    pub host: usize,
+    pub card: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -44,12 +55,13 @@ pub struct Plan {
 
     pub tiles: Vec<SpineTile>,
     pub tile_bytes: usize,
-    pub stage_bytes: usize,
     /// With one slot, nothing is read ahead.
-    pub spine_slots: usize,
-    pub expert_slots: usize,
+    pub spine_slots: SlotCounts,
+    pub expert_slots: SlotCounts,
     pub experts_on_device: usize,
     pub experts_on_host: usize,
+    /// Whether the card keeps the most used of the host's experts, which spares the link, rather than further ones.
+    pub card_repeats_host: bool,
     /// Whether the next layer's experts are guessed, and read while storage has nothing else to do.
     pub guesses: bool,
 }
@@ -60,24 +72,33 @@ impl Plan {
         let mut tiles = cut(catalog, settings.tile_bytes);
         let tile_bytes = tiles.iter().map(|tile| tile.band.span.len).max().unwrap_or(0);
         let (tile_room, expert_room) = (room_for(tile_bytes), room_for(catalog.expert_bytes));
-        let stage_bytes = tile_room.max(expert_room);
-        if stage_bytes > machine.device.largest_buffer {
+        let largest = tile_room.max(expert_room);
+        if largest > machine.device.largest_buffer {
             let name = &machine.device.name;
-            return Err(Error::Device(format!("{name} cannot bind a tile of {}", size(stage_bytes as u64))));
+            return Err(Error::Device(format!("{name} cannot bind a tile of {}", size(largest as u64))));
         }
 
         // The least that works is set aside first, so that extras can never be why the budget fails.
         let least_slots = SPINE_SLOTS.0 * tile_room as u64 + EXPERT_SLOTS.0 * expert_room as u64;
         let margin = HOST_MARGIN + machine.threads as u64 * THREAD_MARGIN + (tiles.len() * BLOCK) as u64;
         let mut host = Pool { budget: host_budget, taken: machine.in_use + margin + least_slots };
-        let mut device = device_budget.map(|budget| Pool { budget, taken: DEVICE_MARGIN + stage_bytes as u64 });
+        let mut device = device_budget.map(|budget| Pool { budget, taken: DEVICE_MARGIN + least_slots });
         let work = Work::reserve(device.as_mut().unwrap_or(&mut host), catalog, footprint, machine, settings);
+        if device.is_some() {
+            host.taken += (work.sweep_rows * footprint.embedded_row) as u64 + host_budget / DRIVER_SHARE;
+        }
         host.check("memory", "--memory")?;
         device.iter().try_for_each(|device| device.check("GPU memory", "--gpu-memory"))?;
 
-        let mut more = |each, (least, most): (u64, u64)| least as usize + host.take(each, 16, (0, most - least));
-        let mut expert_slots = more(expert_room, EXPERT_SLOTS);
-        let spine_slots = if settings.read_ahead { more(tile_room, SPINE_SLOTS) } else { 1 };
+        let mut slots = |each, (least, most): (u64, u64), on_card: u64| {
+            let more = host.take(each, 16, (0, most - least));
+            let most_on_card = on_card * (least + more as u64);
+            let card = device.as_mut().map(|device| device.take(each, 16, (0, most_on_card - least)));
+            SlotCounts { host: least as usize + more, card: card.map_or(0, |more| least as usize + more) }
+        };
+        let is_wide = work.sweep_rows >= WIDE_SWEEP;
+        let mut expert_slots = slots(expert_room, EXPERT_SLOTS, if is_wide { 2 } else { 1 });
+        let spine_slots = slots(tile_room, if settings.read_ahead { SPINE_SLOTS } else { (1, 1) }, 1);
 
         let mut allowed = settings.weight_memory.unwrap_or(u64::MAX);
         let mut pools = [(Tier::Device, device.map_or(0, |device| device.left())), (Tier::Host, host.left())];
@@ -85,9 +106,14 @@ impl Plan {
             tile.is_spine && settings.pinned_layers.is_none_or(|n| catalog.matrices[tile.matrix].layer < n)
         };
         for (tier, left) in &mut pools {
-            let homeless = tiles.iter_mut().filter(|tile| tile.home.is_none() && is_candidate(tile)).collect();
-            let placed = spread(homeless, *tier, allowed.min(*left));
-            (*left, allowed) = (*left - placed, allowed - placed);
+            // Guessing uses routers out of turn, and so needs them on the card.
+            for only_routers in [true, false].into_iter().skip(usize::from(*tier == Tier::Host)) {
+                let is_due = |tile: &SpineTile| !only_routers || catalog.matrices[tile.matrix].role == Role::Router;
+                let homeless =
+                    tiles.iter_mut().filter(|tile| tile.home.is_none() && is_candidate(tile) && is_due(tile));
+                let placed = spread(homeless.collect(), *tier, allowed.min(*left));
+                (*left, allowed) = (*left - placed, allowed - placed);
+            }
         }
         let mut homeless_experts = catalog.expert_count() as u64;
         // Until the spine is resident, reading it ahead keeps storage busy.
@@ -95,10 +121,11 @@ impl Plan {
         let guesses = settings.guesses
             && tiles.iter().all(|tile| tile.home.is_some() || !tile.is_spine)
             && room < homeless_experts;
-        if guesses && work.sweep_rows >= WIDE_SWEEP {
+        if guesses && is_wide {
             let half_a_layer = homeless_experts / catalog.experts.len() as u64 / 2;
             let more = half_a_layer.min(pools[1].1 / 10 / expert_room as u64);
-            (expert_slots, pools[1].1) = (expert_slots + more as usize, pools[1].1 - more * expert_room as u64);
+            (expert_slots.host, pools[1].1) =
+                (expert_slots.host + more as usize, pools[1].1 - more * expert_room as u64);
         }
         let [experts_on_device, experts_on_host] = pools.map(|(_, left)| {
             let count = homeless_experts.min(allowed.min(left) / expert_room as u64);
@@ -115,11 +142,11 @@ impl Plan {
             row_cost: 0.0,
             tiles,
             tile_bytes,
-            stage_bytes,
             spine_slots,
             expert_slots,
             experts_on_device,
             experts_on_host,
+            card_repeats_host: homeless_experts > 0 && experts_on_host > HOST_TO_CARD * experts_on_device,
             guesses,
         };
         Ok(Self { row_cost: plan.row_cost(catalog, machine), ..plan })
@@ -139,9 +166,9 @@ impl Plan {
         (experts * 2.0 / 3.0 + arithmetic) / (spine + experts + arithmetic)
     }
 
-    /// How many have homes.
+    /// How many different ones have homes.
     pub fn experts(&self) -> usize {
-        self.experts_on_device + self.experts_on_host
+        self.experts_on_host + if self.card_repeats_host { 0 } else { self.experts_on_device }
     }
 
     /// The bytes of the spine that have this home.

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::catalog::Matrix;
+use super::movers::Urgency;
 use super::plan::{Plan, SpineTile};
-use super::readers::Urgency;
-use super::supply::{Arriving, Ring, Supply, Tile};
+use super::supply::{Arriving, Slots, Supply, Tile};
 use crate::backend::{Format, Place, Tier};
 use crate::error::Result;
 
@@ -19,8 +19,8 @@ pub struct Spine {
     tiles: Vec<SpineTile>,
     homes: Vec<Option<Place>>,
     is_home: Vec<bool>,
-    ring: Ring,
-    /// The most reads to have under way.
+    slots: Slots,
+    /// The most tiles to have on their way.
     window: usize,
     arriving: VecDeque<(usize, Arriving)>,
     /// The tile after the last one used, and the first that has not been considered for reading.
@@ -46,9 +46,9 @@ impl Spine {
                 members.into_iter().for_each(|(home, offset)| *home = Some(Place { slab: slab.clone(), offset }));
             }
         }
-        let ring = supply.ring(plan.spine_slots, plan.tile_bytes)?;
-        let (is_home, window) = (vec![false; tiles.len()], plan.spine_slots);
-        Ok(Self { supply, tiles, homes, is_home, ring, window, arriving: VecDeque::new(), expected: 0, unread: 0 })
+        let slots = supply.slots(plan.spine_slots, plan.tile_bytes)?;
+        let (is_home, window) = (vec![false; tiles.len()], plan.spine_slots.host);
+        Ok(Self { supply, tiles, homes, is_home, slots, window, arriving: VecDeque::new(), expected: 0, unread: 0 })
     }
 
     /// Calls `use_tile` with each tile of a matrix and the rows that it holds.
@@ -63,11 +63,11 @@ impl Spine {
             // Should the read fail, whatever comes next starts afresh.
             self.expected = usize::MAX;
             let (tile, end) =
-                if self.is_home[index] { self.resident_run(index) } else { (self.next(index)?, index + 1) };
+                if self.is_ready(index) { self.resident_run(index) } else { (self.next(index)?, index + 1) };
             // Reads go on while this tile is used, and again with the slot that it frees.
             self.read_ahead(self.window - 1);
             let (first, last) = (&self.tiles[index].band, &self.tiles[end - 1].band);
-            use_tile(&self.supply.usable(&tile, 0), first.format, first.rows.start..last.rows.end);
+            use_tile(&tile.place, first.format, first.rows.start..last.rows.end);
             drop(tile);
             self.read_ahead(self.window - 1);
             (index, self.expected) = (end, end);
@@ -75,17 +75,18 @@ impl Spine {
         Ok(())
     }
 
-    /// The same out of turn, if the matrix is all at home. Returns whether it is.
+    /// The same out of turn, if kernels can read all of the matrix where it is. Returns whether they can.
     pub fn each_resident_tile(&self, matrix: Matrix, mut use_tile: impl FnMut(&Place, Format, Range<usize>)) -> bool {
         let [first, end] = [0, 1].map(|next| self.tiles.partition_point(|tile| tile.matrix < matrix.index + next));
-        let is_resident = self.is_home[first..end].iter().all(|is_home| *is_home);
-        for (tile, home) in self.tiles[first..end].iter().zip(self.homes[first..end].iter().flatten()) {
-            if is_resident {
-                let place = self.supply.usable(&Tile::at_home(home.clone(), tile.band.span.len), 0);
-                use_tile(&place, tile.band.format, tile.band.rows.clone());
-            }
-        }
+        let is_resident = (first..end).all(|index| self.is_ready(index));
+        let homes = self.tiles[first..end].iter().zip(self.homes[first..end].iter().flatten()).filter(|_| is_resident);
+        homes.for_each(|(tile, home)| use_tile(home, tile.band.format, tile.band.rows.clone()));
         is_resident
+    }
+
+    /// Whether kernels can read a tile where it is.
+    fn is_ready(&self, index: usize) -> bool {
+        self.is_home[index] && self.homes[index].as_ref().is_some_and(|home| self.supply.is_usable(home))
     }
 
     fn resident_run(&self, first: usize) -> (Tile, usize) {
@@ -98,7 +99,6 @@ impl Spine {
             && Rc::ptr_eq(&next.slab, &home.slab)
             && next.offset == home.offset + bytes
             && bytes + tile.band.span.len <= LONGEST_RUN
-            && !self.supply.needs_staging(&home)
         {
             (end, bytes) = (end + 1, bytes + tile.band.span.len);
         }
@@ -109,22 +109,33 @@ impl Spine {
         self.read_ahead(self.window);
         let (first, arriving) = self.arriving.pop_front().expect("with nothing under way, a slot is free");
         assert_eq!(first, index, "tiles are read in the order of their use");
-        let tile = self.supply.receive(arriving)?;
-        self.is_home[index] = self.homes[index].is_some();
-        Ok(tile)
+        let mut copies = self.supply.receive(arriving)?;
+        if let Some(home) = self.homes[index].as_mut().filter(|_| !self.is_home[index]) {
+            self.is_home[index] = self.supply.keep(&mut copies, home).is_some();
+        }
+        Ok(copies.furthest())
     }
 
     fn read_ahead(&mut self, window: usize) {
         while self.arriving.len() < window && self.unread < self.tiles.len() {
-            if !self.is_home[self.unread] {
-                let (spans, home) =
-                    (std::slice::from_ref(&self.tiles[self.unread].band.span), &self.homes[self.unread]);
-                let Some(arriving) = self.supply.fetch(spans, home.as_ref(), &self.ring, Urgency::Ahead) else {
-                    return;
-                };
+            if !self.is_ready(self.unread) {
+                let Some(arriving) = self.start(self.unread) else { return };
                 self.arriving.push_back((self.unread, arriving));
             }
             self.unread += 1;
+        }
+    }
+
+    /// `None` if a slot that it needs is not free.
+    fn start(&self, index: usize) -> Option<Arriving> {
+        let Self { supply, slots, .. } = self;
+        let span = &self.tiles[index].band.span;
+        match &self.homes[index] {
+            _ if supply.has_card() && !slots.has_one_on_the_card() => None,
+            Some(home) if self.is_home[index] => {
+                Some(supply.send(Tile::at_home(home.clone(), span.len), slots, Urgency::Ahead))
+            }
+            home => supply.fetch(std::slice::from_ref(span), home.as_ref(), slots, Urgency::Ahead, true),
         }
     }
 }

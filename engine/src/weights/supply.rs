@@ -1,15 +1,17 @@
 //! How a tile gets from storage to where a kernel can read it. The spine and the experts both come this way.
 //!
-//! A read lands in the tile's home if that is host memory, and otherwise in a slot. On a discrete GPU a copy then
-//! takes it to its home on the card, or to the stage just before each use.
+//! A read lands in the tile's home if that is host memory, and otherwise in a slot. For a discrete GPU, a copy then
+//! takes it on to a slot on the card, while kernels work on the tiles before it.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use moonwell_storage::BLOCK;
+use moonwell_storage::{BLOCK, Source};
 
-use super::readers::{Read, Readers, Ticket, Urgency};
+use super::movers::{Leg, Movers, Pipe, Ticket, Urgency};
+use super::plan::SlotCounts;
 use crate::backend::{Backend, Fence, Memory, Place, Tier};
 use crate::checkpoint::Span;
 use crate::error::Result;
@@ -25,40 +27,77 @@ pub fn room_for(bytes: usize) -> usize {
 
 pub struct Supply {
     pub backend: Rc<dyn Backend>,
-    pub readers: Readers,
-    /// Only on a discrete GPU. One is enough, as the queue runs copies and kernels in order.
-    stage: Option<Place>,
-    stage_bytes: usize,
+    pub source: Arc<dyn Source>,
+    pub movers: Movers,
+    has_card: bool,
 }
 
 /// A tile that kernels or copies may read. If it lies in a slot, dropping it frees the slot.
 pub struct Tile {
     pub place: Place,
     bytes: usize,
-    _slot: Option<Slot>,
+    slot: Option<Slot>,
 }
 
 impl Tile {
     pub fn at_home(place: Place, bytes: usize) -> Self {
-        Self { place, bytes, _slot: None }
+        Self { place, bytes, slot: None }
+    }
+
+    pub fn holds_a_slot(&self) -> bool {
+        self.slot.is_some()
+    }
+}
+
+/// Where a tile is once its journey is over.
+pub struct Copies {
+    host: Tile,
+    card: Option<Tile>,
+}
+
+impl Copies {
+    pub fn furthest(self) -> Tile {
+        self.card.unwrap_or(self.host)
     }
 }
 
 pub struct Arriving {
-    // First, so that the read is over before its slot is freed.
+    // First, so that the journey is over before its slots are freed.
     pub ticket: Ticket,
-    landing: Tile,
-    /// If that is not where it lands.
-    home: Option<Place>,
+    copies: Copies,
+}
+
+impl Arriving {
+    pub fn reaches_the_card(&self) -> bool {
+        self.copies.card.is_some()
+    }
+}
+
+/// The free slots for tiles of one size.
+pub struct Slots {
+    host: Ring,
+    card: Ring,
+}
+
+impl Slots {
+    pub fn has_one_on_the_card(&self) -> bool {
+        !self.card.free.borrow().is_empty()
+    }
 }
 
 impl Supply {
-    pub fn new(backend: Rc<dyn Backend>, readers: Readers, stage_bytes: usize) -> Result<Self> {
-        let mut supply = Self { backend, readers, stage: None, stage_bytes };
-        if matches!(supply.backend.info().memory, Memory::Discrete { .. }) {
-            supply.stage = supply.areas(1, stage_bytes, Tier::Device)?.pop();
-        }
-        Ok(supply)
+    pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>) -> Result<Self> {
+        let has_card = backend.info().memory.kernels_tier() == Tier::Device;
+        Ok(Self { movers: Movers::start(source.parallelism(), has_card)?, backend, source, has_card })
+    }
+
+    pub fn has_card(&self) -> bool {
+        self.has_card
+    }
+
+    /// Whether kernels can read what lies there.
+    pub fn is_usable(&self, place: &Place) -> bool {
+        !self.has_card || place.tier() == Tier::Device
     }
 
     /// Equal areas, in as few slabs as possible.
@@ -72,89 +111,114 @@ impl Supply {
         Ok(areas)
     }
 
-    pub fn ring(&self, slots: usize, bytes: usize) -> Result<Ring> {
-        let areas = self.areas(slots, room_for(bytes), Tier::Host)?;
-        Ok(Ring(Rc::new(RefCell::new(areas.into_iter().map(|area| (area, None)).collect()))))
+    pub fn slots(&self, counts: SlotCounts, bytes: usize) -> Result<Slots> {
+        let ring = |count, tier| {
+            let free = self.areas(count, room_for(bytes), tier)?.into_iter().map(|area| (area, None)).collect();
+            let reader = (tier == self.backend.info().memory.kernels_tier()).then(|| self.backend.clone());
+            Result::Ok(Ring { free: Rc::new(RefCell::new(free)), reader })
+        };
+        Ok(Slots { host: ring(counts.host, Tier::Host)?, card: ring(counts.card, Tier::Device)? })
     }
 
     /// The first offset from `free` on that suits a span. In host memory that is the span's own place in a block, so
     /// that a direct read needs no copy, unless kernels need a coarser alignment.
     pub fn align(&self, free: usize, span: &Span, tier: Tier) -> usize {
-        let alignment = match (tier, &self.stage) {
-            (Tier::Device, _) => return free.next_multiple_of(DEVICE_ALIGNMENT),
-            (Tier::Host, Some(_)) => COPY_ALIGNMENT,
-            (Tier::Host, None) => self.backend.info().alignment,
+        let alignment = match tier {
+            Tier::Device => return free.next_multiple_of(DEVICE_ALIGNMENT),
+            Tier::Host if self.has_card => COPY_ALIGNMENT,
+            Tier::Host => self.backend.info().alignment,
         };
         let wanted = span.offset as usize % BLOCK / alignment * alignment;
         free + wanted.wrapping_sub(free) % BLOCK
     }
 
-    /// Starts reading a tile. `None` if it needs a slot and none is free.
-    pub fn fetch(&self, spans: &[Span], home: Option<&Place>, ring: &Ring, urgency: Urgency) -> Option<Arriving> {
-        let (area, after, slot) = match home {
-            Some(home) if home.slab.host.is_some() => (home.clone(), None, None),
-            _ => {
-                let (area, after) = ring.0.borrow_mut().pop_front()?;
-                (area.clone(), after, Some(Slot { area, ring: ring.clone(), backend: self.backend.clone() }))
-            }
+    /// Starts reading a tile, and sends it `onward` if the card has a slot. `None` if it needs one on the host, and
+    /// none is free.
+    pub fn fetch(
+        &self,
+        spans: &[Span],
+        home: Option<&Place>,
+        slots: &Slots,
+        urgency: Urgency,
+        onward: bool,
+    ) -> Option<Arriving> {
+        let bytes = spans.iter().map(|span| span.len).sum();
+        let (mut host, after) = match home.filter(|home| home.tier() == Tier::Host) {
+            Some(home) => (Tile::at_home(home.clone(), bytes), None),
+            None => slots.host.take(bytes)?,
         };
-        let place = Place { offset: self.align(area.offset, &spans[0], Tier::Host), ..area };
-        let memory = place.slab.host.clone().expect("reads land in host memory");
-        let ticket = self.readers.submit(Read { spans: spans.into(), memory, offset: place.offset, after }, urgency);
-        let home = home.filter(|_| slot.is_some()).cloned();
-        let landing = Tile { place, bytes: spans.iter().map(|span| span.len).sum(), _slot: slot };
-        Some(Arriving { ticket, landing, home })
-    }
-
-    /// For a tile that was only a guess: it is needed now, and has a home if one is given.
-    pub fn confirm(&self, arriving: &mut Arriving, span: &Span, home: Option<&Place>) {
-        arriving.ticket.hasten();
-        arriving.home = home.map(|home| {
-            let tier = if home.slab.host.is_some() { Tier::Host } else { Tier::Device };
-            Place { offset: self.align(home.offset, span, tier), ..home.clone() }
+        host.place.offset = self.align(host.place.offset, &spans[0], Tier::Host);
+        let (source, spans, mut at) = (self.source.clone(), spans.to_vec(), host.place.offset);
+        let memory = host.place.slab.host.clone().expect("reads land in host memory");
+        let errand = Box::new(move || {
+            spans.iter().try_for_each(|span| {
+                at += span.len;
+                Ok(memory.write(at - span.len..at, |bytes| source.read(&span.file, span.offset, bytes))?)
+            })
         });
+        let read = Leg { pipe: Pipe::Storage, bytes, after, errand };
+        Some(self.start(Some(read), host, Some(slots).filter(|_| onward), urgency))
     }
 
-    pub fn receive(&self, arriving: Arriving) -> Result<Tile> {
-        self.readers.wait_for_any([&arriving.ticket].into_iter());
-        arriving.ticket.outcome().expect("the read has ended")?;
-        let Some(home) = arriving.home else { return Ok(arriving.landing) };
-        self.backend.transfer(&arriving.landing.place, &home, arriving.landing.bytes);
-        Ok(Tile::at_home(home, arriving.landing.bytes))
+    /// Starts copying a tile from the host to the card, which must have a slot.
+    pub fn send(&self, host: Tile, slots: &Slots, urgency: Urgency) -> Arriving {
+        self.start(None, host, Some(slots), urgency)
     }
 
-    pub fn needs_staging(&self, place: &Place) -> bool {
-        self.stage.is_some() && place.slab.host.is_some()
+    fn start(&self, read: Option<Leg>, host: Tile, onward: Option<&Slots>, urgency: Urgency) -> Arriving {
+        let (card, after) = onward.and_then(|slots| slots.card.take(host.bytes)).unzip();
+        let copy = card.as_ref().map(|card| {
+            let errand = self.backend.send(&host.place, &card.place, host.bytes);
+            Leg { pipe: Pipe::Link, bytes: host.bytes, after: after.flatten(), errand }
+        });
+        let ticket = self.movers.submit(read.into_iter().chain(copy).collect(), urgency);
+        Arriving { ticket, copies: Copies { host, card } }
     }
 
-    /// How many tiles like this one can be given to [`usable`](Self::usable) together.
-    pub fn most_together(&self, tile: &Tile) -> usize {
-        if self.needs_staging(&tile.place) { self.stage_bytes / room_for(tile.bytes) } else { usize::MAX }
+    pub fn receive(&self, arriving: Arriving) -> Result<Copies> {
+        self.movers.wait_for_any([&arriving.ticket].into_iter());
+        arriving.ticket.outcome().expect("the journey is over").map(|()| arriving.copies)
     }
 
-    /// Where kernels read the `index`th of some tiles of one size, until the next such tiles are used.
-    pub fn usable(&self, tile: &Tile, index: usize) -> Place {
-        let Some(stage) = self.stage.as_ref().filter(|_| self.needs_staging(&tile.place)) else {
-            return tile.place.clone();
-        };
-        let staged = stage.after(index * room_for(tile.bytes));
-        self.backend.transfer(&tile.place, &staged, tile.bytes);
-        staged
+    /// Leaves a tile in its home, and returns where in that it lies. `None` if it has not got so far.
+    pub fn keep(&self, copies: &mut Copies, home: &mut Place) -> Option<Place> {
+        let tile = if home.tier() == Tier::Host { &mut copies.host } else { copies.card.as_mut()? };
+        let Some(slot) = &mut tile.slot else { return Some(tile.place.clone()) };
+        // A GPU copies cheaply inside its own memory, and needs a layer's experts to stay in few slabs.
+        if home.tier() == Tier::Device || matches!(self.backend.info().memory, Memory::Unified(_)) {
+            let place = home.after(tile.place.offset - slot.area.offset);
+            self.backend.transfer(&tile.place, &place, tile.bytes);
+            return Some(place);
+        }
+        std::mem::swap(&mut slot.area, home);
+        tile.slot = None;
+        Some(tile.place.clone())
     }
 }
 
-/// The free slots, each with the work that must finish before it is written again. The longest free comes first.
 #[derive(Clone)]
-pub struct Ring(Rc<RefCell<VecDeque<(Place, Fence)>>>);
+struct Ring {
+    /// Each with the work that must finish before it is written again. The longest free comes first.
+    free: Rc<RefCell<VecDeque<(Place, Fence)>>>,
+    /// If kernels read these slots.
+    reader: Option<Rc<dyn Backend>>,
+}
+
+impl Ring {
+    fn take(&self, bytes: usize) -> Option<(Tile, Fence)> {
+        let (area, after) = self.free.borrow_mut().pop_front()?;
+        Some((Tile { place: area.clone(), bytes, slot: Some(Slot { area, ring: self.clone() }) }, after))
+    }
+}
 
 struct Slot {
     area: Place,
     ring: Ring,
-    backend: Rc<dyn Backend>,
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.ring.0.borrow_mut().push_back((self.area.clone(), self.backend.fence()));
+        let after = self.ring.reader.as_ref().and_then(|backend| backend.fence());
+        self.ring.free.borrow_mut().push_back((self.area.clone(), after));
     }
 }

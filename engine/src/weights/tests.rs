@@ -82,7 +82,7 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
     ];
     for (gib, memory) in machines {
         let plan = plan(&model, &machine(gib, memory), &Settings::default()).unwrap();
-        let slots = (plan.spine_slots * plan.tile_bytes) as u64 + plan.expert_slots as u64 * expert;
+        let slots = (plan.spine_slots.host * plan.tile_bytes) as u64 + plan.expert_slots.host as u64 * expert;
         let host = plan.spine_in(Some(Tier::Host)) + plan.experts_on_host as u64 * expert;
         let device = plan.spine_in(Some(Tier::Device)) + plan.experts_on_device as u64 * expert;
         assert!(host + slots < plan.host_budget && device <= plan.device_budget.unwrap_or(0), "{gib} GiB");

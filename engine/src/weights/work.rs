@@ -19,7 +19,9 @@ const LARGEST_IMAGE: u64 = 17_000;
 pub struct Footprint {
     pub sweep: usize,
     pub row: usize,
-    /// How much of that a row needs between layers.
+    /// What a row takes of the host's memory on its way to a card.
+    pub embedded_row: usize,
+    /// How much of `row` it needs between layers.
     pub resting_row: usize,
     /// What a draft's row needs on top.
     pub draft_row: usize,

@@ -5,14 +5,20 @@ use std::sync::{Arc, OnceLock};
 
 use wgpu::{DeviceType, Features};
 
+#[cfg(not(target_vendor = "apple"))]
+use super::link::Link;
 use super::native;
 use crate::backend::{Info, Memory, Tier};
 use crate::error::{Error, Result};
+
+const OUT_OF_MEMORY: &str = "it is out of memory, so lower --gpu-memory or --memory";
 
 #[derive(Clone)]
 pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
+    #[cfg(not(target_vendor = "apple"))]
+    link: Option<Arc<Link>>,
     /// The first thing that went wrong. Nothing computed after it can be trusted.
     failure: Arc<OnceLock<String>>,
 }
@@ -56,6 +62,10 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
     }
 }
 
+fn failure(cause: &str) -> Error {
+    Error::Device(format!("the GPU failed: {cause}; --device cpu runs without it"))
+}
+
 impl Device {
     pub fn open(adapter: &wgpu::Adapter) -> Result<Self> {
         let descriptor = wgpu::DeviceDescriptor {
@@ -66,21 +76,36 @@ impl Device {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
+        #[cfg(not(target_vendor = "apple"))]
+        if adapter.get_info().device_type == DeviceType::DiscreteGpu
+            && let Some((raw, queue, link)) = Link::open(adapter, &descriptor)
+        {
+            return Ok(Self { link: Some(Arc::new(link)), ..Self::watching(raw, queue) });
+        }
         let (raw, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", adapter.get_info().name)))?;
+        Ok(Self::watching(raw, queue))
+    }
 
+    fn watching(raw: wgpu::Device, queue: wgpu::Queue) -> Self {
         let failure = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         raw.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| match error {
-                wgpu::Error::OutOfMemory { .. } => "it is out of memory, so lower --gpu-memory or --memory".into(),
+                wgpu::Error::OutOfMemory { .. } => OUT_OF_MEMORY.into(),
                 error => error.to_string(),
             });
         }));
         raw.set_device_lost_callback(move |_, message| {
             on_loss.get_or_init(|| format!("it was lost ({message})"));
         });
-        Ok(Self { raw, queue, failure })
+        Self {
+            raw,
+            queue,
+            #[cfg(not(target_vendor = "apple"))]
+            link: None,
+            failure,
+        }
     }
 
     pub fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
@@ -88,15 +113,34 @@ impl Device {
         self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
     }
 
+    /// One that [`upload`](Self::upload) can write.
+    pub fn buffer_for_uploads(&self, bytes: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        #[cfg(not(target_vendor = "apple"))]
+        if let Some(link) = &self.link {
+            return link.buffer(bytes.max(1).next_multiple_of(16) as u64).map_err(|_| failure(OUT_OF_MEMORY));
+        }
+        Ok(self.buffer(bytes, usage))
+    }
+
+    /// Copies from a host buffer, and waits.
+    pub fn upload(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> Result<()> {
+        #[cfg(not(target_vendor = "apple"))]
+        if let Some(link) = &self.link {
+            link.copy(from, to, bytes).unwrap_or_else(|cause| self.fail(cause));
+            return self.check();
+        }
+        let mut encoder = self.raw.create_command_encoder(&Default::default());
+        encoder.copy_buffer_to_buffer(from.0, from.1, to.0, to.1, bytes);
+        self.poll(wgpu::PollType::Wait { submission_index: self.queue.submit([encoder.finish()]), timeout: None });
+        self.check()
+    }
+
     pub fn fail(&self, cause: impl ToString) {
         self.failure.get_or_init(|| cause.to_string());
     }
 
     pub fn check(&self) -> Result<()> {
-        match self.failure.get() {
-            None => Ok(()),
-            Some(cause) => Err(Error::Device(format!("the GPU failed: {cause}; --device cpu runs without it"))),
-        }
+        self.failure.get().map_or(Ok(()), |cause| Err(failure(cause)))
     }
 
     pub fn poll(&self, kind: wgpu::PollType) {

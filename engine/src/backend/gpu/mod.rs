@@ -1,6 +1,8 @@
 //! The GPU back end: each operation records a WGSL kernel.
 
 mod device;
+#[cfg(not(target_vendor = "apple"))]
+mod link;
 mod matmul;
 mod native;
 mod pipelines;
@@ -92,6 +94,11 @@ fn weights(slab: &Slab) -> (&wgpu::Buffer, usize) {
     (buffer, *origin)
 }
 
+fn address(place: &Place) -> (wgpu::Buffer, u64) {
+    let (buffer, origin) = weights(&place.slab);
+    (buffer.clone(), (origin + place.offset) as u64)
+}
+
 /// Two axes of a dispatch that together hold at least this many workgroups.
 fn fold(groups: usize) -> [usize; 2] {
     let across = groups.div_ceil(MOST_GROUPS).max(1);
@@ -143,14 +150,11 @@ impl Backend for Gpu {
     fn slab(&self, bytes: usize, tier: Tier) -> Result<Slab> {
         // This one may be replacing others.
         self.recorder.borrow_mut().pipelines.forget_buffers();
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_DST;
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer = match tier {
-            Tier::Device => self.device.buffer(bytes, usage),
+            Tier::Device => self.device.buffer_for_uploads(bytes, usage)?,
             // MAP_READ is cached host memory everywhere. MAP_WRITE may be the card's, which refuses direct reads.
-            Tier::Host => {
-                let usage = usage | BufferUsages::COPY_SRC | BufferUsages::MAP_READ;
-                self.device.buffer(bytes + moonwell_storage::BLOCK, usage)
-            }
+            Tier::Host => self.device.buffer(bytes + moonwell_storage::BLOCK, usage | BufferUsages::MAP_READ),
         };
         self.recorder.borrow_mut().encoder().clear_buffer(&buffer, 0, None);
         (self as &dyn Backend).finish()?;
@@ -164,11 +168,13 @@ impl Backend for Gpu {
     }
 
     fn transfer(&self, from: &Place, to: &Place, bytes: usize) {
-        let [(source, from), (target, to)] = [from, to].map(|place| {
-            let (buffer, origin) = weights(&place.slab);
-            (buffer, (origin + place.offset) as u64)
-        });
-        self.recorder.borrow_mut().encoder().copy_buffer_to_buffer(source, from, target, to, bytes as u64);
+        let [(source, from), (target, to)] = [from, to].map(address);
+        self.recorder.borrow_mut().encoder().copy_buffer_to_buffer(&source, from, &target, to, bytes as u64);
+    }
+
+    fn send(&self, from: &Place, to: &Place, bytes: usize) -> Errand {
+        let (device, [from, to]) = (self.device.clone(), [from, to].map(address));
+        Box::new(move || device.upload((&from.0, from.1), (&to.0, to.1), bytes as u64))
     }
 
     fn fence(&self) -> Fence {
