@@ -97,7 +97,7 @@ impl Plan {
             SlotCounts { host: least as usize + more, card: card.map_or(0, |more| least as usize + more) }
         };
         let is_wide = work.sweep_rows >= WIDE_SWEEP;
-        let mut expert_slots = slots(expert_room, EXPERT_SLOTS, if is_wide { 2 } else { 1 });
+        let mut expert_slots = slots(expert_room, EXPERT_SLOTS, if is_wide { 3 } else { 1 });
         let spine_slots = slots(tile_room, if settings.read_ahead { SPINE_SLOTS } else { (1, 1) }, 1);
 
         let mut allowed = settings.weight_memory.unwrap_or(u64::MAX);

@@ -10,6 +10,10 @@ use wgpu::BufferUsages;
 
 use super::device::Device;
 
+/// From this size on, any larger spare will do: a wide sweep asks for more sizes than can be kept, and allocating stalls
+/// the GPU. What sequences keep for long is smaller, and so ties up no more than it needs.
+const LARGE: u64 = 8 << 20;
+
 #[derive(Clone, Default)]
 pub struct Pool(Rc<RefCell<Spares>>);
 
@@ -17,6 +21,7 @@ pub struct Pool(Rc<RefCell<Spares>>);
 struct Spares {
     /// The longest unused first.
     buffers: VecDeque<wgpu::Buffer>,
+    /// With the excess of those that are in use.
     bytes: u64,
     limit: u64,
     has_dropped: bool,
@@ -24,6 +29,8 @@ struct Spares {
 
 pub struct Pooled {
     pub buffer: wgpu::Buffer,
+    /// How much of it was asked for.
+    bytes: u64,
     pool: Pool,
 }
 
@@ -40,26 +47,32 @@ impl Pool {
     /// Sizes are rounded up by at most an eighth, and not past `largest`, so that similar requests match.
     pub fn take(&self, device: &Device, bytes: usize, largest: usize) -> Pooled {
         let step = (bytes.next_power_of_two() / 16).max(256);
-        let bytes = bytes.max(1).next_multiple_of(step).min(largest.max(bytes));
+        let bytes = bytes.max(1).next_multiple_of(step).min(largest.max(bytes)) as u64;
         let mut spares = self.0.borrow_mut();
         // Always the same one of several, so that each sweep binds the buffers that the last one bound.
-        let matches = spares.buffers.iter().enumerate().filter(|(_, buffer)| buffer.size() == bytes as u64);
-        let found = matches.min_by_key(|(_, buffer)| *buffer).map(|(index, _)| index);
+        let matches = spares
+            .buffers
+            .iter()
+            .enumerate()
+            .filter(|(_, buffer)| buffer.size() == bytes || (LARGE..buffer.size()).contains(&bytes));
+        let found = matches.min_by_key(|(_, buffer)| (buffer.size(), *buffer)).map(|(index, _)| index);
         let buffer = match found.and_then(|index| spares.buffers.remove(index)) {
             Some(buffer) => {
-                spares.bytes -= buffer.size();
+                spares.bytes -= bytes;
                 buffer
             }
-            None => device.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST),
+            None => {
+                device.buffer(bytes as usize, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
+            }
         };
-        Pooled { buffer, pool: self.clone() }
+        Pooled { buffer, bytes, pool: self.clone() }
     }
 }
 
 impl Drop for Pooled {
     fn drop(&mut self) {
         let mut spares = self.pool.0.borrow_mut();
-        spares.bytes += self.buffer.size();
+        spares.bytes += self.bytes;
         spares.buffers.push_back(self.buffer.clone());
         while spares.bytes > spares.limit
             && let Some(oldest) = spares.buffers.pop_front()
