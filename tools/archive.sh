@@ -9,7 +9,9 @@ name=$("$target/release/moonwell" --version | tr ' ' -)-$(rustc --print host-tup
 folder=$target/archives/$name
 rm -rf "$folder"
 mkdir -p "$folder/completions"
-cp -R "$target/release/moonwell" README.md LICENSE-* docs "$folder"
+cp "$target/release/moonwell" "$folder"
+# The docs, and what they link to.
+tar -cf - README.md LICENSE-* docs tests/reference/README.md storage/examples/tar.rs | tar -xf - -C "$folder"
 strip "$folder/moonwell"
 for shell in bash fish zsh; do
     "$folder/moonwell" completions $shell >"$folder/completions/moonwell.$shell"
