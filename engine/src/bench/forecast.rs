@@ -16,6 +16,8 @@ const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::In
 const HITS: [(f64, f64); 6] = [(0.0, 0.0), (0.0134, 0.27), (0.027, 0.40), (0.054, 0.53), (0.22, 0.78), (1.0, 1.0)];
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
+/// What a layer adds when its experts cross a link: waking the movers, and running the last to arrive.
+const HANDOVER: f64 = 6e-4;
 /// The share of a token's reads of experts that guessing makes early.
 const GUESSED: f64 = 0.2;
 
@@ -196,7 +198,8 @@ impl Hardware {
         let unguessed = if plan.guesses { if rows > 1 { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
         let sent_early = upload(layers * (plan.spine_slots.card * plan.tile_bytes) as f64);
         let in_turn = spine_read.max(spine_sent - sent_early).max(spine_work)
-            + (unguessed * experts_read).max(experts_sent).max(expert_work);
+            + (unguessed * experts_read).max(experts_sent).max(expert_work)
+            + experts_sent.min(layers * HANDOVER);
         let seconds = in_turn.max(spine_read + experts_read).max(spine_sent + experts_sent);
         (streamed + missed(plan.experts()), seconds)
     }
