@@ -173,7 +173,7 @@ impl Config {
             ("attn_res_block_size", self.attn_res_block_size.unwrap_or(1), 1, any),
             ("num_heads", self.kda.num_heads, 1, 1024),
             ("head_dim", self.kda.head_dim, width, backend::LARGEST_HEAD_DIM),
-            ("short_conv_kernel_size", self.kda.short_conv_kernel_size.saturating_sub(1), 1, 63),
+            ("short_conv_kernel_size", self.kda.short_conv_kernel_size, 1, 64),
             ("num_attention_heads", self.num_attention_heads, 1, 1024),
             ("q_lora_rank", self.q_lora_rank.unwrap_or(width), width, any),
             ("kv_lora_rank", self.kv_lora_rank, width, any),
@@ -198,6 +198,9 @@ impl Config {
             } else if !size.is_multiple_of(multiple) {
                 return Err(format!("{name} must be a multiple of {multiple}"));
             }
+        }
+        if self.kda.short_conv_kernel_size < 2 {
+            return Err("short_conv_kernel_size must be at least 2".into());
         }
         if self.residual_blocks() > backend::MOST_RESIDUAL_BLOCKS {
             return Err(format!("it has over {} residual blocks", backend::MOST_RESIDUAL_BLOCKS));

@@ -282,6 +282,29 @@ fn weights_shared_between_a_card_and_the_host_give_the_same_bits() {
 }
 
 #[test]
+fn a_card_that_repeats_some_of_the_hosts_experts_gives_the_same_bits() {
+    let Some(gpu) = gpu().map(|gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }))) else {
+        return;
+    };
+    let ((model, meddler), mut dice) = (open(&support::fixture("k3-tiny")), Seeded::new(12));
+    let texts = [40, 23].map(|len| (0..len).map(|_| dice.below(768) as u32).collect::<Vec<_>>());
+    let plain = Settings { context: Some(64), sweep_rows: Some(1), ..Settings::default() };
+    let (pass, whole) = &mut model.load(gpu.clone(), &plain).unwrap();
+    let expected: Vec<_> = texts.iter().map(|text| alone(pass, &model, text).unwrap()).collect();
+
+    let experts = model.catalog.expert_count() * crate::weights::room_for(model.catalog.expert_bytes);
+    let weight_memory = Some(whole.spine_in(Some(Tier::Device)) + experts as u64 * 3 / 4);
+    let load = |bytes| model.load(gpu.clone(), &Settings { gpu_memory: Some(bytes), weight_memory, ..plain.clone() });
+    let loads = (0..400).filter_map(|step| load((256 << 20) + step * 50_000).ok());
+    let (pass, plan) = &mut { loads }.find(|(_, plan)| plan.experts_on_device >= model.catalog.experts.len()).unwrap();
+    assert!(plan.card_repeats_host && plan.guesses, "{} and {}", plan.experts_on_device, plan.experts_on_host);
+    for delay in [0, 400] {
+        meddler.longest_delay.store(delay, Relaxed);
+        assert!(in_turmoil(pass, &model, &texts, &mut dice) == expected);
+    }
+}
+
+#[test]
 fn a_sweep_reads_each_weight_once_and_an_expert_in_one_read() {
     for preset in ["k3-tiny", "linear-tiny"] {
         let (model, meddler) = open(&support::fixture(preset));

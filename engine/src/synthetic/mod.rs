@@ -25,6 +25,7 @@ use crate::random::noise;
 use crate::settings::SpineForm;
 
 pub const SCHEME: &str = "synthetic";
+/// The address of a checkpoint with K3's size and layout, and seeded weights.
 pub const K3: &str = "synthetic:k3";
 
 /// Fitted to the real model's traces: the share of the last row, how it fades, and the common part's.

@@ -23,6 +23,8 @@ pub use machine::Machine;
 use moonwell_storage::{Source, parallel};
 pub use movers::Traffic;
 pub use plan::Plan;
+#[cfg(test)]
+pub use supply::room_for;
 pub use work::Footprint;
 
 use self::experts::Experts;
