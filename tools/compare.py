@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Measurement = dict[str, Any]
@@ -22,9 +23,18 @@ def output_of(*command: object) -> Any:
     return json.loads(subprocess.run([str(word) for word in command], check=True, stdout=subprocess.PIPE).stdout)
 
 
+def all_memory_but(spared: int) -> bytes:
+    """While this is kept, an engine has only so many bytes, its page cache included. Needs Linux, and no swap."""
+    kilobytes = {line.split(":")[0]: int(line.split()[1]) for line in Path("/proc/meminfo").read_text().splitlines()}
+    if kilobytes["SwapTotal"]:
+        raise SystemExit("--gigabytes holds nothing back while there is swap: turn that off")
+    return b"\1" * (kilobytes["MemAvailable"] * 1024 - spared)
+
+
 def llama_cpp(args: argparse.Namespace, _: list[Measurement]) -> list[float]:
     """Tokens a second in decoding and in prefill."""
-    options = ["-t", args.threads, "-p", PREFILL, "-n", DECODE, "-r", args.rounds, "--load-mode", "none", "-o", "json"]
+    prefill, loading = (0, "mmap") if args.gigabytes else (PREFILL, "none")
+    options = ["-t", args.threads, "-p", prefill, "-n", DECODE, "-r", args.rounds, "--load-mode", loading, "-o", "json"]
     rows = output_of(args.llama_bench, "-m", args.gguf, *options)
     return [statistics.median(row["samples_ts"]) for row in sorted(rows, key=lambda row: row["n_prompt"])]
 
@@ -58,6 +68,7 @@ def main() -> None:
     parser.add_argument("--llama-bench")
     parser.add_argument("--gguf")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--gigabytes", type=float, help="decode only, with both engines held to this much RAM")
     parser.add_argument("--turns", type=int, default=3, help="how often each engine is started")
     parser.add_argument("--rounds", type=int, default=3, help="measurements in each turn")
     args = parser.parse_args()
@@ -67,10 +78,12 @@ def main() -> None:
         rival, options = pytorch, ["--device", "gpu", "--only", "kernels"]
     elif args.llama_bench and args.gguf:
         rival = llama_cpp
-        options = f"--device cpu --only model --threads {args.threads} --prefill {PREFILL} --decode {DECODE}".split()
+        work = f"--only decode --memory {args.gigabytes}GB" if args.gigabytes else f"--only model --prefill {PREFILL}"
+        options = f"--device cpu --threads {args.threads} --decode {DECODE} {work}".split()
     else:
         parser.error("llama.cpp needs --llama-bench and --gguf")
 
+    _ballast = args.gigabytes and all_memory_but(int(args.gigabytes * 1e9))
     ours, theirs = [], []
     for _ in range(args.turns):
         report = output_of(args.moonwell, "bench", "--json", "--model", args.model, "--rounds", args.rounds, *options)
