@@ -43,7 +43,7 @@ SHAPES = {
     "workstation-int8": Shape(WORKSTATION, "int8", decode(16, 12)),
     "workstation-packed": Shape(WORKSTATION, "packed", decode(8, 8)),
     "workstation-prefill": Shape(WORKSTATION, "packed", "--only prefill --prefill 4096"),
-    "real-disk": Shape(Machine(60, 8, "{disk}"), "int8", decode(8)),
+    "real-disk": Shape(Machine(80, 8, "{disk}"), "int8", decode(8)),
     "laptop-4-streams": Shape(LAPTOP, "packed", decode(3, streams=4)),
     "laptop-16-streams": Shape(LAPTOP, "packed", decode(3, streams=16)),
     "workstation-64-streams": Shape(WORKSTATION, "packed", decode(3, streams=64)),

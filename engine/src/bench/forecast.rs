@@ -94,7 +94,7 @@ impl Hardware {
     pub fn measure(model: &Model, settings: &Settings, storage: Option<f64>) -> Result<Self> {
         let (mut warnings, config) = (Vec::new(), &model.config);
         let (probe, storage) =
-            (model.probe(settings, &mut warnings)?, storage.map_or_else(|| model.storage_rate(), Ok)?);
+            (model.probe(settings, &mut warnings)?, storage.map_or_else(|| model.storage_rate(0), Ok)?);
         let mut machine = Machine::here(probe.backend.info(), settings.thread_count());
         // A run would not have the probe's pool.
         machine.in_use =
@@ -123,7 +123,7 @@ impl Hardware {
                 shelf.put(&span.file, 0o666, |append| append(bytemuck::cast_slice(&bytes)))?;
                 moonwell_storage::Source::read(&shelf, &span.file, 0, bytemuck::cast_slice_mut(&mut bytes))?;
             }
-            storage_rate(&shelf, &spans.iter().collect::<Vec<_>>())
+            storage_rate(&shelf, &spans.iter().collect::<Vec<_>>(), 0)
         };
         let rate = { measure }();
         shelf.remove()?;

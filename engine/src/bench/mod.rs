@@ -89,12 +89,12 @@ impl Model {
         Probe::new(backend, settings.memory.into_iter().chain(settings.gpu_memory).min())
     }
 
-    fn storage_rate(&self) -> Result<f64> {
+    fn storage_rate(&self, wanted: usize) -> Result<f64> {
         let head = self.catalog.matrices.last().map(|head| &head.span).filter(|_| self.catalog.experts.is_empty());
         let mut spans: Vec<_> = self.catalog.experts.iter().flatten().map(|spans| &spans[0]).chain(head).collect();
         let len = spans[0].len;
         spans.retain(|span| span.len == len);
-        storage_rate(&*self.source, &spans)
+        storage_rate(&*self.source, &spans, wanted)
     }
 
     /// For a sweep of so many rows, of which only some go through the head.
@@ -127,7 +127,8 @@ impl Bench {
         let machine = Machine::here(self.probe.backend.info(), settings.thread_count());
         let plan = Plan::new(&model.catalog, &footprint(&model.config, settings.page), &machine, &settings)?;
         let is_resident = plan.spine_in(None) == 0 && plan.experts() == model.catalog.expert_count();
-        let mut pipes = self.probe.pipes(model.storage_rate()?)?;
+        let experts_of_a_token = model.catalog.experts.len() * model.catalog.chosen * model.catalog.expert_bytes;
+        let mut pipes = self.probe.pipes(model.storage_rate(experts_of_a_token)?)?;
         // Unless memory is to spare, the probe's would come out of the weights'.
         let probe = is_resident.then_some(self.probe);
 

@@ -1,5 +1,6 @@
 //! Timing a back end and a source with nothing else going on.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ const ROTATION: usize = 1 << 30;
 /// A GPU needs this long to reach its full speed, and its read-back is small beside this.
 const WARM_UP: Duration = Duration::from_millis(400);
 const SAMPLE: Duration = Duration::from_millis(60);
-const STORAGE_SAMPLE: Duration = Duration::from_millis(1500);
+const STORAGE_SAMPLE: Range<Duration> = Duration::from_millis(1500)..Duration::from_secs(15);
 
 /// Bytes a second, and operations a second.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -100,8 +101,9 @@ impl Probe {
     }
 }
 
-/// Bytes a second, reading spans of one size in a random order, as many at once as the source likes.
-pub fn storage_rate(source: &dyn Source, spans: &[&Span]) -> Result<f64> {
+/// Bytes a second, reading spans of one size in a random order, as many at once as the source likes. It goes on until it
+/// has read `wanted` bytes, within bounds of time, since a drive may burst at a rate that it cannot keep up.
+pub fn storage_rate(source: &dyn Source, spans: &[&Span], wanted: usize) -> Result<f64> {
     let (len, reads) = (spans[0].len, AtomicUsize::new(0));
     let read = |memory: &HostMemory| {
         let span = spans[noise(5, reads.fetch_add(1, Relaxed) as u64) as usize % spans.len()];
@@ -112,8 +114,9 @@ pub fn storage_rate(source: &dyn Source, spans: &[&Span]) -> Result<f64> {
     let memories = (0..readers).map(|_| HostMemory::allocate(len + BLOCK)).collect::<Result<Vec<_>>>()?;
     parallel::map(readers, &memories, read)?;
     let started = Instant::now();
+    let sample = || if reads.load(Relaxed) * len < wanted { STORAGE_SAMPLE.end } else { STORAGE_SAMPLE.start };
     parallel::map(readers, &memories, |memory| {
-        std::iter::repeat(memory).take_while(|_| started.elapsed() < STORAGE_SAMPLE).try_for_each(read)
+        std::iter::repeat(memory).take_while(|_| started.elapsed() < sample()).try_for_each(read)
     })?;
     Ok(((reads.into_inner() - readers) * len) as f64 / started.elapsed().as_secs_f64())
 }
