@@ -79,6 +79,7 @@ impl Pull {
         }
         let (name, cost, wants) =
             if is_full { ("the full install", full, everything) } else { ("the spine", stream, spine) };
+        let name = if self.layers.is_empty() { name.into() } else { format!("part of {name}") };
         let (space, free) = (size(cost.space), size(cost.free));
         ensure!(
             cost.shortfall() == 0,

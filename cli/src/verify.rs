@@ -35,7 +35,7 @@ impl Verify {
             (
                 &report.unproved,
                 format!(
-                    "{unproved}, but are not proved to be the published ones: they are partial, or no source gives a sha256"
+                    "{unproved}, but were not compared with a published sha256: they are partial, or no source in use gives one"
                 ),
             ),
             (&report.unchecked, "have no checksums to check; `moonwell verify --record` takes some".into()),

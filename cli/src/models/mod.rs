@@ -21,7 +21,7 @@ pub const K3: &str = "hf://moonshotai/Kimi-K3";
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
     /// A folder, owner/repo on Hugging Face, or an hf, http, https, s3, gs or az address, or demo [default: the last one
-    /// pulled or used, else demo]
+    /// pulled or used; with none, pull and plan take K3, and run, chat, serve, bench and tokenize take demo]
     #[arg(long, env = "MOONWELL_MODEL", hide_env_values = true, value_name = "SOURCE")]
     model: Option<String>,
     /// Another copy, whole or partial; repeatable [env: MOONWELL_MIRROR, with commas between them]
