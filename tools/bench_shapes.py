@@ -2,7 +2,7 @@
 """Run full-size synthetic K3 in the shapes of several machines, each beside its limit and what `plan` forecast.
 
 It needs an NVIDIA GPU with 100 GB, and 128 GB of RAM. Drives are emulated, but for the folder that --disk names.
-Unified memory is stood in for by the card's, with a little of the host's. Other options are passed on to moonwell.
+Unified memory is stood in for by the card's, with a little of the host's. Other options are passed on to `bench`.
 """
 
 import argparse

@@ -72,7 +72,8 @@ impl Experts {
 
     /// Starts reading. `wanted` has each expert's share of the rows.
     ///
-    /// The routes that name these experts were read back, so no earlier work can still be using a home.
+    /// The routes that name these experts were read back, so no kernel can still be using a home. A wrong guess may
+    /// still be on its way from one to the card, but nothing reads that copy.
     pub fn request(&mut self, set: ExpertSet, wanted: &[(usize, f32)]) -> Delivery {
         self.layers[set.0].admit(wanted);
         let (mut delivery, mut guessed) = (Delivery::of(set), std::mem::take(&mut self.guessed));
