@@ -54,6 +54,28 @@ fn nginx() {
     serves_both(&format!("http://127.0.0.1:{port}"), &[]);
 }
 
+/// Only Linux takes its certificates from `SSL_CERT_FILE`.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_plain_server_may_redirect_to_a_secure_one_that_is_trusted() {
+    let (site, plain, secure) = (site(), free_port(), free_port());
+    let Some(mut openssl) = program("openssl") else { return };
+    let words = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem \
+                 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
+    assert!(openssl.args(words.split_whitespace()).current_dir(&site).output().unwrap().status.success());
+    let config = format!(
+        "events {{}} http {{
+            server {{ listen 127.0.0.1:{plain}; return 302 https://127.0.0.1:{secure}$uri; }}
+            server {{ listen 127.0.0.1:{secure} ssl; ssl_certificate cert.pem; ssl_certificate_key key.pem; root .; }}
+        }}"
+    );
+    let Some(_server) = start_nginx(site.path(), &config, secure) else { return };
+    let (user, model) = (User::new(), format!("--model http://127.0.0.1:{plain}/tiny"));
+    let refused = user.run(&model).with_input(b"");
+    assert!(refused.code == Some(1) && refused.err.contains("certificate"), "{}", refused.err);
+    user.run(&model).env("SSL_CERT_FILE", site.path().join("cert.pem")).is_right();
+}
+
 /// A [`site`] as `s3://bucket`, on SeaweedFS.
 pub struct Bucket {
     endpoint: String,

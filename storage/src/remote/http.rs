@@ -1,6 +1,7 @@
 //! Requests to the hub and to plain servers: credentials, redirects, and what each failure means.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE};
@@ -14,7 +15,9 @@ const MOST_REDIRECTS: usize = 20;
 
 pub struct Http {
     pub place: String,
-    client: Client,
+    timeout: Duration,
+    /// By whether a request stays on this machine, and whether it may need certificates. A redirect can change both.
+    clients: [[OnceLock<reqwest::Result<Client>>; 2]; 2],
     /// The credential goes to this address's origin, and nowhere that it redirects to.
     home: Url,
     credential: Option<HeaderValue>,
@@ -43,18 +46,26 @@ impl Http {
         let credential = credential.map(HeaderValue::try_from).transpose();
         let mut credential = credential.map_err(|_| Error::bad_address(&place, "its token has a stray character"))?;
         credential.iter_mut().for_each(|credential| credential.set_sensitive(true));
-        let timeout = variables.timeout()?;
-        // Several connections carry more than the streams of one do.
-        let client = Client::builder().http1_only().redirect(reqwest::redirect::Policy::none());
-        let client = client.connect_timeout(timeout).read_timeout(timeout);
-        let client = client.user_agent(concat!("moonwell/", env!("CARGO_PKG_VERSION")));
-        let is_loopback = matches!(home.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
-        let client = if is_loopback { client.no_proxy() } else { client };
-        // Loading the system's certificates takes a while, and fails on a machine that has none.
-        #[cfg(feature = "tls")]
-        let client = if is_loopback && home.scheme() == "http" { client.tls_certs_only([]) } else { client };
-        let client = client.build().map_err(|cause| Error::bad_address(&place, root_cause(&cause)))?;
-        Ok(Self { place, client, home, credential })
+        Ok(Self { place, timeout: variables.timeout()?, clients: Default::default(), home, credential })
+    }
+
+    fn client_for(&self, url: &Url) -> Result<&Client> {
+        let is_loopback = |url: &Url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        // A remote server cannot lead us around the proxy.
+        let is_local = is_loopback(&self.home) && is_loopback(url);
+        let may_use_tls = !is_local || url.scheme() == "https";
+        let client = self.clients[usize::from(is_local)][usize::from(may_use_tls)].get_or_init(|| {
+            // Several connections carry more than the streams of one do.
+            let client = Client::builder().http1_only().redirect(reqwest::redirect::Policy::none());
+            let client = client.connect_timeout(self.timeout).read_timeout(self.timeout);
+            let client = client.user_agent(concat!("moonwell/", env!("CARGO_PKG_VERSION")));
+            let client = if is_local { client.no_proxy() } else { client };
+            // Loading the system's certificates takes a while, and fails on a machine that has none.
+            #[cfg(feature = "tls")]
+            let client = if may_use_tls { client } else { client.tls_certs_only([]) };
+            client.build()
+        });
+        client.as_ref().map_err(|cause| Error::bad_address(&self.place, root_cause(cause)))
     }
 
     pub fn is_home(&self, url: &Url) -> bool {
@@ -83,7 +94,8 @@ impl Http {
     ) -> Result<Response> {
         let mut url = url.clone();
         for _ in 0..=MOST_REDIRECTS {
-            let mut request = self.client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
+            let client = self.client_for(&url)?;
+            let mut request = client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
             if let Some(range) = &range {
                 request = request.header(RANGE, format!("bytes={}-{}", range.start, range.end - 1));
             }
