@@ -2,6 +2,7 @@
 //! A GPU must pass this at start-up; the property tests run it with random shapes.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use super::formats::packed;
 use super::seeded::{Seeded, place};
@@ -100,6 +101,17 @@ impl Trial<'_> {
         Ok(y)
     }
 
+    /// Brings weights to the kernels by the way that a model's come, so that a card's copies are checked too.
+    fn deliver(&self, weights: &[u8]) -> Result<Place> {
+        let (host, bytes) = (place(self.backend, weights)?, weights.len().next_multiple_of(16));
+        if self.backend.info().memory.kernels_tier() == Tier::Host {
+            return Ok(host);
+        }
+        let card = Place { slab: Rc::new(self.backend.slab(host.offset + bytes, Tier::Device)?), offset: host.offset };
+        self.backend.send(&host, &card, bytes)()?;
+        Ok(card)
+    }
+
     fn matmul(&mut self, format: Format, depth: usize) -> Result<Rows> {
         let weights = self.data.matrix(format, self.shapes.outputs, depth);
         self.multiply(format, &weights, depth)
@@ -117,7 +129,7 @@ impl Trial<'_> {
     }
 
     fn multiply(&mut self, format: Format, weights: &[u8], depth: usize) -> Result<Rows> {
-        let (x, outputs, weights) = (self.input(depth, 1.0), self.shapes.outputs, place(self.backend, weights)?);
+        let (x, outputs, weights) = (self.input(depth, 1.0), self.shapes.outputs, self.deliver(weights)?);
         self.output(outputs, |rows, y| {
             let job = Job { weights: weights.offset, x_row: rows.start, y_row: 0, rows: rows.len() };
             self.backend.matmul(&x, &weights.slab, format, &[job], y);
@@ -128,7 +140,8 @@ impl Trial<'_> {
         let Shapes { heads, head_dim, width, .. } = *self.shapes;
         let (depth, outputs) = if transposed { (head_dim, width) } else { (width, head_dim) };
         let x = self.input(heads * depth, 1.0);
-        let weights = place(self.backend, &self.data.matrix(Format::Bf16, heads * head_dim, width))?;
+        let weights = self.data.matrix(Format::Bf16, heads * head_dim, width);
+        let weights = self.deliver(&weights)?;
         self.output(heads * outputs, |rows, y| {
             self.backend.product(Product {
                 x: &x.rows(rows).columns(0..depth),

@@ -87,6 +87,12 @@ fn cpu_kernels_match_their_twins_in_any_company() {
 }
 
 #[test]
+fn weights_that_are_sent_to_a_card_multiply_as_their_twins_do() {
+    let Some(gpu) = gpu() else { return };
+    hold_to_scalar(&gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }), 2);
+}
+
+#[test]
 fn gpu_kernels_match_their_twins_in_any_company() {
     let Some(mut gpu) = gpu() else { return };
     gpu.with_each_path(|gpu| hold_to_scalar(gpu, 2));

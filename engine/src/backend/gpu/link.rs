@@ -99,6 +99,9 @@ impl Link {
     }
 
     /// Copies to one of [its own](Self::buffer) buffers, and waits. Work submitted after that sees the bytes.
+    ///
+    /// The source is wgpu's, so it belongs to the main queue, and Vulkan does not promise that another reads the same
+    /// bytes from it. NVIDIA's driver does; the self-check holds every other to it.
     pub fn copy(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> VkResult<()> {
         assert!([from, to].iter().all(|(buffer, offset)| offset + bytes <= buffer.size()));
         // SAFETY: the handles are not destroyed, and are used only while the buffers are borrowed.
