@@ -1,8 +1,5 @@
 // y = x W^T for MXFP4 weights and jobs of up to 64 or 128 rows, with the sums of `mxfp4_one`.
 
-// Codes are decoded times 2^-14, and products with that would vanish in f16.
-const LIFT = select(1.0, 16384.0, IS_HALF);
-
 struct Loaded { w: u32, x: Unit }
 
 fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
@@ -16,7 +13,7 @@ fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
 // For four of a thread's outputs.
 fn block_scales(job: Job, first: u32, block: u32) -> vec4f {
     let i = min(first + vec4(0u, 16u, 32u, 48u), vec4(p.outputs - 1u)) * (p.depth / 32u) + block;
-    return vec4(block_scale(job, i.x), block_scale(job, i.y), block_scale(job, i.z), block_scale(job, i.w)) * (1.0 / LIFT);
+    return vec4(block_scale(job, i.x), block_scale(job, i.y), block_scale(job, i.z), block_scale(job, i.w));
 }
 
 @compute @workgroup_size(256)
@@ -26,14 +23,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let output = min(first_output + thread / 2u, p.outputs - 1u);
     let first_owned = first_output + corner(thread).x;
 
-    var total = Totals();
+    var total = Sums();
     var loaded = load(job, thread, output, 0u);
     for (var block = 0u; block < p.depth / 32u; block++) {
         let left = block_scales(job, first_owned, block);
         let right = block_scales(job, first_owned + 64u, block);
         var sums = Sums();
         for (var unit = 4u * block; unit < 4u * block + 4u; unit += 2u) {
-            stage(thread, Share(mxfp4_unit(loaded.w) * LIFT, loaded.x));
+            stage(thread, Share(mxfp4_unit(loaded.w), loaded.x));
             loaded = load(job, thread, output, unit + 2u);
             sums = add_staged(sums, thread);
         }

@@ -78,5 +78,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         // In decoding, most threads have no row and only help to load.
         if job.first_row + corner(thread).y < p.rows { sums = add_staged(sums, thread); }
     }
-    store_sums(job, thread, group.y * TILE, totals_of(sums));
+    store_sums(job, thread, group.y * TILE, sums);
 }

@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let units = p.depth / 8u;
     let output = min(first_output + thread / 2u, p.outputs - 1u);
 
-    var total = Totals();
+    var total = Sums();
     var loaded = load(job, thread, output, 0u);
     for (var lane = 0u; lane < min(units, LANES); lane++) {
         var sums = Sums();

@@ -116,6 +116,9 @@ fn approximation_is_announced_and_changes_only_a_gpus_prompts() {
     assert!(asked.err.contains("--approx changes nothing") && logprob(&asked.out) == exact);
     let Some(()) = has_gpu() else { return };
     let asked = ask("gpu", "1");
+    if asked.err.contains("no matrix units") {
+        return support::skip("there is no GPU with matrix units").unwrap_or_default();
+    }
     let gap = (logprob(&asked.out) - exact).abs();
     assert!(asked.err.contains("not exact") && (1e-5..0.1).contains(&gap), "{gap}: {}", asked.err);
 }

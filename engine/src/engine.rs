@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 
 use crate::activity::{Activity, Board};
 use crate::backend::gpu::Gpu;
-use crate::backend::{APPROXIMATE, Backend, Shapes, Tier, cpu};
+use crate::backend::{Backend, Shapes, Tier, cpu};
 use crate::checkpoint::Config;
 use crate::error::{Error, Result, size};
 use crate::open::Model;
@@ -156,10 +156,10 @@ pub(crate) fn open_backend(
     warnings: &mut Vec<String>,
 ) -> Result<Rc<dyn Backend>> {
     let backend = choose_backend(shapes, settings, warnings)?;
-    if backend.info().arithmetic.ends_with(APPROXIMATE) {
+    if backend.info().is_approximate() {
         warnings.push("--approx multiplies prompts in 16 bits, so results are not exact".into());
     } else if settings.approximates {
-        warnings.push("--approx changes nothing here, as this device has no faster 16-bit arithmetic".into());
+        warnings.push("--approx changes nothing here, as this device has no matrix units that moonwell can use".into());
     }
     Ok(backend)
 }
@@ -169,12 +169,10 @@ fn choose_backend(shapes: &Shapes, settings: &Settings, warnings: &mut Vec<Strin
     if settings.device == Device::Cpu {
         return Ok(cpu.into());
     }
-    let checked = Gpu::find(settings.device == Device::Gpu).and_then(|gpu| {
+    let checked = Gpu::find(settings.device == Device::Gpu, settings.approximates).and_then(|gpu| {
         let Some(mut gpu) = gpu else { return Ok(None) };
         warnings.extend(gpu.self_check(&*cpu, shapes)?);
-        if settings.approximates {
-            gpu.approximate();
-        }
+        gpu.approximate(&*cpu, shapes)?;
         Ok(Some(gpu))
     });
     match (checked, settings.device) {

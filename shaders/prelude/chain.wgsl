@@ -2,8 +2,7 @@
 // one fused multiply-add at a time in rising column order, which is why they agree to the bit.
 
 alias Unit = mat2x4f;
-alias Four = vec4<Real>;
-alias Square = mat4x4<Real>;
+alias Square = mat4x4f;
 
 // Clear when the self-check finds that this GPU flushes f16 subnormals.
 override F16_SUBNORMALS: bool = true;
@@ -37,7 +36,7 @@ fn mxfp4_unit(codes: u32) -> Unit {
 }
 
 // Four sums go on by four columns: `w[k]` holds column k of four weight rows.
-fn chain(sums: Four, w: Square, x: Four) -> Four {
+fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
     return fma(w[3], vec4(x.w), fma(w[2], vec4(x.z), fma(w[1], vec4(x.y), fma(w[0], vec4(x.x), sums))));
 }
 

@@ -6,12 +6,11 @@ override TALL: bool = true;
 
 const TILE = 128u;
 
-var<workgroup> w_tile: array<Four, 4u * TILE>; // [4 columns of the step, output]
-var<workgroup> x_tile: array<Four, 4u * TILE>; // [4 columns of the step, row]
+var<workgroup> w_tile: array<vec4f, 4u * TILE>; // [4 columns of the step, output]
+var<workgroup> x_tile: array<vec4f, 4u * TILE>; // [4 columns of the step, row]
 
 // A thread's 8 x 8 sums, as four named matrices so that they stay in registers on any compiler.
 struct Sums { top_left: Square, top_right: Square, bottom_left: Square, bottom_right: Square }
-struct Totals { top_left: mat4x4f, top_right: mat4x4f, bottom_left: mat4x4f, bottom_right: mat4x4f }
 
 // What one thread brings to a step: unit `thread % 2` of output and row `thread / 2`.
 struct Share { w: Unit, x: Unit }
@@ -23,24 +22,13 @@ fn corner(thread: u32) -> vec2u {
     return vec2((thread & 1u) | ((thread >> 1u) & 14u), ((thread >> 1u) & 1u) | ((thread >> 4u) & 14u));
 }
 
-fn narrow(values: vec4f) -> Four {
-    if IS_HALF { return Four(clamp(values, vec4(-60000.0), vec4(60000.0))); }
-    return Four(values);
-}
-
-fn widen(sums: Square) -> mat4x4f { return mat4x4f(vec4f(sums[0]), vec4f(sums[1]), vec4f(sums[2]), vec4f(sums[3])); }
-
-fn totals_of(sums: Sums) -> Totals {
-    return Totals(widen(sums.top_left), widen(sums.top_right), widen(sums.bottom_left), widen(sums.bottom_right));
-}
-
 fn stage(thread: u32, share: Share) {
     let i = thread % 2u * 2u * TILE + thread / 2u;
     workgroupBarrier();
-    w_tile[i] = narrow(share.w[0]);
-    w_tile[i + TILE] = narrow(share.w[1]);
-    x_tile[i] = narrow(share.x[0]);
-    x_tile[i + TILE] = narrow(share.x[1]);
+    w_tile[i] = share.w[0];
+    w_tile[i + TILE] = share.w[1];
+    x_tile[i] = share.x[0];
+    x_tile[i + TILE] = share.x[1];
     workgroupBarrier();
 }
 
@@ -66,17 +54,16 @@ fn add_staged(sums: Sums, thread: u32) -> Sums {
     return four_columns(four_columns(four_columns(four_columns(sums, i), i + TILE), i + 2u * TILE), i + 3u * TILE);
 }
 
-fn scaled_onto(total: mat4x4f, part: mat4x4f, scales: vec4f) -> mat4x4f {
-    return mat4x4f(
+fn scaled_onto(total: Square, part: Square, scales: vec4f) -> Square {
+    return Square(
         fma(part[0], scales, total[0]), fma(part[1], scales, total[1]),
         fma(part[2], scales, total[2]), fma(part[3], scales, total[3]),
     );
 }
 
-// total + sums * scales, with a scale for each of the thread's outputs.
-fn add_scaled(total: Totals, sums: Sums, left: vec4f, right: vec4f) -> Totals {
-    let part = totals_of(sums);
-    return Totals(
+// total + part * scales, with a scale for each of the thread's outputs.
+fn add_scaled(total: Sums, part: Sums, left: vec4f, right: vec4f) -> Sums {
+    return Sums(
         scaled_onto(total.top_left, part.top_left, left), scaled_onto(total.top_right, part.top_right, right),
         scaled_onto(total.bottom_left, part.bottom_left, left), scaled_onto(total.bottom_right, part.bottom_right, right),
     );
@@ -89,7 +76,7 @@ fn store_four(job: Job, place: vec2u, sums: vec4f) {
     store(job, place.y, place.x + 48u, sums.w);
 }
 
-fn store_square(job: Job, place: vec2u, sums: mat4x4f) {
+fn store_square(job: Job, place: vec2u, sums: Square) {
     store_four(job, place, sums[0]);
     store_four(job, place + vec2(0u, 16u), sums[1]);
     store_four(job, place + vec2(0u, 32u), sums[2]);
@@ -97,7 +84,7 @@ fn store_square(job: Job, place: vec2u, sums: mat4x4f) {
 }
 
 // The kernel defines `Job` and `store`.
-fn store_sums(job: Job, thread: u32, first_output: u32, sums: Totals) {
+fn store_sums(job: Job, thread: u32, first_output: u32, sums: Sums) {
     let place = corner(thread) + vec2(first_output, 0u);
     store_square(job, place, sums.top_left);
     store_square(job, place + vec2(64u, 0u), sums.top_right);

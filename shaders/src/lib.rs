@@ -10,41 +10,40 @@ pub struct Shader {
 }
 
 macro_rules! shaders {
-    ($($constant:ident = $name:literal in $precision:literal $(+ $prelude:literal)*;)*) => {
+    ($($constant:ident = $name:literal $(with $($prelude:literal),+)?;)*) => {
         $(pub static $constant: Shader = Shader {
-            name: concat!($name, " in ", $precision),
+            name: stringify!($constant),
             source: concat!(
-                include_str!(concat!("../prelude/", $precision, ".wgsl")),
+                $($(include_str!(concat!("../prelude/", $prelude, ".wgsl")),)+)?
                 include_str!("../prelude/common.wgsl"),
-                $(include_str!(concat!("../prelude/", $prelude, ".wgsl")),)*
                 include_str!(concat!("../", $name, ".wgsl")),
             ),
         };)*
 
         #[cfg(test)]
-        static ALL: &[&Shader] = &[$(&$constant),*];
+        static ALL: &[(&str, &Shader)] = &[$(($name, &$constant)),*];
     };
 }
 
 shaders! {
-    SPINE_FEW = "spine_few" in "single" + "chain" + "matmul" + "spine";
-    SPINE_MANY = "spine_many" in "single" + "chain" + "matmul" + "spine" + "tile";
-    MXFP4_ONE = "mxfp4_one" in "single" + "chain" + "matmul";
-    MXFP4_MANY = "mxfp4_many" in "single" + "chain" + "matmul" + "tile";
-    SPINE_MANY_HALF = "spine_many" in "half" + "chain" + "matmul" + "spine" + "tile";
-    MXFP4_MANY_HALF = "mxfp4_many" in "half" + "chain" + "matmul" + "tile";
-    PRODUCT = "product" in "single" + "chain" + "tile";
-    NORM = "norm" in "single" + "reduce" + "row";
-    PAIRWISE = "pairwise" in "single";
-    GATHER = "gather" in "single";
-    MIX_RESIDUALS = "mix_residuals" in "single" + "reduce" + "row";
-    CONVOLVE = "convolve" in "single";
-    DELTA_RULE = "delta_rule" in "single";
-    SOFTMAX_PAGE = "softmax_page" in "single" + "reduce";
-    ROUTE = "route" in "single" + "reduce";
-    TALLY = "tally" in "single";
-    PLAIN_READ = "plain_read" in "single";
-    PEAK = "peak" in "single" + "chain";
+    SPINE_FEW = "spine_few" with "chain", "matmul", "spine";
+    SPINE_MANY = "spine_many" with "chain", "matmul", "spine", "tile";
+    MXFP4_ONE = "mxfp4_one" with "chain", "matmul";
+    MXFP4_MANY = "mxfp4_many" with "chain", "matmul", "tile";
+    APPROXIMATE_8 = "approximate" with "blocks_8", "chain", "matmul", "spine";
+    APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "spine";
+    PRODUCT = "product" with "chain", "tile";
+    NORM = "norm" with "reduce", "row";
+    PAIRWISE = "pairwise";
+    GATHER = "gather";
+    MIX_RESIDUALS = "mix_residuals" with "reduce", "row";
+    CONVOLVE = "convolve";
+    DELTA_RULE = "delta_rule";
+    SOFTMAX_PAGE = "softmax_page" with "reduce";
+    ROUTE = "route" with "reduce";
+    TALLY = "tally";
+    PLAIN_READ = "plain_read";
+    PEAK = "peak" with "chain";
 }
 
 #[cfg(test)]
@@ -57,7 +56,7 @@ mod tests {
     fn translate(shader: &Shader, switches: bool) -> String {
         let source = shader.source;
         let module = naga::front::wgsl::parse_str(source).unwrap_or_else(|e| panic!("{}", e.emit_to_string(source)));
-        let capabilities = Capabilities::IMMEDIATES | Capabilities::SHADER_FLOAT16;
+        let capabilities = Capabilities::IMMEDIATES | Capabilities::SHADER_FLOAT16 | Capabilities::COOPERATIVE_MATRIX;
         let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
         let info = info.unwrap_or_else(|e| panic!("{}", e.emit_to_string(source)));
 
@@ -79,7 +78,7 @@ mod tests {
 
     #[test]
     fn every_shader_translates_to_msl_without_metals_hazards() {
-        for shader in ALL {
+        for (_, shader) in ALL {
             for switches in [false, true] {
                 let text = translate(shader, switches);
                 assert!(!text.contains("metal::tanh"), "{} must use safe_tanh", shader.name);
@@ -91,7 +90,7 @@ mod tests {
     #[test]
     fn every_file_is_listed() {
         let files = std::fs::read_dir(env!("CARGO_MANIFEST_DIR")).unwrap().map(|entry| entry.unwrap().path());
-        let listed = ALL.iter().filter(|shader| shader.name.ends_with("single"));
-        assert_eq!(files.filter(|path| path.extension().is_some_and(|e| e == "wgsl")).count(), listed.count());
+        let listed: std::collections::HashSet<_> = ALL.iter().map(|(file, _)| file).collect();
+        assert_eq!(files.filter(|path| path.extension().is_some_and(|e| e == "wgsl")).count(), listed.len());
     }
 }

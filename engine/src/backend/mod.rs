@@ -32,7 +32,7 @@ pub const MOST_CHOSEN_EXPERTS: usize = 256;
 pub const MOST_RESIDUAL_BLOCKS: usize = 127;
 
 /// How [`Info::arithmetic`] ends when some of it is in 16 bits.
-pub const APPROXIMATE: &str = ", approximate";
+const APPROXIMATE: &str = ", approximate";
 
 #[derive(Clone, Debug)]
 pub struct Info {
@@ -44,6 +44,12 @@ pub struct Info {
     /// Kernels need weights to start at a multiple of this many bytes.
     pub alignment: usize,
     pub memory: Memory,
+}
+
+impl Info {
+    pub fn is_approximate(&self) -> bool {
+        self.arithmetic.ends_with(APPROXIMATE)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

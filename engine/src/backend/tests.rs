@@ -4,6 +4,7 @@ use std::rc::{Rc, Weak};
 
 use base64::Engine as _;
 use proptest::prelude::*;
+use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use sha2::Digest;
 
@@ -35,7 +36,7 @@ pub fn peak_of_rows(work: impl FnOnce()) -> usize {
 }
 
 pub fn gpu() -> Option<Gpu> {
-    Gpu::find(true).unwrap().or_else(|| skip("there is no GPU, and no software Vulkan"))
+    Gpu::find(true, false).unwrap().or_else(|| skip("there is no GPU, and no software Vulkan"))
 }
 
 fn scalar() -> Box<dyn Backend> {
@@ -97,6 +98,16 @@ fn gpu_kernels_match_their_twins_in_any_company() {
     let Some(mut gpu) = gpu() else { return };
     gpu.with_each_path(|gpu| hold_to_scalar(gpu, 2));
     hold_to_scalar(&gpu, 12);
+}
+
+#[test]
+fn the_approximate_kernel_stays_near_its_twins() {
+    let gpu = Gpu::find(true, true).unwrap().filter(Gpu::has_matrix_units);
+    let Some(mut gpu) = gpu.or_else(|| skip("there is no GPU with matrix units")) else { return };
+    let shapes = shapes().new_tree(&mut TestRunner::deterministic()).unwrap().current();
+    gpu.approximate(&*scalar(), &shapes).unwrap();
+    assert!(gpu.info().is_approximate());
+    hold_to_scalar(&gpu, 6);
 }
 
 #[test]

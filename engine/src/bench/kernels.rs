@@ -38,11 +38,9 @@ impl Probe {
         let (one, many) = (matrix.kernel(1).against_read(self, rounds)?, matrix.kernel(MANY_ROWS));
         let [result, limit] =
             medians(rounds, || Ok([many.operations as f64 / many.seconds(self)? / 1e12, self.peak()? / 1e12]))?;
-        let is_exact = !self.backend.info().arithmetic.ends_with(crate::backend::APPROXIMATE);
-        let name = if is_exact {
-            matrix.check_bits().map(|()| many.name + ", same bits")?
-        } else {
-            many.name + ", in 16 bits"
+        let name = match self.backend.info().is_approximate() {
+            true => many.name + ", in 16 bits",
+            false => matrix.check_bits().map(|()| many.name + ", same bits")?,
         };
         let many = Measurement::new(name, result, limit, "TFLOP/s", "f32 peak");
         Ok(vec![one, many, self.experts(config)?.against_read(self, rounds)?])

@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
+use moonwell_shaders::{APPROXIMATE_8, APPROXIMATE_16, Shader};
+use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::{DeviceType, Features};
 
 #[cfg(not(target_vendor = "apple"))]
@@ -11,12 +13,15 @@ use super::native;
 use crate::backend::{Info, Memory, Tier};
 use crate::error::{Error, Result};
 
+const MATRIX_UNITS: Features = Features::SHADER_F16.union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
 const OUT_OF_MEMORY: &str = "it is out of memory, so lower --gpu-memory or --memory";
 
 #[derive(Clone)]
 pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
+    /// The kernel for its matrix units, if it was opened with them.
+    pub approximation: Option<&'static Shader>,
     #[cfg(not(target_vendor = "apple"))]
     link: Option<Arc<Link>>,
     /// The first thing that went wrong. Nothing computed after it can be trusted.
@@ -62,16 +67,30 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
     }
 }
 
+/// `None` unless it has matrix units that multiply f16 into f32.
+fn approximation(adapter: &wgpu::Adapter) -> Option<&'static Shader> {
+    let units = adapter.cooperative_matrix_properties();
+    let has_side = |side| {
+        let wanted = ([side; 3], [F16, F32], false);
+        units.iter().any(|it| {
+            ([it.m_size, it.n_size, it.k_size], [it.ab_type, it.cr_type], it.saturating_accumulation) == wanted
+        })
+    };
+    let (_, kernel) = [(16, &APPROXIMATE_16), (8, &APPROXIMATE_8)].into_iter().find(|(side, _)| has_side(*side))?;
+    adapter.features().contains(MATRIX_UNITS).then_some(kernel)
+}
+
 fn failure(cause: &str) -> Error {
     Error::Device(format!("the GPU failed: {cause}; --device cpu runs without it"))
 }
 
 impl Device {
-    pub fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool) -> Result<Self> {
+        let approximation = approximation(adapter).filter(|_| wants_matrix_units);
+        let more = if approximation.is_some() { MATRIX_UNITS } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: Features::IMMEDIATES
-                | Features::MAPPABLE_PRIMARY_BUFFERS
-                | (adapter.features() & Features::SHADER_F16),
+            required_features: Features::IMMEDIATES | Features::MAPPABLE_PRIMARY_BUFFERS | more,
+            experimental_features: native::experiments(),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -80,14 +99,14 @@ impl Device {
         if adapter.get_info().device_type == DeviceType::DiscreteGpu
             && let Some((raw, queue, link)) = Link::open(adapter, &descriptor)
         {
-            return Ok(Self { link: Some(Arc::new(link)), ..Self::watching(raw, queue) });
+            return Ok(Self { link: Some(Arc::new(link)), ..Self::watching(raw, queue, approximation) });
         }
         let (raw, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", adapter.get_info().name)))?;
-        Ok(Self::watching(raw, queue))
+        Ok(Self::watching(raw, queue, approximation))
     }
 
-    fn watching(raw: wgpu::Device, queue: wgpu::Queue) -> Self {
+    fn watching(raw: wgpu::Device, queue: wgpu::Queue, approximation: Option<&'static Shader>) -> Self {
         let failure = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         raw.on_uncaptured_error(Arc::new(move |error| {
@@ -102,6 +121,7 @@ impl Device {
         Self {
             raw,
             queue,
+            approximation,
             #[cfg(not(target_vendor = "apple"))]
             link: None,
             failure,

@@ -59,20 +59,25 @@ impl Gpu {
         let decoder = ("F16_SUBNORMALS", usize::from(self.paths.f16_subnormals));
         let is_packed = matches!(format, Format::Packed { .. });
         let form = [("PACKED", usize::from(is_packed)), ("INT8", usize::from(format == Format::Int8))];
+        if let Some(shader) = self.approximation.filter(|_| height > FEW) {
+            return (
+                shader,
+                [&[tall, decoder, ("MXFP4", usize::from(format == Format::Mxfp4))][..], &form].concat(),
+                TILE,
+            );
+        }
         match (format, height) {
             (Format::Mxfp4, 1) => {
                 let blocks = depth / 32;
                 let teams = (THREADS / blocks).min(16);
                 (&shaders::MXFP4_ONE, vec![("BLOCKS", blocks), ("TEAMS", teams), decoder], 16 * teams)
             }
-            (Format::Mxfp4, _) if self.is_approximate => (&shaders::MXFP4_MANY_HALF, vec![tall, decoder], TILE),
             (Format::Mxfp4, _) => (&shaders::MXFP4_MANY, vec![tall, decoder], TILE),
             (_, ..=4) => {
                 let (teams, outputs) = if height == 1 { (1, 2) } else { (4, 4) };
                 let shape = [("DEPTH", depth), ("ROWS", height), ("TEAMS", teams), ("OUTPUTS", outputs)];
                 (&shaders::SPINE_FEW, [&shape[..], &form].concat(), teams * outputs)
             }
-            _ if self.is_approximate => (&shaders::SPINE_MANY_HALF, [&[tall][..], &form].concat(), TILE),
             _ => (&shaders::SPINE_MANY, [&[tall][..], &form].concat(), TILE),
         }
     }

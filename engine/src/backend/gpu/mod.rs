@@ -33,7 +33,8 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
-    is_approximate: bool,
+    /// The kernel that takes the place of the exact ones for many rows.
+    approximation: Option<&'static shaders::Shader>,
     pool: Pool,
     recorder: RefCell<Recorder>,
 }

@@ -27,6 +27,13 @@ pub fn compile(device: &wgpu::Device, shader: &moonwell_shaders::Shader) -> wgpu
     }
 }
 
+/// Leave to ask for matrix units, which wgpu still calls an experiment.
+pub fn experiments() -> wgpu::ExperimentalFeatures {
+    // SAFETY: only the approximate kernel uses them. Its fragments lie inside its own arrays, and all its threads load,
+    // multiply and store them together.
+    unsafe { wgpu::ExperimentalFeatures::enabled() }
+}
+
 /// The lasting host address of a mappable buffer, from its first page boundary on, and that boundary's offset.
 /// wgpu refuses to run kernels on a buffer that it knows to be mapped, so it is not told.
 ///

@@ -19,11 +19,11 @@ const LADDER: [(Paths, &str); 4] = [
 
 impl Gpu {
     /// `None` if there is no GPU. Nothing has been checked yet.
-    pub fn find(allow_software: bool) -> Result<Option<Self>> {
+    pub fn find(allow_software: bool, wants_matrix_units: bool) -> Result<Option<Self>> {
         let Some(adapter) = device::find_adapter(allow_software) else { return Ok(None) };
-        let device = Device::open(&adapter)?;
+        let device = Device::open(&adapter, wants_matrix_units)?;
         let (info, recorder) = (device::describe(&adapter), RefCell::new(Recorder::new(&device)));
-        Ok(Some(Self { device, info, paths: LADDER[0].0, is_approximate: false, pool: Pool::default(), recorder }))
+        Ok(Some(Self { device, info, paths: LADDER[0].0, approximation: None, pool: Pool::default(), recorder }))
     }
 
     /// Takes the fastest paths that pass, and returns a warning if those are not the fastest of all.
@@ -34,10 +34,15 @@ impl Gpu {
         })
     }
 
-    /// From now on, multiplies many rows at once in 16 bits, if this GPU can.
-    pub fn approximate(&mut self) {
-        self.is_approximate = self.paths.many_rows && self.device.raw.features().contains(wgpu::Features::SHADER_F16);
-        self.info.arithmetic += if self.is_approximate { APPROXIMATE } else { "" };
+    /// From now on, multiplies many rows at once in 16 bits, if it was opened with matrix units and they pass the check.
+    pub fn approximate(&mut self, twin: &dyn Backend, shapes: &Shapes) -> Result<()> {
+        let Some(kernel) = self.device.approximation.filter(|_| self.paths.many_rows) else { return Ok(()) };
+        let exact = self.info.clone();
+        (self.approximation, self.info.arithmetic) = (Some(kernel), exact.arithmetic.clone() + APPROXIMATE);
+        if check(self, twin, shapes, 1)?.is_some() {
+            (self.approximation, self.info) = (None, exact);
+        }
+        Ok(())
     }
 }
 
@@ -58,6 +63,10 @@ impl Gpu {
     pub fn pretend(mut self, memory: crate::backend::Memory) -> Self {
         self.info.memory = memory;
         self
+    }
+
+    pub fn has_matrix_units(&self) -> bool {
+        self.device.approximation.is_some()
     }
 
     /// Runs `test` with each choice of paths.

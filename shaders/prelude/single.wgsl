@@ -1,5 +1,0 @@
-// The many-row kernels multiply and add in f32.
-
-alias Real = f32;
-const IS_HALF = false;
-
