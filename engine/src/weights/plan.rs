@@ -85,7 +85,8 @@ impl Plan {
         let mut device = device_budget.map(|budget| Pool { budget, taken: DEVICE_MARGIN + least_slots });
         let work = Work::reserve(device.as_mut().unwrap_or(&mut host), catalog, footprint, machine, settings);
         if device.is_some() {
-            host.taken += (work.sweep_rows * footprint.embedded_row) as u64 + host_budget / DRIVER_SHARE;
+            let passing_through = work.sweep_rows * footprint.embedded_row + work.sequences * footprint.logits;
+            host.taken += passing_through as u64 + host_budget / DRIVER_SHARE;
         }
         host.check("memory", "--memory")?;
         device.iter().try_for_each(|device| device.check("GPU memory", "--gpu-memory"))?;
