@@ -116,6 +116,8 @@ impl Recorder {
 
     pub fn fence(&mut self) -> Fence {
         self.submit();
+        // Whoever asks is about to wait, and the GPU will run dry meanwhile.
+        self.batch = FIRST_BATCH;
         let (device, index) = (self.device.clone(), self.last_submission.clone()?);
         Some(Arc::new(move || {
             device.poll(wgpu::PollType::Wait { submission_index: Some(index.clone()), timeout: None })
