@@ -59,12 +59,9 @@ impl Gpu {
         let decoder = ("F16_SUBNORMALS", usize::from(self.paths.f16_subnormals));
         let is_packed = matches!(format, Format::Packed { .. });
         let form = [("PACKED", usize::from(is_packed)), ("INT8", usize::from(format == Format::Int8))];
-        if let Some(shader) = self.approximation.filter(|_| height > FEW) {
-            return (
-                shader,
-                [&[tall, decoder, ("MXFP4", usize::from(format == Format::Mxfp4))][..], &form].concat(),
-                TILE,
-            );
+        if let Some(shader) = self.device.approximation.filter(|_| height > FEW && self.info.is_approximate()) {
+            let mxfp4 = ("MXFP4", usize::from(format == Format::Mxfp4));
+            return (shader, [&[tall, decoder, mxfp4][..], &form].concat(), TILE);
         }
         match (format, height) {
             (Format::Mxfp4, 1) => {

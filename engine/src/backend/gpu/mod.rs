@@ -33,8 +33,6 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
-    /// The kernel that takes the place of the exact ones for many rows.
-    approximation: Option<&'static shaders::Shader>,
     pool: Pool,
     recorder: RefCell<Recorder>,
 }

@@ -23,7 +23,7 @@ impl Gpu {
         let Some(adapter) = device::find_adapter(allow_software) else { return Ok(None) };
         let device = Device::open(&adapter, wants_matrix_units)?;
         let (info, recorder) = (device::describe(&adapter), RefCell::new(Recorder::new(&device)));
-        Ok(Some(Self { device, info, paths: LADDER[0].0, approximation: None, pool: Pool::default(), recorder }))
+        Ok(Some(Self { device, info, paths: LADDER[0].0, pool: Pool::default(), recorder }))
     }
 
     /// Takes the fastest paths that pass, and returns a warning if those are not the fastest of all.
@@ -36,13 +36,18 @@ impl Gpu {
 
     /// From now on, multiplies many rows at once in 16 bits, if it was opened with matrix units and they pass the check.
     pub fn approximate(&mut self, twin: &dyn Backend, shapes: &Shapes) -> Result<()> {
-        let Some(kernel) = self.device.approximation.filter(|_| self.paths.many_rows) else { return Ok(()) };
-        let exact = self.info.clone();
-        (self.approximation, self.info.arithmetic) = (Some(kernel), exact.arithmetic.clone() + APPROXIMATE);
-        if check(self, twin, shapes, 1)?.is_some() {
-            (self.approximation, self.info) = (None, exact);
+        if self.has_matrix_units() && self.paths.many_rows {
+            let exact = self.info.arithmetic.clone();
+            self.info.arithmetic += APPROXIMATE;
+            if check(self, twin, shapes, 1)?.is_some() {
+                self.info.arithmetic = exact;
+            }
         }
         Ok(())
+    }
+
+    pub fn has_matrix_units(&self) -> bool {
+        self.device.approximation.is_some()
     }
 }
 
@@ -63,10 +68,6 @@ impl Gpu {
     pub fn pretend(mut self, memory: crate::backend::Memory) -> Self {
         self.info.memory = memory;
         self
-    }
-
-    pub fn has_matrix_units(&self) -> bool {
-        self.device.approximation.is_some()
     }
 
     /// Runs `test` with each choice of paths.
