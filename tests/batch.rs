@@ -7,9 +7,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Finish, Server, edit_bytes, moonwell};
+use crate::harness::{FULL_DRIVE, Finish, Process, edit_bytes, in_shell, is_private, moonwell};
 use crate::storage::mock::{Fault, Mock};
-use crate::support::{fixture, json_lines};
+use crate::support::deadline::wait_until;
+use crate::support::{files_under, fixture, json_lines, skip};
 
 struct Batch {
     folder: TempDir,
@@ -91,10 +92,8 @@ fn kills_lose_and_double_no_line_and_company_changes_no_bit() {
     alone.demo("--parallel 1 --draft off").succeeds();
     let written = || fs::read_to_string(killed.output()).map_or(0, |text| text.lines().count());
     for goal in [1, 7, 13] {
-        let mut process = Server(killed.demo("--parallel 3").spawn().unwrap());
-        while written() < goal && process.0.try_wait().unwrap().is_none() {
-            std::thread::sleep(std::time::Duration::from_millis(2));
-        }
+        let mut process = Process::spawn(&mut killed.demo("--parallel 3"));
+        wait_until("enough is written", || written() >= goal || process.has_exited());
     }
     let text = fs::read(killed.output()).unwrap();
     fs::write(killed.output(), &text[..text.len() - 9]).unwrap();
@@ -152,4 +151,64 @@ fn a_file_that_is_not_a_batchs_is_left_alone() {
     batch.demo("").fails_with(&["not a batch's result"]);
     assert_eq!(fs::read_to_string(batch.output()).unwrap(), "my notes\n");
     Batch::new(["a,b".into()]).demo("").fails_with(&["no line", "batch format"]);
+}
+
+#[test]
+fn a_result_is_kept_only_for_the_same_request_model_spine_and_limits() {
+    let batch = Batch::new((10..13).map(sum));
+    let to_do = |words: &str| {
+        let said = batch.command(words).succeeds().err;
+        said.split_once(" of 3 lines to do").map_or(0, |(before, _)| before[before.len() - 1..].parse().unwrap())
+    };
+    assert_eq!(["--model demo", "--model demo --parallel 2"].map(to_do), [3, 0]);
+    let input = batch.folder.path().join("in.jsonl");
+    fs::write(&input, fs::read_to_string(&input).unwrap().replace("11 + 7", "11 + 8").replace("\":", "\": ")).unwrap();
+    assert_eq!(to_do("--model demo"), 1);
+    assert!(batch.answers().len() == 3 && batch.answers()[1].to_string().contains("11 + 8 = 19"));
+    assert!(fs::read_to_string(batch.output().with_added_extension("old")).unwrap().contains("11 + 7 = 18"));
+
+    assert!(batch.demo("--max-tokens 2").succeeds().err.contains("3 of the answers were cut short"));
+    let tiny = format!("--max-tokens 2 --model {}", fixture("k3-tiny").display());
+    assert_eq!(to_do(&tiny), 3);
+    moonwell().env("HOME", batch.folder.path()).args(["convert", "--spine", "int8", "--model"]).arg(fixture("k3-tiny")).succeeds();
+    assert_eq!([&tiny, &format!("{tiny} --spine int8")].map(|words| to_do(words)), [0, 3]);
+}
+
+#[test]
+fn a_full_drive_loses_no_result_and_leaves_none_for_others_to_read() {
+    let batch = Batch::new((10..13).map(sum));
+    batch.demo("").succeeds();
+    edit_bytes(&batch.output(), |bytes| bytes.truncate(bytes.len() - 9));
+    let before = fs::read(batch.output()).unwrap();
+    assert_eq!(in_shell(FULL_DRIVE, &batch.demo("")).with_input(b"").code, Some(1));
+    assert!(fs::read(batch.output()).unwrap() == before && is_private(&batch.output()));
+    assert_eq!(files_under(batch.folder.path()).len(), 2);
+}
+
+#[test]
+fn it_ends_once_its_reader_has_gone() {
+    let batch = Batch::new((10..400).map(sum));
+    let mut command = moonwell();
+    command.args(["batch", "--model", "demo", "--output", "/dev/stdout"]).arg(batch.folder.path().join("in.jsonl"));
+    let mut process = Process::spawn(&mut command);
+    drop(process.child.stdout.take());
+    assert_eq!(process.outcome().code, Some(141));
+}
+
+#[test]
+fn a_large_input_and_output_are_never_held_whole() {
+    let padding = "a".repeat(1_000_000);
+    let lines = (0..200).map(|id| json!({"custom_id": id.to_string(), "url": "/", "body": {}, "note": padding}).to_string());
+    let batch = Batch::new(lines.chain([sum(1)]));
+    let result = |id| format!("{}\n", json!({"id": "batch_req_1", "custom_id": format!("old {id}"), "note": padding}));
+    fs::write(batch.output(), String::from_iter((0..200).map(result)) + "{\"id\":").unwrap();
+    let mut process = Process::spawn(&mut batch.demo("--memory 180MB"));
+    let mut peak = None;
+    wait_until("it ends", || {
+        peak = process.kilobytes("VmHWM").or(peak);
+        process.has_exited()
+    });
+    let outcome = process.outcome();
+    assert!(outcome.err.contains("1 of 201 lines are answered"), "{}", outcome.err);
+    assert!(peak.or_else(|| skip("only Linux reports resident memory")).is_none_or(|peak| peak * 1024 < 180_000_000));
 }

@@ -59,7 +59,7 @@ fn chat_edits_remembers_and_takes_a_paste() {
     terminal.ask("\x04", "");
     // On macOS, a program cannot exit until its terminal has been read.
     while terminal.advance() {}
-    assert!(terminal.child.wait().unwrap().success());
+    assert!(terminal.process.child.wait().unwrap().success());
 
     let mut terminal = Terminal::open(newcomer(&home, &["chat"]));
     terminal.ask("\x1b[A\x1b[A\r", "The capital of Peru is Lima.");

@@ -12,6 +12,7 @@ use moonwell_storage::{Folder, Registry, Source};
 use serde_json::{Value, json};
 
 use crate::harness::{copy_of_tiny, png};
+use crate::support::deadline::block_on;
 use crate::support::mutate::fuzz;
 use crate::support::{copy_of, files_under, fixture};
 
@@ -31,7 +32,7 @@ fn answer(model: Result<Model, Error>, settings: &Settings, request: Request) ->
         let engine = Engine::start(model, settings)?;
         let mut reply = engine.submit(request)?;
         loop {
-            if let Event::Finished(_, stats) = reply.wait()? {
+            if let Event::Finished(_, stats) = block_on(reply.next())? {
                 return Ok(stats.cached_tokens);
             }
         }

@@ -1,16 +1,27 @@
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{Cursor, Write};
+use std::io::{Cursor, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::support::deadline::{DEADLINE, wait_until};
 use crate::support::{self, fixture};
 
-/// The binary, untouched by whatever the person running the tests has set.
+thread_local! {
+    /// Removed when the test ends.
+    static HOMES: RefCell<Vec<TempDir>> = RefCell::default();
+}
+
+/// The binary as a new user has it: an empty home, and every default. Only the hub is out of reach.
 pub fn moonwell() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_moonwell"));
     let prefixes = ["MOONWELL_", "K3_", "DELTAFIN_", "HF_", "HUGGING", "XDG_CACHE", "AWS_", "GOOGLE_", "AZURE_"];
@@ -19,18 +30,42 @@ pub fn moonwell() -> Command {
             command.env_remove(name);
         }
     }
-    command.env("HOME", env!("CARGO_TARGET_TMPDIR")).env("HF_HUB_OFFLINE", "1");
-    // Or one test would go on from the state that another saved.
-    command.env("MOONWELL_STATE", "memory");
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let home = tempfile::tempdir().unwrap();
+    command.env("HOME", home.path()).env("HF_ENDPOINT", "http://127.0.0.1:1");
+    HOMES.with_borrow_mut(|homes| homes.push(home));
+    // Or software Vulkan would compile the kernels anew for each home.
+    command.env("MESA_SHADER_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
-/// `moonwell run` with some words, on the CPU unless they say otherwise.
+/// `moonwell run` with some words.
 pub fn run(model: impl AsRef<OsStr>, words: &str) -> Command {
     let mut command = moonwell();
-    command.env("K3_DEV", "cpu").arg("run").arg("--model").arg(model).args(words.split_whitespace());
+    command.arg("run").arg("--model").arg(model).args(words.split_whitespace());
     command
+}
+
+/// The same command, run by `sh` as `"$@"` in a script.
+pub fn in_shell(script: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, "sh"]).arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    shell
+}
+
+/// For [`in_shell`]: a drive that is full once a file has 512 bytes.
+pub const FULL_DRIVE: &str = "trap '' XFSZ; ulimit -f 1; exec \"$@\"";
+
+/// Whether only its owner may read it.
+pub fn is_private(file: &Path) -> bool {
+    file.metadata().unwrap().mode() & 0o077 == 0
 }
 
 pub fn tiny(words: &str) -> Command {
@@ -66,12 +101,10 @@ pub trait Finish {
 
 impl Finish for Command {
     fn with_input(&mut self, input: &[u8]) -> Outcome {
-        let mut child = self.spawn().unwrap();
+        let mut process = Process::spawn(self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
         // It may exit without reading.
-        let _ = child.stdin.take().unwrap().write_all(input);
-        let output = child.wait_with_output().unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Outcome { code: output.status.code(), out, err }
+        let _ = process.child.stdin.take().unwrap().write_all(input);
+        process.outcome()
     }
 }
 
@@ -144,22 +177,72 @@ pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
-/// Killed when it is dropped.
-pub struct Server(pub Child);
+/// Killed when it is dropped, or else at the deadline, which ends any wait for it or for what it writes.
+pub struct Process {
+    pub child: Child,
+    _alive: mpsc::Sender<()>,
+}
 
-impl Server {
-    pub fn start(command: &mut Command, port: u16) -> Self {
-        let mut server = Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-        while TcpStream::connect(("127.0.0.1", port)).is_err() {
-            assert!(server.0.try_wait().unwrap().is_none(), "{command:?} has exited");
-            std::thread::sleep(std::time::Duration::from_millis(20));
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_for(command, support::mutate::duration("MOONWELL_SOAK_SECONDS").unwrap_or_default() + DEADLINE)
+    }
+
+    fn spawn_for(command: &mut Command, deadline: Duration) -> Self {
+        let child = command.spawn().unwrap();
+        let pid = Pid::from_child(&child);
+        let (_alive, dropped) = mpsc::channel();
+        std::thread::spawn(move || {
+            if dropped.recv_timeout(deadline) == Err(RecvTimeoutError::Timeout) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+        });
+        Self { child, _alive }
+    }
+
+    pub fn listening(command: &mut Command, port: u16) -> Self {
+        let mut process = Self::spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
+        wait_until("it listens", || {
+            assert!(!process.has_exited(), "{command:?} has exited");
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
+        process
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// A size in `/proc/PID/status`.
+    pub fn kilobytes(&self, field: &str) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
+        status.split_once(&format!("{field}:"))?.1.split_whitespace().next()?.parse().ok()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Waits for its end, with the rest of what it writes.
+    pub fn outcome(mut self) -> Outcome {
+        fn text(pipe: Option<impl Read>) -> String {
+            pipe.map(|pipe| std::io::read_to_string(pipe).unwrap()).unwrap_or_default()
         }
-        server
+        let stderr = self.child.stderr.take();
+        let err = std::thread::spawn(|| text(stderr));
+        let out = text(self.child.stdout.take());
+        Outcome { code: self.child.wait().unwrap().code(), out, err: err.join().unwrap() }
     }
 }
 
-impl Drop for Server {
+impl Drop for Process {
     fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
+        let _ = (self.child.kill(), self.child.wait());
     }
+}
+
+#[test]
+fn a_process_that_hangs_is_ended_at_its_deadline() {
+    let hanging = Process::spawn_for(moonwell().args(["serve", "--port", "0"]), Duration::from_millis(50));
+    assert_eq!(hanging.outcome().code, None);
 }

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use crate::harness::{Finish, has_gpu, moonwell, tiny};
-use crate::support::{fixture, json_lines};
+use crate::support::fixture;
 
 /// What a run says on standard error.
 fn said(variables: &[(&str, &str)], words: &str) -> String {
@@ -33,12 +33,6 @@ fn deltafins_variables_have_their_effects() {
     };
     assert!(drafted("1") != 0 && drafted("0") == 0);
     tiny("Hi").env("K3_DEV", "tpu").fails_with(&["K3_DEV", "mps, cuda or cpu"]);
-
-    let root = tempfile::tempdir().unwrap();
-    for runs in 1..=2 {
-        said(&[("DELTAFIN_ROOT", root.path().to_str().unwrap())], "");
-        assert_eq!(json_lines(root.path().join("k3-meta/router_trace.jsonl")).len(), runs * 2 * 8);
-    }
 }
 
 #[test]

@@ -1,9 +1,9 @@
 use std::io::Read;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Finish, moonwell, run, tiny, tiny_stopping_at};
+use crate::harness::{Finish, Process, moonwell, run, tiny, tiny_stopping_at};
 use crate::support::{self, Case, fixture};
 
 #[test]
@@ -17,10 +17,10 @@ fn json_has_the_documented_fields_and_agrees_with_the_text() {
     );
 
     let keys = |value: &serde_json::Value| value.as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ");
-    assert_eq!(keys(&output), "prompt_tokens tokens logprobs text finish_reason stats model");
+    assert_eq!(keys(&output), "prompt_tokens tokens logprobs text finish_reason stats model spine approx");
     assert_eq!(
         keys(&output["stats"]),
-        "device load_seconds prefill_seconds decode_seconds sweeps bytes_read peak_memory cached_tokens drafted_tokens accepted_tokens"
+        "device load_seconds self_check_seconds prefill_seconds decode_seconds sweeps bytes_read peak_memory cached_tokens drafted_tokens accepted_tokens"
     );
     assert_eq!((&output["finish_reason"], &output["stats"]["sweeps"]), (&json!("length"), &json!(9)));
 }
@@ -50,7 +50,9 @@ fn thinking_is_set_apart_from_the_answer() {
     let (output, plain) = (tiny("--chat Hi --max-new 6 --json").json(), tiny("--chat Hi --max-new 6").succeeds());
     let reasoning = output["reasoning"].as_str().unwrap();
     assert!(!reasoning.is_empty() && output["text"] == "" && plain.out.is_empty());
-    assert!(plain.err.ends_with(&format!("\nThinking: {reasoning}\n\n")), "{}", plain.err);
+    let (thinking, last) = plain.err.trim_end().rsplit_once('\n').unwrap();
+    assert!(thinking.ends_with(&format!("\nThinking: {reasoning}\n")), "{}", plain.err);
+    assert!(last.contains("ended inside the thinking"), "{last}");
 
     let output = tiny("--chat Hi --think off --system Be --max-new 6 --json").json();
     assert!(output["reasoning"] == "" && output["text"] != "");
@@ -86,23 +88,24 @@ fn sampling_repeats_with_its_seed() {
 #[test]
 fn text_appears_as_it_comes_and_ctrl_c_keeps_it() {
     let endless = tiny_stopping_at(&[]);
-    let mut child = run(endless.path(), "--tokens 267").spawn().unwrap();
+    let mut process = Process::spawn(&mut run(endless.path(), "--tokens 267"));
     let mut start = [0; 20];
-    child.stdout.as_mut().unwrap().read_exact(&mut start).unwrap();
-    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
-    let output = child.wait_with_output().unwrap();
-    assert_eq!(output.status.code(), Some(130));
-    assert!(String::from_utf8_lossy(&output.stderr).ends_with("interrupted\n"));
+    process.child.stdout.as_mut().unwrap().read_exact(&mut start).unwrap();
+    process.signal(Signal::INT);
+    // The bytes that were read may have ended inside a character.
+    std::io::copy(&mut process.child.stdout.take().unwrap(), &mut std::io::sink()).unwrap();
+    let outcome = process.outcome();
+    assert!(outcome.code == Some(130) && outcome.err.ends_with("interrupted\n"));
     assert!(run(endless.path(), "--tokens 267 --max-new 30").succeeds().out.as_bytes().starts_with(&start));
 }
 
 #[test]
-fn a_closed_pipe_ends_the_run_quietly() {
+fn a_closed_pipe_ends_the_run_quietly_and_is_no_success() {
     let endless = tiny_stopping_at(&[]);
-    let mut child = run(endless.path(), "--tokens 267").spawn().unwrap();
-    child.stdout.take().unwrap().read_exact(&mut [0; 5]).unwrap();
-    let output = child.wait_with_output().unwrap();
-    assert!(output.status.success() && String::from_utf8_lossy(&output.stderr).lines().count() == 1);
+    let mut process = Process::spawn(&mut run(endless.path(), "--tokens 267"));
+    process.child.stdout.take().unwrap().read_exact(&mut [0; 5]).unwrap();
+    let outcome = process.outcome();
+    assert!(outcome.code == Some(141) && outcome.err.lines().count() == 1, "{}", outcome.err);
 }
 
 #[test]
@@ -137,4 +140,19 @@ fn bench_gives_each_result_beside_its_limit() {
     assert!(rows.iter().all(|row| row["result"].as_f64().unwrap() > 0.0 && row["limit"].as_f64().unwrap() > 0.0));
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
     assert_eq!(names[2..], ["MXFP4, 4 experts, 1 row", "decode, 2 tokens", "prefill, 4 tokens, 1 sweep"]);
+}
+
+/// The drive is emulated and slow, so that no load on the machine can lift a result over its limit.
+#[test]
+fn no_result_of_bench_is_over_its_limit() {
+    let words = "bench --json --only model --rounds 1 --prefill 8 --decode 4 --weight-memory 0 --limit-rate 5MB/s --model";
+    let output = moonwell().args(words.split(' ')).arg(fixture("k3-tiny")).json();
+    let rows = output["measurements"].as_array().unwrap();
+    assert_eq!(rows.len(), 2);
+    for row in rows {
+        let [result, limit, read] = ["result", "limit", "bytes_per_token"].map(|field| row[field].as_f64().unwrap());
+        let least = output["pipes"]["storage"].as_f64().unwrap() / limit;
+        assert!(row["limited_by"] == "storage" && (0.99 * least..1.1 * least).contains(&read), "{output}");
+        assert!(result * least < 1.1 * 5e6, "{output}");
+    }
 }

@@ -51,17 +51,19 @@ fn packed_gives_the_bits_of_bf16_on_the_large_models() {
 }
 
 #[test]
-fn the_last_spine_built_is_the_default_and_a_lossy_one_is_announced() {
+fn the_best_exact_spine_is_the_default_and_a_lossy_one_must_be_chosen() {
     let (home, model) = (tempfile::tempdir().unwrap(), fixture("k3-tiny"));
-    let command = |words| at_home(home.path(), words, &model);
+    let command = |words: &str| at_home(home.path(), words, &model);
     let said = |variable| command("run Hi --max-new 1").env("K3_SPINE", variable).succeeds().err;
     command("run Hi --spine int8").fails_with(&["has not been built", "moonwell convert --spine int8"]);
-    command("convert").succeeds();
-    assert!(said("").contains("packed spine") && !said("").contains("warning"));
+    let spine = |words: &str| command(&format!("run Hi --max-new 1 --json {words}")).json()["spine"].take();
     command("convert --spine int8").succeeds();
-    assert!(
-        said("").contains("int8 spine is lossy") && said("int8").contains("lossy") && !said("bf16").contains("int8")
-    );
+    assert_eq!(spine(""), "bf16");
+    command("convert").succeeds();
+    command("convert --spine int8").succeeds();
+    assert!(spine("") == "packed" && !said("").contains("warning") && said("int8").contains("int8 spine is lossy"));
+    command("use --spine int8").succeeds();
+    assert!(spine("") == "int8" && said("").contains("lossy") && spine("--spine auto") == "packed");
 
     let words = "--tokens 5,6,7,8,9";
     let int8 = logprobs(home.path(), &model, words);
@@ -69,7 +71,7 @@ fn the_last_spine_built_is_the_default_and_a_lossy_one_is_announced() {
     assert_ne!(int8, logprobs(home.path(), &model, &format!("{words} --spine packed")));
     let status = || moonwell().env("MOONWELL_HOME", home.path()).args(["status", "--json"]).json()["spines"].take();
     assert_eq!(status()[0]["forms"], json!(["packed", "int8"]));
-    command("remove --spines").succeeds();
+    command("remove --spines --yes").succeeds();
     assert!(status() == json!([]) && !said("").contains("int8"));
 }
 
@@ -119,6 +121,7 @@ fn approximation_is_announced_and_changes_only_a_gpus_prompts() {
     if asked.err.contains("no matrix units") {
         return support::skip("there is no GPU with matrix units").unwrap_or_default();
     }
+    assert!(asked.out.contains(r#""approx":true"#) && ask("cpu", "1").out.contains(r#""approx":false"#));
     let gap = (logprob(&asked.out) - exact).abs();
     assert!(asked.err.contains("not exact") && (1e-5..0.1).contains(&gap), "{gap}: {}", asked.err);
 }
@@ -139,6 +142,7 @@ fn a_described_machine_is_forecast_with_no_network() {
     let large = plan("--ram 128GiB");
     assert_eq!(column(&large, "resident_bytes")[1..], [packed, int8]);
     assert!(large["upgrade"]["what"].as_str().unwrap().contains("second drive"));
+    assert!(moonwell().args("plan --ram 64GiB --memory 62GiB".split(' ')).succeeds().err.contains("warning: --memory"));
     moonwell().args(["plan", "--ram", "1GB"]).fails_with(&["too little", "--memory"]);
 }
 

@@ -28,7 +28,7 @@ fn a_chat_with_no_history_saves_state_only_if_told_to() {
         let home = tempfile::tempdir().unwrap();
         let mut command = moonwell();
         command.args(["chat", "--model", "demo", "--max-new", "1"]).args(options);
-        command.env_remove("MOONWELL_STATE").env("MOONWELL_HOME", home.path());
+        command.env("MOONWELL_HOME", home.path());
         let outcome = command.with_input(format!("{}\n", "What is the capital of Peru? ".repeat(6)).as_bytes());
         assert_eq!(outcome.code, Some(0), "{}", outcome.err);
         !files_under(home.path()).is_empty()

@@ -1,6 +1,8 @@
 //! Where tests find their data. Shared by the engine's tests and the binary's.
 #![allow(dead_code, reason = "each suite uses a part")]
 
+#[path = "deadline.rs"]
+pub mod deadline;
 #[path = "mutate.rs"]
 pub mod mutate;
 

@@ -2,16 +2,18 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::Command;
 
-use rustix::process::{Pid, Signal, ioctl_tiocsctty, kill_process, setsid};
+use rustix::fs::OFlags;
+use rustix::process::{Signal, ioctl_tiocsctty, setsid};
 use rustix::pty;
 
-use crate::harness::{Finish, run, tiny_stopping_at};
+use crate::harness::{Finish, Process, run, tiny_stopping_at};
 
 pub struct Terminal {
-    pub child: Child,
+    pub process: Process,
     keyboard_and_screen: File,
     emulator: vt100::Parser,
 }
@@ -35,8 +37,8 @@ impl Terminal {
         let size = rustix::termios::Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
         rustix::termios::tcsetwinsize(theirs(), size).unwrap();
         // In a session of its own, so that the terminal controls it and turns Ctrl-C into a signal.
-        let child = in_own_session(&mut command).spawn().unwrap();
-        Self { child, keyboard_and_screen: ours.into(), emulator: vt100::Parser::new(rows, columns, 0) }
+        let process = Process::spawn(in_own_session(&mut command));
+        Self { process, keyboard_and_screen: ours.into(), emulator: vt100::Parser::new(rows, columns, 0) }
     }
 
     /// Takes in what the program writes next. `false` once it has exited.
@@ -77,7 +79,7 @@ impl Terminal {
     /// The screen once the program has exited.
     pub fn last_screen(mut self) -> String {
         while self.advance() {}
-        self.child.wait().unwrap();
+        self.process.child.wait().unwrap();
         self.emulator.screen().contents()
     }
 }
@@ -87,12 +89,14 @@ fn a_slow_sweep_shows_a_bar_that_leaves_no_mark_in_the_text() {
     // A trace that nobody reads makes the engine stall once its pipe is full.
     let (model, words) = (tiny_stopping_at(&[]), "--tokens 267 --max-new 200");
     let pipe = model.path().join("trace");
-    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    Command::new("mkfifo").arg(&pipe).succeeds();
     let mut command = run(model.path(), words);
     command.arg("--trace").arg(&pipe);
+    // Opened so, it does not wait for a writer.
+    let mut trace = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(&pipe).unwrap();
     let mut terminal = Terminal::open(command);
-    let mut trace = File::open(&pipe).unwrap();
     terminal.wait_for(" of 9, token ");
+    rustix::fs::fcntl_setfl(&trace, OFlags::empty()).unwrap();
     std::io::copy(&mut trace, &mut std::io::sink()).unwrap();
 
     let text = |screen: String| screen.split_once('\n').unwrap().1.trim_end().to_owned();
@@ -104,7 +108,7 @@ fn ctrl_c_still_prints_the_json() {
     let model = tiny_stopping_at(&[]);
     let mut terminal = Terminal::open(run(model.path(), "--tokens 267 --json"));
     terminal.wait_for("context");
-    kill_process(Pid::from_child(&terminal.child), Signal::INT).unwrap();
+    terminal.process.signal(Signal::INT);
     assert!(terminal.last_screen().contains(r#""finish_reason":"cancelled""#));
 }
 

@@ -2,11 +2,9 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use anyhow::Result;
 use clap::{Args, ValueEnum};
-use moonwell_engine::{Prompt, Request, Setup, Tokenizer};
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use moonwell_engine::conversation::{Conversation, Effort, Message, Role};
+use moonwell_engine::{Prompt, Request, Setup};
 
 use crate::start::announce;
 
@@ -19,9 +17,13 @@ pub enum Think {
 }
 
 impl Think {
-    /// As `reasoning_effort` has it.
-    pub fn effort(self) -> &'static str {
-        ["none", "low", "high", "max"][self as usize]
+    pub fn effort(self) -> Option<Effort> {
+        match self {
+            Self::Off => None,
+            Self::Low => Some(Effort::Low),
+            Self::High => Some(Effort::High),
+            Self::Max => Some(Effort::Max),
+        }
     }
 }
 
@@ -56,18 +58,10 @@ fn new_seed() -> u64 {
 }
 
 impl ReplyOptions {
-    /// `messages` are in OpenAI's form.
-    pub fn chat(&self, tokenizer: &Tokenizer, messages: &[Value], schema: Option<&RawValue>) -> Result<Prompt> {
-        let system = self.system.iter().map(|text| json!({"role": "system", "content": text}));
-        let messages: Vec<_> = system.chain(messages.iter().cloned()).collect();
-        let (messages, effort) = (Value::from(messages), self.think.effort());
-        // Spliced in as text, so that the model is shown its numbers as they were written.
-        let format = schema.map_or("null".into(), |schema| {
-            format!(r#"{{"type": "json_schema", "json_schema": {{"schema": {schema}}}}}"#)
-        });
-        Ok(tokenizer.chat(&format!(
-            r#"{{"messages": {messages}, "reasoning_effort": "{effort}", "response_format": {format}}}"#
-        ))?)
+    /// With nothing said yet.
+    pub fn conversation(&self) -> Conversation {
+        let messages = self.system.iter().map(|text| Message::new(Role::System, text)).collect();
+        Conversation { messages, thinking: self.think.effort(), ..Conversation::default() }
     }
 
     pub fn request(&self, prompt: Prompt) -> Request {

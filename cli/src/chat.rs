@@ -2,16 +2,16 @@
 
 use std::io::{self, IsTerminal};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use moonwell_engine::conversation::{Conversation, Message, Role};
 use moonwell_engine::{Engine, Prompt};
 use rustyline::error::ReadlineError;
 use rustyline::{Cmd, DefaultEditor, KeyCode, KeyEvent, Modifiers};
-use serde_json::{Value, json};
 
 use crate::ask::ReplyOptions;
 use crate::reply::Follower;
 use crate::start::StartOptions;
-use crate::{models, say};
+use crate::{input, models, say};
 
 const HELP: &str =
     "Enter sends, and Alt-Enter starts a new line. Ctrl-C ends a reply; /new starts afresh; Ctrl-D or /exit leaves.";
@@ -29,7 +29,7 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// `is_state_given` is false if `--state` has only its default.
+    /// `is_state_given` says that `--state` is among the flags.
     pub fn execute(self, is_state_given: bool) -> Result<()> {
         let model = self.start.model()?;
         model.check(&self.reply.request(Prompt::raw(vec![0])))?;
@@ -38,6 +38,7 @@ impl Chat {
         if self.no_history && !is_state_given {
             settings.state_home = None;
         }
+        settings.expect_typing();
         let engine = Engine::start(model, &settings)?;
         self.reply.announce(engine.setup());
         self.converse(&engine)
@@ -56,29 +57,37 @@ impl Chat {
         if is_typed {
             say(HELP);
         }
-        let mut messages = Vec::new();
+        let mut piped = input::lines(io::stdin(), self.start.largest_input() as usize);
+        let mut conversation = self.reply.conversation();
         loop {
-            let text = match editor.readline(if is_typed { "> " } else { "" }) {
-                Err(ReadlineError::Interrupted) => continue,
-                Err(ReadlineError::Eof) => return Ok(()),
-                text => text?,
+            let text = if is_typed {
+                match editor.readline("> ") {
+                    Err(ReadlineError::Interrupted) => continue,
+                    Err(ReadlineError::Eof) => return Ok(()),
+                    text => text?,
+                }
+            } else {
+                let Some(line) = piped.next().transpose()? else { return Ok(()) };
+                line.context("a line is too long")
+                    .and_then(|line| input::prompt_text(&line))
+                    .context("cannot read standard input")?
             };
             match text.trim() {
                 "" => {}
                 "/exit" | "/quit" => return Ok(()),
                 "/help" => say(HELP),
-                "/new" | "/clear" => messages.clear(),
+                "/new" | "/clear" => conversation = self.reply.conversation(),
                 _ => {
                     editor.add_history_entry(&text)?;
                     if let Some(path) = &history {
                         let _ = editor.append_history(path);
                     }
-                    messages.push(json!({"role": "user", "content": text}));
-                    match self.answer(engine, &follower, &messages) {
-                        Ok(answer) => messages.push(answer),
+                    conversation.messages.push(Message::new(Role::User, text));
+                    match self.answer(engine, &follower, &conversation) {
+                        Ok(answer) => conversation.messages.push(answer),
                         // The conversation so far is sound, and the Up key brings the message back.
                         Err(error) if is_typed && error.is::<moonwell_engine::Error>() => {
-                            messages.pop();
+                            conversation.messages.pop();
                             say(format_args!("error: {error}"));
                         }
                         Err(error) => return Err(error),
@@ -91,9 +100,9 @@ impl Chat {
         }
     }
 
-    fn answer(&self, engine: &Engine, follower: &Follower, messages: &[Value]) -> Result<Value> {
-        let request = self.reply.request(self.reply.chat(engine.model().tokenizer(), messages, None)?);
-        let outcome = follower.follow(engine, request, || ())?;
-        Ok(json!({"role": "assistant", "content": outcome.text, "reasoning_content": outcome.reasoning}))
+    fn answer(&self, engine: &Engine, follower: &Follower, conversation: &Conversation) -> Result<Message> {
+        let prompt = engine.model().tokenizer().render(conversation, engine.setup().context)?;
+        let outcome = follower.follow(engine, self.reply.request(prompt), || ())?;
+        Ok(Message { reasoning: outcome.reasoning.unwrap_or_default(), ..Message::new(Role::Assistant, outcome.text) })
     }
 }

@@ -2,25 +2,34 @@
 
 use anyhow::Result;
 use clap::Args;
+use moonwell_engine::SpineForm;
 
-use crate::models::{ModelOptions, remember, shown};
+use crate::models::{ModelOptions, Spine, remember, shown};
 use crate::say;
 
 #[derive(Args)]
 #[command(after_help = "Example: moonwell use --model /Volumes/A/k3 --mirror /Volumes/B/k3")]
 pub struct Use {
+    /// The spine that commands take unless they name one; int8 is never taken unasked
+    #[arg(long = "spine", value_name = "SPINE", ignore_case = true)]
+    form: Option<Spine>,
     #[command(flatten)]
     model: ModelOptions,
 }
 
 impl Use {
     pub fn execute(self) -> Result<()> {
-        let choice = self.model.fresh_choice()?;
-        let install = self.model.open(&choice)?;
+        let mut choice = self.model.fresh_choice()?;
+        let form = self.form.map(Spine::form);
+        if let Some(form) = form {
+            choice.spine = (form != SpineForm::Auto).then(|| form.name().into());
+        }
+        let install = self.model.open_with(&choice, form.unwrap_or(SpineForm::Bf16))?;
         install.model()?;
         install.check_mirrors()?;
         remember(&choice)?;
-        say(format_args!("the default model is now {}", shown(&choice).join(", with ")));
+        let spine = choice.spine.as_ref().map(|spine| format!(", on its {spine} spine")).unwrap_or_default();
+        say(format_args!("the default model is now {}{spine}", shown(&choice).join(", with ")));
         Ok(())
     }
 }

@@ -23,7 +23,9 @@ enum Form {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Stop it at any time: run again, it goes on. Later commands use the spine that was built last.")]
+#[command(
+    after_help = "Stop it at any time: run again, it goes on. Later commands use a packed spine, and an int8 one only if asked."
+)]
 pub struct Convert {
     /// The form to build
     #[arg(long = "spine", value_name = "SPINE", default_value = "packed", ignore_case = true)]
@@ -49,14 +51,13 @@ impl Convert {
             install.convert(&model, form, workers as usize, |bytes, total| meter.advance(bytes, total))?;
         drop(meter);
         let (name, share) = (form.name(), 100.0 * after as f64 / before as f64);
-        say(format_args!(
-            "the {name} spine is {}, {share:.1}% of {}, and is now the default",
-            size(after),
-            size(before)
-        ));
-        if form == SpineForm::Int8 {
-            say("it is not exact; `--spine bf16` is, and `moonwell remove --spines` deletes it");
-        }
+        let usage = match form {
+            SpineForm::Int8 => {
+                "it is not exact, so it is used only with --spine int8, or after `moonwell use --spine int8`"
+            }
+            _ => "it is now the default",
+        };
+        say(format_args!("the {name} spine is {}, {share:.1}% of {}; {usage}", size(after), size(before)));
         Ok(())
     }
 }

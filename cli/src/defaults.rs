@@ -29,7 +29,7 @@ pub struct RequestDefaults {
 impl RequestDefaults {
     pub fn defaults(&self) -> Defaults {
         Defaults {
-            effort: self.think.effort(),
+            thinking: self.think.effort(),
             temperature: self.temperature,
             thinking_budget: self.think_budget,
             max_tokens: self.max_tokens,

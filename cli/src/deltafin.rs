@@ -56,12 +56,7 @@ pub fn add_defaults(mut command: clap::Command) -> Result<clap::Command> {
 }
 
 pub fn root() -> Option<PathBuf> {
-    env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty()).map(PathBuf::from)
-}
-
-/// Where Deltafin keeps its trace, which it adds to with every run.
-pub fn trace_path() -> Option<PathBuf> {
-    Some(root()?.join("k3-meta/router_trace.jsonl"))
+    env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty()).map(moonwell_storage::expand_home)
 }
 
 /// Whether Deltafin has downloaded some of K3, which then is the model that the user means.

@@ -1,32 +1,87 @@
+//! Reading what the user gives, within limits.
+
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use moonwell_engine::decode_file;
 use moonwell_storage::size;
 
-/// Many times the text of K3's million tokens, and more than any photo.
-const LARGEST: u64 = 64_000_000;
+use crate::say;
 
-/// The exact text of a file, or of standard input if the path is `-`.
-pub fn read_text(path: &Path) -> Result<String> {
-    read_file(path, |bytes| Ok(moonwell_engine::decode_file(&bytes)?))
+/// Many times the text of K3's million tokens, and more than any photo.
+pub const LARGEST: u64 = 64_000_000;
+
+pub fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+pub fn name(path: &Path) -> String {
+    if is_stdin(path) { "standard input".into() } else { path.display().to_string() }
+}
+
+pub fn stdin() -> io::Result<File> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// `-` is standard input.
+pub fn open(path: &Path) -> io::Result<File> {
+    if is_stdin(path) { stdin() } else { File::open(path) }
 }
 
 /// What `take` makes of a file's bytes. Its failure, too, names the file.
-pub fn read_file<T>(path: &Path, take: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
-    read_within(path, LARGEST, take)
-}
-
-pub fn read_within<T>(path: &Path, limit: u64, take: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
-    let is_stdin = path == Path::new("-");
-    let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
+pub fn read_file<T>(path: &Path, limit: u64, take: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
     let read = || {
-        let input: Box<dyn Read> = if is_stdin { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
         let mut bytes = Vec::new();
-        input.take(limit + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= limit, "it is over the limit of {}; shorten it", size(limit).replace(".0", ""));
+        open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+        let remedy = if limit < LARGEST { "shorten it, or raise --memory" } else { "shorten it" };
+        ensure!(bytes.len() as u64 <= limit, "it is over the limit of {}; {remedy}", size(limit).replace(".0", ""));
         take(bytes)
     };
-    read().with_context(|| format!("cannot read {name}"))
+    read().with_context(|| format!("cannot read {}", name(path)))
+}
+
+/// A prompt's exact text. NULs are what a binary file, or UTF-16 with no byte-order mark, decodes to.
+pub fn prompt_text(bytes: &[u8]) -> Result<String> {
+    let text = decode_file(bytes)?;
+    ensure!(!text.contains('\0'), "it has NUL characters, so it is not text, or not UTF-8; save it as UTF-8");
+    Ok(text.into_owned())
+}
+
+/// The text that is piped or redirected in, beside a question. Empty if there is none.
+pub fn piped_text(limit: u64) -> Result<String> {
+    let kind = stdin()?.metadata()?.file_type();
+    if io::stdin().is_terminal() || !(kind.is_file() || kind.is_fifo() || kind.is_socket()) {
+        return Ok(String::new());
+    }
+    let (reading, ended) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            say("waiting for standard input to end, to join it to the prompt; add </dev/null if there is none");
+        }
+    });
+    let text = read_file("-".as_ref(), limit, |bytes| prompt_text(&bytes));
+    drop(reading);
+    text
+}
+
+/// Each line without its end, in UTF-8 if a byte-order mark says what it is in. One of over `longest` bytes is `None`.
+pub fn lines(file: impl Read, longest: usize) -> impl Iterator<Item = io::Result<Option<Vec<u8>>>> {
+    let mut reader = BufReader::new(encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file));
+    let mut next = move || {
+        let mut line = Vec::new();
+        if reader.by_ref().take(longest as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+            return Ok(None);
+        } else if line.pop_if(|last| *last == b'\n').is_none() && line.len() > longest {
+            return reader.skip_until(b'\n').map(|_| Some(None));
+        }
+        line.pop_if(|last| *last == b'\r');
+        Ok(Some(Some(line)))
+    };
+    std::iter::from_fn(move || next().transpose())
 }

@@ -5,9 +5,11 @@ mod batch;
 mod bench;
 mod chat;
 mod choose;
+mod closed;
 mod convert;
 mod defaults;
 mod deltafin;
+mod ignored;
 mod input;
 mod meter;
 mod models;
@@ -29,11 +31,13 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::parser::ValueSource;
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+use clap::error::{ContextKind, ContextValue};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// What shells report for a command that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
+/// And for one whose reader has left.
+const BROKEN_PIPE: u8 = 141;
 
 const EXAMPLES: &str = "Examples:
   moonwell run --chat \"What is 17 + 25?\"    Try the tiny built-in model
@@ -81,6 +85,7 @@ fn say(line: impl std::fmt::Display) {
 }
 
 fn print(line: impl std::fmt::Display) -> Result<()> {
+    closed::check_stdout()?;
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
@@ -105,21 +110,33 @@ fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     // Not straight to standard output, where a closed pipe would be a panic.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "moonwell", &mut script);
-    Ok(io::stdout().write_all(&script)?)
+    print(String::from_utf8(script)?.trim_end())
 }
 
-/// Whether a flag or a variable has set one of the command's options.
-fn is_given(matches: &ArgMatches, option: &str) -> bool {
-    let source = matches.subcommand().and_then(|(_, options)| options.value_source(option));
-    source.is_some_and(|source| source != ValueSource::DefaultValue)
+/// clap repeats what it cannot place, which may be an address with a password.
+fn exit_without_secrets(mut error: clap::Error) -> ! {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand] {
+        if let Some(ContextValue::String(typed)) = error.get(kind) {
+            let shown = moonwell_storage::without_secrets(typed);
+            if shown != *typed {
+                error.remove(ContextKind::Suggested);
+                error.insert(kind, ContextValue::String(shown));
+            }
+        }
+    }
+    error.exit()
 }
 
 fn dispatch() -> Result<ExitCode> {
     let _ = log::set_logger(&Logger).map(|()| log::set_max_level(log::LevelFilter::Info));
-    let matches = deltafin::add_defaults(Command::command())?.get_matches();
+    let matches = ignored::hide(deltafin::add_defaults(Command::command())?).try_get_matches();
+    let matches = matches.and_then(|matches| ignored::refuse(&matches).map(|()| matches));
+    let matches = matches.unwrap_or_else(|error| exit_without_secrets(error));
     match Command::from_arg_matches(&matches)? {
         Command::Run(run) => return run.execute(),
-        Command::Chat(command) => command.execute(is_given(&matches, "state")),
+        Command::Chat(command) => {
+            command.execute(matches.subcommand().is_some_and(|(_, given)| ignored::is_flag(given, "state")))
+        }
         Command::Serve(command) => command.execute(),
         Command::Batch(command) => command.execute(),
         Command::Pull(command) => command.execute(),
@@ -138,9 +155,9 @@ fn dispatch() -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     dispatch().unwrap_or_else(|error| {
-        // Whoever was reading, such as `head`, has all that they wanted.
+        // Whoever was reading, such as `head`, has all that they wanted, and needs no message.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
+            return BROKEN_PIPE.into();
         }
         say(format_args!("error: {error:#}"));
         ExitCode::FAILURE

@@ -1,15 +1,14 @@
 //! The options that several commands share.
 
-use std::fs::{self, File};
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::{ArgAction, Args, ValueEnum};
 use moonwell_engine::{Device, Settings};
-
-use crate::deltafin;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum DeviceChoice {
@@ -38,7 +37,7 @@ pub struct EngineOptions {
     threads: Option<usize>,
     /// A ceiling for the whole process, such as 48GB [default: what the machine can safely spare]
     #[arg(long, env = "MOONWELL_MEMORY", value_name = "SIZE", value_parser = parse_size)]
-    memory: Option<u64>,
+    pub memory: Option<u64>,
     /// A ceiling on the GPU's memory [default: 95% of what is free]
     #[arg(long, env = "MOONWELL_GPU_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     gpu_memory: Option<u64>,
@@ -64,7 +63,7 @@ pub struct EngineOptions {
     approx: bool,
     /// Tokens to keep room for, prompt and reply together [default: by the memory at hand]
     #[arg(long, env = "MOONWELL_CONTEXT", value_name = "TOKENS")]
-    context: Option<usize>,
+    pub context: Option<usize>,
     /// The most tokens of a prompt in one sweep [default: by the memory at hand]
     #[arg(long, env = "MOONWELL_SWEEP_ROWS", value_name = "N")]
     sweep_rows: Option<usize>,
@@ -123,7 +122,7 @@ impl StateOptions {
 #[command(next_help_heading = "Diagnostics")]
 pub struct Diagnostics {
     /// Write each layer's chosen experts to a file, as JSON Lines
-    #[arg(long, env = "MOONWELL_TRACE", value_name = "FILE")]
+    #[arg(long, env = "MOONWELL_TRACE", value_name = "FILE", value_parser = path())]
     trace: Option<PathBuf>,
     /// Say where the time went
     #[arg(long, env = "MOONWELL_PROFILE", value_parser = BoolishValueParser::new())]
@@ -133,18 +132,24 @@ pub struct Diagnostics {
 impl Diagnostics {
     pub fn apply(&self, settings: &mut Settings) -> Result<()> {
         settings.profile = self.profile;
-        let (path, file) = match (self.trace.clone(), deltafin::trace_path()) {
-            (Some(path), _) => (path.clone(), File::create(path)),
-            (None, Some(path)) => {
-                let folder = path.parent().map_or(Ok(()), fs::create_dir_all);
-                (path.clone(), folder.and_then(|()| File::options().append(true).create(true).open(path)))
-            }
-            (None, None) => return Ok(()),
-        };
+        let Some(path) = &self.trace else { return Ok(()) };
         let remedy = || format!("cannot write the trace to {}; name another file with --trace", path.display());
-        settings.trace = Some(Arc::new(file.with_context(remedy)?));
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(FOR_OWNER).open(path).with_context(remedy)?;
+        if file.metadata()?.is_file() {
+            // It may have been there before. Some drives have no permissions.
+            let _ = file.set_permissions(Permissions::from_mode(FOR_OWNER));
+        }
+        settings.trace = Some(Arc::new(file));
         Ok(())
     }
+}
+
+/// For files that reveal prompts.
+pub const FOR_OWNER: u32 = 0o600;
+
+pub fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(moonwell_storage::expand_home)
 }
 
 /// GB is 10^9 bytes and GiB is 2^30. A bare number is bytes.

@@ -70,11 +70,7 @@ impl Plan {
         // K3's shapes are built in, so the hub need not be asked for them.
         let choice = self.model.choice_or(K3)?;
         let is_k3 = models::anchored(&choice.model).split('@').next() == Some(K3);
-        let install = self.model.open(&if is_k3 {
-            Choice { model: SYNTHETIC_K3.into(), mirrors: Vec::new() }
-        } else {
-            choice
-        })?;
+        let install = self.model.open(&if is_k3 { Choice::of(SYNTHETIC_K3) } else { choice })?;
         let (model, settings) = (install.model()?, self.engine.settings());
         let is_local = !is_k3 && install.coverage(&model).is_none_or(|coverage| coverage.missing == 0);
 
@@ -86,7 +82,7 @@ impl Plan {
             None => Hardware::measure(&model, &settings, Some(Hardware::store_rate(&models::home())?))?,
         };
         hardware.pipes.storage = cap.into_iter().fold(hardware.pipes.storage, f64::min);
-        hardware.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+        hardware.warnings(&model)?.iter().for_each(|warning| say(format_args!("warning: {warning}")));
         let ((forecasts, memory, gpu_memory), upgrade) =
             (hardware.forecasts(&model, self.prefill)?, hardware.best_upgrade(&model)?);
         let name = if is_k3 { K3.into() } else { model.name() };

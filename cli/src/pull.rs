@@ -27,7 +27,7 @@ pub struct Pull {
     #[arg(long, value_name = "RANGES", value_delimiter = ',', value_parser = parse_layers)]
     layers: Vec<RangeInclusive<u32>>,
     /// Extend the store into this folder, on another drive [default: where the last pull wrote]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = crate::options::path())]
     to: Option<PathBuf>,
     /// Only print what each install would cost
     #[arg(long)]

@@ -21,6 +21,9 @@ pub struct Outcome {
     pub text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
+    /// Whether it began by thinking, and has given nothing else.
+    #[serde(skip)]
+    is_thinking: bool,
     /// `None` if the user would not wait for the engine to stop.
     #[serde(skip)]
     pub ending: Option<(Finish, Stats)>,
@@ -33,6 +36,7 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(prints: bool) -> Result<Self> {
+        crate::closed::check_stdout()?;
         Ok(Self { runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?, prints })
     }
 
@@ -52,7 +56,8 @@ impl Follower {
         on_start: impl FnOnce(),
         transcript: &mut Transcript,
     ) -> Result<Outcome> {
-        let mut outcome = Outcome { prompt_tokens: request.prompt.tokens().to_vec(), ..Outcome::default() };
+        let (prompt_tokens, is_thinking) = (request.prompt.tokens().to_vec(), request.prompt.is_thinking());
+        let mut outcome = Outcome { prompt_tokens, is_thinking, ..Outcome::default() };
         let mut interrupts = signal(SignalKind::interrupt())?;
         let mut reply = engine.submit(request)?;
         on_start();
@@ -73,6 +78,7 @@ impl Follower {
                         if self.prints {
                             transcript.print(&piece)?;
                         }
+                        outcome.is_thinking &= matches!(piece, Piece::Reasoning(_));
                         match piece {
                             Piece::Text(text) => outcome.text += &text,
                             Piece::Reasoning(text) => *outcome.reasoning.get_or_insert_default() += &text,
@@ -99,6 +105,10 @@ fn report(outcome: &Outcome, context: usize) {
         Finish::ContextFull => say(format_args!("the context of {context} tokens is full; --context gives more room")),
         Finish::Cancelled => say("interrupted"),
         _ => {}
+    }
+    if outcome.is_thinking && *finish != Finish::Cancelled {
+        let remedy = if *finish == Finish::MaxTokens { "raise --max-new, or " } else { "" };
+        say(format_args!("the reply ended inside the thinking, so there is no answer; {remedy}set --think-budget"));
     }
     if !stats.profile.is_empty() {
         let (prompt, reused) = (stats.prompt_tokens, stats.cached_tokens);

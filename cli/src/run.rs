@@ -6,31 +6,34 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use clap::{ArgGroup, Args};
-use moonwell_engine::{Engine, Finish, Prompt, Tokenizer, decode_file};
+use moonwell_engine::conversation::{Content, Message, ResponseFormat};
+use moonwell_engine::{Engine, Finish, Image, Model, Prompt, decode_file};
 use serde::Serialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::INTERRUPTED;
 use crate::ask::ReplyOptions;
-use crate::input::{read_file, read_text};
+use crate::input::{self, prompt_text, read_file};
+use crate::options::path;
 use crate::reply::{Follower, Outcome};
 use crate::start::StartOptions;
+use crate::{INTERRUPTED, say};
+
+/// Parsed, a schema is many times its size.
+const SCHEMA_SHARE: u64 = 16;
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("input").args(["text", "prompt", "prompt_file", "tokens"]))]
+#[command(group = ArgGroup::new("input").args(["text", "prompt", "tokens"]))]
 #[command(after_help = "Example: moonwell run --chat \"What are the three largest moons of Saturn?\"")]
 pub struct Run {
-    /// The prompt [default: standard input]
+    /// The prompt, which follows any text that is piped in [default: standard input]
     #[arg(value_name = "PROMPT")]
     text: Option<String>,
     /// The prompt, which may then start with a hyphen
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Take the prompt, exactly, from a file; - is standard input
-    #[arg(long, value_name = "FILE")]
+    /// Take the prompt, or the text before it, exactly from a file; - is standard input
+    #[arg(long, value_name = "FILE", value_parser = path(), conflicts_with = "tokens")]
     prompt_file: Option<PathBuf>,
     /// The prompt as token ids, such as 1,2,3
     #[arg(long, value_name = "IDS", conflicts_with = "chat", allow_hyphen_values = true)]
@@ -39,10 +42,10 @@ pub struct Run {
     #[arg(long)]
     chat: bool,
     /// Show the model a PNG, JPEG, WebP or GIF; repeatable. With --tokens, each takes the place of one pad token
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     image: Vec<PathBuf>,
     /// Hold the answer to the JSON Schema in a file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     schema: Option<PathBuf>,
     /// Print one JSON object at the end, instead of text as it comes
     #[arg(long)]
@@ -61,6 +64,8 @@ struct Printed<'a> {
     finish_reason: &'static str,
     stats: Value,
     model: String,
+    spine: &'static str,
+    approx: bool,
 }
 
 enum Input {
@@ -72,16 +77,17 @@ impl Run {
     pub fn execute(self) -> Result<ExitCode> {
         ensure!(self.chat || self.reply.system.is_none(), "a system message needs --chat; add it");
         ensure!(self.chat || self.tokens.is_some() || self.image.is_empty(), "an image needs --chat; add it");
+        let follower = Follower::new(!self.json)?;
         let (input, began) = (self.input()?, Instant::now());
         let model = self.start.model()?;
-        let request = self.reply.request(self.prompt(model.tokenizer(), input)?);
+        let request = self.reply.request(self.prompt(&model, input)?);
         model.check(&request)?;
         let mut settings = self.start.settings()?;
         settings.expect_only(&model, &request)?;
         let engine = Engine::start(model, &settings)?;
         let (setup, loading) = (engine.setup(), began.elapsed());
 
-        let mut outcome = Follower::new(!self.json)?.follow(&engine, request, || self.reply.announce(setup))?;
+        let mut outcome = follower.follow(&engine, request, || self.reply.announce(setup))?;
         // Returning would wait for the engine.
         let Some((finish, stats)) = outcome.ending.take() else { std::process::exit(INTERRUPTED.into()) };
         if self.json {
@@ -89,6 +95,7 @@ impl Run {
             let stats = json!({
                 "device": setup.device,
                 "load_seconds": loading.as_secs_f64(),
+                "self_check_seconds": setup.self_check.as_secs_f64(),
                 "prefill_seconds": stats.prefill.as_secs_f64(),
                 "decode_seconds": stats.decode.as_secs_f64(),
                 "sweeps": stats.sweeps,
@@ -98,8 +105,8 @@ impl Run {
                 "drafted_tokens": stats.drafted,
                 "accepted_tokens": stats.accepted,
             });
-            let printed =
-                Printed { model: engine.model().name(), outcome: &outcome, finish_reason: finish.name(), stats };
+            let (model, spine, approx) = (engine.model().name(), engine.model().spine().name(), setup.is_approximate);
+            let printed = Printed { model, spine, approx, outcome: &outcome, finish_reason: finish.name(), stats };
             crate::print(serde_json::to_string(&printed)?)?;
         }
         Ok(if finish == Finish::Cancelled { INTERRUPTED.into() } else { ExitCode::SUCCESS })
@@ -113,46 +120,53 @@ impl Run {
                 |id: &str| id.parse().ok().with_context(|| format!("{id:?} is not a token id; give ids such as 1,2,3"));
             return ids.map(parse).collect::<Result<_>>().map(Input::Tokens);
         }
-        Ok(Input::Text(match (self.text.as_ref().or(self.prompt.as_ref()), &self.prompt_file) {
-            (Some(text), _) => text.clone(),
-            (None, Some(path)) => read_text(path)?,
-            (None, None) if io::stdin().is_terminal() => {
-                bail!("there is no prompt; give one, as in: moonwell run \"Once\"")
+        let read = |path| read_file(path, self.start.largest_input(), |bytes| prompt_text(&bytes));
+        let Some(question) = self.text.as_ref().or(self.prompt.as_ref()) else {
+            if self.prompt_file.is_none() && io::stdin().is_terminal() {
+                bail!("there is no prompt; give one, as in: moonwell run \"Once\"");
             }
-            (None, None) => read_text("-".as_ref())?,
-        }))
+            return read(self.prompt_file.as_deref().unwrap_or("-".as_ref())).map(Input::Text);
+        };
+        let (mut text, from) = match &self.prompt_file {
+            Some(path) => (read(path)?, input::name(path)),
+            None if self.image.iter().chain(&self.schema).any(|path| input::is_stdin(path)) => Default::default(),
+            None => (input::piped_text(self.start.largest_input())?, "standard input".into()),
+        };
+        if text.trim().is_empty() {
+            return Ok(Input::Text(question.clone()));
+        }
+        say(format_args!("joining {} from {from} to the prompt", moonwell_storage::size(text.len() as u64)));
+        text += if text.ends_with('\n') { "\n" } else { "\n\n" };
+        Ok(Input::Text(text + question))
     }
 
-    fn prompt(&self, tokenizer: &Tokenizer, input: Input) -> Result<Prompt> {
-        let schema = self.schema.as_ref().map(|path| {
-            read_file(path, |bytes| RawValue::from_string(decode_file(&bytes)?).context("it is not plain JSON"))
-        });
-        let schema = schema.transpose()?;
+    fn prompt(&self, model: &Model, input: Input) -> Result<Prompt> {
+        let (tokenizer, context, largest) = (model.tokenizer(), self.start.context(model), self.start.largest_input());
+        let read_schema = |path| {
+            read_file(path, largest / SCHEMA_SHARE, |bytes| Ok(ResponseFormat::from_file(&decode_file(&bytes)?)?))
+        };
+        let format = self.schema.as_deref().map(read_schema).transpose()?.unwrap_or_default();
+        let largest_image =
+            if largest < input::LARGEST { 2 * largest / self.image.len().max(2) as u64 } else { largest };
         let mut prompt = match input {
             Input::Text(text) if self.chat && !(text.is_empty() && self.image.is_empty()) => {
-                let mut parts =
-                    self.image.iter().map(|path| read_file(path, image_part)).collect::<Result<Vec<_>>>()?;
-                parts.push(json!({"type": "text", "text": text}));
-                return self.reply.chat(tokenizer, &[json!({"role": "user", "content": parts})], schema.as_deref());
+                let image = |path: &PathBuf| {
+                    read_file(path, largest_image, |file| Ok(Content::Image(Image::new(file)?.into())))
+                };
+                let content = self.image.iter().map(image).chain([Ok(Content::Text(text))]).collect::<Result<_>>()?;
+                let mut conversation = self.reply.conversation();
+                conversation.messages.push(Message { content, ..Message::default() });
+                conversation.format = format;
+                return Ok(tokenizer.render(&conversation, context)?);
             }
-            Input::Text(text) => Prompt::raw(tokenizer.encode(&text)?),
+            Input::Text(text) => Prompt::raw(tokenizer.encode_within(&text, context)?),
             Input::Tokens(tokens) => Prompt::raw(tokens),
         };
         for path in &self.image {
-            prompt = read_file(path, |bytes| Ok(prompt.with_image(bytes)?))?;
+            prompt = read_file(path, largest_image, |file| Ok(prompt.with_image(file)?))?;
         }
-        if let Some(schema) = schema {
-            prompt = prompt.with_schema(schema.get())?;
-        }
-        Ok(prompt)
+        Ok(prompt.with_format(&format)?)
     }
-}
-
-fn image_part(file: Vec<u8>) -> Result<Value> {
-    let url = format!("data:;base64,{}", BASE64_STANDARD.encode(&file));
-    // Now, so that a refusal names the file.
-    Prompt::raw(Vec::new()).with_image(file)?;
-    Ok(json!({"type": "image_url", "image_url": {"url": url}}))
 }
 
 /// The most resident memory that the process has had, in bytes. Only Linux says.

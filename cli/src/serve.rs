@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use moonwell_engine::Engine;
 use moonwell_server::Options;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::defaults::RequestDefaults;
@@ -75,18 +76,30 @@ impl Serve {
             keep_alive: Duration::from_secs_f32(self.keep_alive),
             grace: Duration::from_secs_f32(self.grace),
         };
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(2)
-            .max_blocking_threads(4)
-            .enable_all()
-            .build()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let shutdown = on_signal()?;
+        raise_file_limit();
         runtime.block_on(async {
             say(format_args!("serving {}, with a page at / and the API at http://{address}/v1", engine.model().name()));
             let listener = tokio::net::TcpListener::from_std(listener)?;
-            moonwell_server::serve(engine, listener, options, shutdown).await;
-            Ok(())
-        })
+            moonwell_server::serve(engine.clone(), listener, options, shutdown).await;
+            anyhow::Ok(())
+        })?;
+        // The engine closes its device within a layer, unless it is waiting for a source that has stalled.
+        let (closing, closed) = std::sync::mpsc::channel::<()>();
+        std::thread::spawn(move || drop((runtime, engine, closing)));
+        let _ = closed.recv_timeout(Duration::from_secs(2));
+        Ok(())
+    }
+}
+
+/// macOS starts programs with 256.
+fn raise_file_limit() {
+    const WANTED: u64 = 10_240;
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < WANTED) {
+        let _ =
+            setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(WANTED).min(WANTED)), ..limit });
     }
 }
 

@@ -5,7 +5,7 @@ use moonwell_engine::{Model, Settings, Setup};
 
 use crate::models::RunModelOptions;
 use crate::options::{Diagnostics, EngineOptions, StateOptions};
-use crate::say;
+use crate::{input, say};
 
 #[derive(clap::Args)]
 pub struct StartOptions {
@@ -22,6 +22,16 @@ pub struct StartOptions {
 impl StartOptions {
     pub fn model(&self) -> Result<Model> {
         self.model.model()
+    }
+
+    /// A file is held several times over before the memory is planned.
+    pub fn largest_input(&self) -> u64 {
+        self.engine.memory.map_or(input::LARGEST, |memory| input::LARGEST.min(memory / 8))
+    }
+
+    /// The most tokens that a prompt could have.
+    pub fn context(&self, model: &Model) -> usize {
+        self.engine.context.unwrap_or(usize::MAX).min(model.longest_context())
     }
 
     /// This creates the trace's file, so it comes after the checks.

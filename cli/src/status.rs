@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use moonwell_engine::STATES;
+use moonwell_engine::States;
 use moonwell_engine::install::Spines;
 use moonwell_storage::size;
 use serde_json::json;
@@ -19,7 +19,8 @@ pub struct Status {
 
 impl Status {
     pub fn execute(self) -> Result<()> {
-        let (home, default) = (home(), default_choice()?.map(|choice| shown(&choice)));
+        let (home, choice) = (home(), default_choice()?);
+        let (default, spine) = (choice.as_ref().map(shown), choice.and_then(|choice| choice.spine));
         let stores = home.stores()?;
         let mut models = Vec::new();
         let mut text = format!(
@@ -27,6 +28,7 @@ impl Status {
             home.path().display(),
             default.as_ref().map_or("none".into(), |all| all.join(", with "))
         );
+        text.extend(spine.iter().map(|spine| format!(", on its {spine} spine")));
         for store in &stores {
             let (identity, folders) = (store.identity(), store.roots());
             let folders: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
@@ -53,12 +55,12 @@ impl Status {
             text += &format!("\n\nconverted spines of {model}\n  {names}: {}", size(bytes));
             spines.push(json!({"model": model, "forms": forms, "bytes": bytes}));
         }
-        let states: u64 = home.shelf(STATES).entries().iter().map(|file| file.size).sum();
+        let states = States::of(&home).bytes();
         if states > 0 {
             text += &format!("\n\nsaved states: {}", size(states));
         }
         if self.json {
-            let default = default.map(|all| json!({"model": all[0], "mirrors": all[1..]}));
+            let default = default.map(|all| json!({"model": all[0], "mirrors": all[1..], "spine": spine}));
             print(
                 json!({"home": home.path().to_string_lossy(), "default": default, "models": models, "spines": spines, "states": states}),
             )?;

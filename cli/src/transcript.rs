@@ -27,7 +27,9 @@ impl Transcript {
                 let heading = if std::mem::replace(&mut self.is_thinking, true) { "" } else { "Thinking: " };
                 let text = format!("{heading}{}", defuse(text, io::stderr().is_terminal()));
                 self.is_thinking_mid_line = !text.ends_with('\n');
-                write!(io::stderr(), "{}", style(text).dim().for_stderr())
+                // Nobody may be listening, and the answer is still wanted.
+                let _ = write!(io::stderr(), "{}", style(text).dim().for_stderr());
+                Ok(())
             }
             Piece::Text(text) => self.answer(text),
             Piece::Call(call) => self.answer(&format!("{}({})\n", call.name, call.arguments)),
@@ -41,20 +43,22 @@ impl Transcript {
     }
 
     pub fn end(&mut self) -> io::Result<()> {
-        self.end_thinking()?;
+        self.end_thinking();
         if self.is_answer_mid_line { self.answer("\n") } else { Ok(()) }
     }
 
     fn answer(&mut self, text: &str) -> io::Result<()> {
-        self.end_thinking()?;
+        self.end_thinking();
         self.is_answer_mid_line = !text.ends_with('\n');
         let mut out = io::stdout();
         out.write_all(defuse(text, out.is_terminal()).as_bytes())?;
         out.flush()
     }
 
-    fn end_thinking(&mut self) -> io::Result<()> {
+    fn end_thinking(&mut self) {
         let gap = if std::mem::take(&mut self.is_thinking_mid_line) { "\n\n" } else { "\n" };
-        if std::mem::take(&mut self.is_thinking) { io::stderr().write_all(gap.as_bytes()) } else { Ok(()) }
+        if std::mem::take(&mut self.is_thinking) {
+            let _ = io::stderr().write_all(gap.as_bytes());
+        }
     }
 }

@@ -39,6 +39,13 @@ impl Verify {
                 ),
             ),
             (&report.unchecked, "have no checksums to check; `moonwell verify --record` takes some".into()),
+            (
+                &report.zeroed,
+                format!(
+                    "have long runs of zeros; if their download was cut short, finish it and record again: {}",
+                    report.zeroed.join(", ")
+                ),
+            ),
             (&report.repaired, format!("were damaged, and are repaired: {}", report.repaired.join(", "))),
         ] {
             if !files.is_empty() {

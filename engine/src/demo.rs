@@ -35,6 +35,12 @@ pub fn registry() -> Registry {
     registry
 }
 
+/// Whether an address names a model that is made in this process, and so cannot be damaged or replaced.
+pub(crate) fn is_built_in(address: &str) -> bool {
+    let scheme = address.trim().split(':').next().unwrap_or_default();
+    [DEMO, crate::synthetic::SCHEME].iter().any(|known| scheme.eq_ignore_ascii_case(known))
+}
+
 struct Embedded(&'static [(&'static str, &'static [u8])]);
 
 impl Embedded {

@@ -3,17 +3,24 @@
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
+
+use moonwell_storage::hexadecimal;
+use sha2::{Digest, Sha256};
 
 use crate::activity::{Activity, Board};
+use crate::allowance::Allowance;
 use crate::backend::gpu::Gpu;
-use crate::backend::{Backend, Shapes, Tier, cpu};
-use crate::checkpoint::Config;
+use crate::backend::{Backend, Tier, cpu};
 use crate::error::{Error, Result, size};
+use crate::image::Image;
+use crate::model::shapes;
 use crate::open::Model;
 use crate::request::{Reply, Request};
 use crate::scheduler::{self, Generation, Queue, Scheduler};
 use crate::settings::{Device, Settings, SpineForm};
-use crate::weights::Plan;
+use crate::text::Grammars;
+use crate::weights::{Plan, RequestMemory};
 
 /// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
 const SMALL_MODEL: usize = 32 << 20;
@@ -24,6 +31,9 @@ pub struct Engine {
     setup: Setup,
     board: Arc<Board>,
     drafts: bool,
+    reuses_state: bool,
+    allowance: Allowance,
+    grammars: Arc<Grammars>,
     queue: Option<mpsc::Sender<Vec<Generation>>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -45,6 +55,13 @@ pub struct Setup {
     pub image_tokens: usize,
     /// The bytes of weights other than the embedding that were read to get ready.
     pub bytes_read: u64,
+    /// Whether prompts are multiplied in 16 bits.
+    pub is_approximate: bool,
+    /// Names the spine and `approximates`, and changes whenever the same request could give other bits.
+    pub fingerprint: String,
+    /// How long a GPU's self-check took.
+    pub self_check: Duration,
+    requests: RequestMemory,
 }
 
 impl Engine {
@@ -53,6 +70,7 @@ impl Engine {
         let (model, settings) = (model.into(), settings.clone());
         let ((queue, requests), (report, started)) = (mpsc::channel(), mpsc::channel());
         let (board, drafts) = (Arc::<Board>::default(), settings.drafts);
+        let reuses_state = settings.trace.is_none();
         let (served, posted) = (model.clone(), board.clone());
         // A back end's handles stay on the thread that made them.
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || {
@@ -73,7 +91,22 @@ impl Engine {
         });
         let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         let setup = started.recv().map_err(|_| Error::Device("the engine failed while starting".into()))??;
-        Ok(Self { model, setup, board, drafts, queue: Some(queue), thread: Some(thread) })
+        let compiling = setup.requests.held / 4;
+        let allowance = Allowance::new(setup.requests.held - compiling);
+        let (tokenizer, config) = (model.tokenizer.clone(), &model.config);
+        let stop = config.stop_tokens.first().copied();
+        let grammars = Grammars::new(tokenizer, config.vocab_size, stop, compiling, allowance.clone()).into();
+        Ok(Self {
+            model,
+            setup,
+            board,
+            drafts,
+            reuses_state,
+            allowance,
+            grammars,
+            queue: Some(queue),
+            thread: Some(thread),
+        })
     }
 
     pub fn model(&self) -> &Model {
@@ -82,6 +115,12 @@ impl Engine {
 
     pub fn setup(&self) -> &Setup {
         &self.setup
+    }
+
+    /// What a front end may hold for requests and their replies.
+    #[doc(hidden)]
+    pub fn allowance(&self) -> &Allowance {
+        &self.allowance
     }
 
     /// The map of the experts takes a moment to make.
@@ -104,7 +143,20 @@ impl Engine {
             )));
         }
         self.model.check(request)?;
-        images.iter().try_for_each(|(_, image)| image.check(self.model.tower()?.config.patch_size))
+        request.prompt.grammar.iter().try_for_each(|grammar| self.grammars.compile(grammar).map(drop))?;
+        images.iter().try_for_each(|(_, image)| self.check_image(image))
+    }
+
+    fn check_image(&self, image: &Image) -> Result<()> {
+        let patch = self.model.tower()?.config.patch_size;
+        let [needed, room] = [image.decoding_bytes(patch), self.setup.requests.decoding].map(|bytes| bytes as u64);
+        if needed > room {
+            let (needed, room) = (size(needed), size(room));
+            return Err(Error::Request(format!(
+                "decoding the {image:?} takes {needed}, and there is room for {room}; shrink it, or raise --memory"
+            )));
+        }
+        image.check(patch)
     }
 
     pub fn submit(&self, request: Request) -> Result<Reply> {
@@ -114,7 +166,9 @@ impl Engine {
     /// They reach the scheduler at once, so none starts a sweep without the others. One that is refused stops them all.
     pub fn submit_together(&self, requests: Vec<Request>) -> Result<Vec<Reply>> {
         requests.iter().try_for_each(|request| self.check(request))?;
-        let generations = requests.into_iter().map(|request| Generation::new(&self.model, request, self.drafts));
+        let generations = requests.into_iter().map(|request| {
+            Generation::new(&self.model, self.grammars.clone(), request, self.drafts, self.reuses_state)
+        });
         let (generations, replies) = generations.collect::<Result<_>>()?;
         // If the thread has died, the replies say so.
         if let Some(queue) = &self.queue {
@@ -136,7 +190,7 @@ fn prepare(model: Arc<Model>, settings: &Settings, board: Arc<Board>) -> Result<
     let mut warnings = Vec::new();
     let is_small = settings.device == Device::Auto && model.catalog.bytes() < SMALL_MODEL;
     let settings = &Settings { device: if is_small { Device::Cpu } else { settings.device }, ..settings.clone() };
-    let backend = open_backend(&shapes(&model.config, model.spine), settings, &mut warnings)?;
+    let backend = open_backend(&model, settings, &mut warnings)?;
     let device = backend.info().name.clone();
     if model.spine == SpineForm::Int8 {
         warnings.push("the int8 spine is lossy, so this is not exactly the published model; --spine bf16 is".into());
@@ -144,18 +198,30 @@ fn prepare(model: Arc<Model>, settings: &Settings, board: Arc<Board>) -> Result<
     let (pass, plan) = model.load(backend, settings)?;
     warnings.extend(plan.warnings.iter().cloned());
     let summary = summary(&model, &device, &plan);
-    let (context, sequences, image_tokens) = (plan.work.context, plan.work.sequences, plan.work.image_tokens);
-    let setup =
-        Setup { device, summary, warnings, context, sequences, image_tokens, bytes_read: pass.weights.traffic().bytes };
+    let info = pass.backend.info();
+    let arithmetic = hexadecimal(&Sha256::digest(format!("{} {}", model.identity()?, info.arithmetic))[..6]);
+    let setup = Setup {
+        device,
+        summary,
+        warnings,
+        context: plan.work.context,
+        sequences: plan.work.sequences,
+        image_tokens: plan.work.image_tokens,
+        bytes_read: pass.weights.traffic().bytes,
+        is_approximate: info.is_approximate(),
+        fingerprint: format!(
+            "{}{}-{arithmetic}",
+            model.spine.name(),
+            if info.is_approximate() { "-approx" } else { "" }
+        ),
+        self_check: info.self_check,
+        requests: plan.requests,
+    };
     Ok((Scheduler::new(model, (pass, plan), settings, board)?, setup))
 }
 
-pub(crate) fn open_backend(
-    shapes: &Shapes,
-    settings: &Settings,
-    warnings: &mut Vec<String>,
-) -> Result<Rc<dyn Backend>> {
-    let backend = choose_backend(shapes, settings, warnings)?;
+pub(crate) fn open_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
+    let backend = choose_backend(model, settings, warnings)?;
     if backend.info().is_approximate() {
         warnings.push("--approx multiplies prompts in 16 bits, so results are not exact".into());
     } else if settings.approximates {
@@ -164,46 +230,23 @@ pub(crate) fn open_backend(
     Ok(backend)
 }
 
-fn choose_backend(shapes: &Shapes, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
-    let cpu = cpu::open(settings.thread_count())?;
-    if settings.device == Device::Cpu {
-        return Ok(cpu.into());
-    }
-    let checked = Gpu::find(settings.device == Device::Gpu, settings.approximates).and_then(|gpu| {
-        let Some(mut gpu) = gpu else { return Ok(None) };
-        warnings.extend(gpu.self_check(&*cpu, shapes)?);
-        gpu.approximate(&*cpu, shapes)?;
-        Ok(Some(gpu))
-    });
-    match (checked, settings.device) {
-        (Ok(Some(gpu)), _) => return Ok(Rc::new(gpu)),
-        (Ok(None), Device::Gpu) => {
-            return Err(Error::Device("no GPU was found; install its Vulkan driver, or use --device cpu".into()));
+fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
+    if settings.device != Device::Cpu {
+        let shapes = shapes(&model.config, &model.catalog, settings.page);
+        match (Gpu::start(settings.device == Device::Gpu, settings.approximates, &shapes), settings.device) {
+            (Ok(Some((gpu, warning))), _) => {
+                warnings.extend(warning);
+                return Ok(Rc::new(gpu));
+            }
+            (Ok(None), Device::Gpu) => {
+                return Err(Error::Device("no GPU was found; install its Vulkan driver, or use --device cpu".into()));
+            }
+            (Err(error), Device::Gpu) => return Err(error),
+            (Err(error), _) => warnings.push(format!("running on the CPU, because {error}")),
+            (Ok(None), _) => {}
         }
-        (Err(error), Device::Gpu) => return Err(error),
-        (Err(error), _) => warnings.push(format!("running on the CPU, because {error}")),
-        (Ok(None), _) => {}
     }
-    Ok(cpu.into())
-}
-
-/// Small shapes that still reach every kernel, and every variant of one, that the model will use.
-pub(crate) fn shapes(config: &Config, spine: SpineForm) -> Shapes {
-    Shapes {
-        pieces: vec![1, 4, 30, 1, 94],
-        width: 1320,
-        outputs: 20,
-        expert_widths: [config.expert_width(), config.moe_intermediate_size].map(|width| width.next_multiple_of(32)),
-        heads: 2,
-        head_dim: config.kda.head_dim,
-        experts: config.num_experts,
-        chosen: config.num_experts_per_token,
-        converted: SpineForm::CONVERTED
-            .into_iter()
-            .filter(|form| *form == spine)
-            .map(|form| form.usual_format(0))
-            .collect(),
-    }
+    Ok(cpu::open(settings.thread_count())?.into())
 }
 
 fn summary(model: &Model, device: &str, plan: &Plan) -> String {

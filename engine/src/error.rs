@@ -22,6 +22,9 @@ pub enum Error {
     TooLong { tokens: usize, context: usize },
     #[error("{0}")]
     Memory(String),
+    /// The request may fit once others have ended.
+    #[error("other requests have taken the memory that this one needs; try again later, or raise --memory")]
+    Busy,
     /// The GPU, or something else that the operating system provides, failed or is missing.
     #[error("{0}")]
     Device(String),

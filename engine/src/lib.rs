@@ -18,6 +18,7 @@
 //! ```
 
 mod activity;
+mod allowance;
 mod awake;
 mod backend;
 #[doc(hidden)]
@@ -54,4 +55,11 @@ pub use synthetic::K3 as SYNTHETIC_K3;
 pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall};
 // For the binary alone.
 #[doc(hidden)]
-pub use {activity::Activity, awake::Awake, scheduler::STATES, text::decode_file};
+pub use {
+    crate::image::Image,
+    activity::Activity,
+    allowance::{Allowance, Lease},
+    awake::Awake,
+    scheduler::States,
+    text::{conversation, decode_file},
+};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use moonwell_storage::{FileInfo, Source, hexadecimal, parallel};
 use sha2::{Digest, Sha256};
@@ -26,12 +26,14 @@ pub struct Model {
     pub(crate) origin: Arc<dyn Source>,
     /// Where weights are read from: the same, with any converted spine.
     pub(crate) source: Arc<dyn Source>,
+    /// Its address, in a form that means the same from any folder.
+    pub(crate) anchor: String,
+    /// Stands for the other copies that it is read from, if there are any.
+    pub(crate) mirrors: String,
     pub(crate) config: Config,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) network: Arc<Network>,
     pub(crate) tower: Result<Arc<Tower>>,
-    /// Built for the first grammar.
-    pub(crate) parsers: Arc<OnceLock<Result<llguidance::ParserFactory>>>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) spine: SpineForm,
     pub(crate) shards: Vec<Arc<str>>,
@@ -67,11 +69,12 @@ impl Model {
         Ok(Self {
             tokenizer: Tokenizer::open(&*source)?.into(),
             origin: source.clone(),
+            anchor: source.to_string(),
+            mirrors: String::new(),
             source,
             config,
             network: network.into(),
             tower,
-            parsers: Arc::default(),
             catalog: catalog.into(),
             spine: SpineForm::Bf16,
             shards,
@@ -81,7 +84,8 @@ impl Model {
 
     /// A hash that changes when the weights do, without reading them all. What is stored under it must still be found
     /// by later releases.
-    pub(crate) fn identity(&self) -> Result<String> {
+    #[doc(hidden)]
+    pub fn identity(&self) -> Result<String> {
         let origin = &self.origin;
         let shards = parallel::map(origin.parallelism(), &self.shards, |shard| {
             let FileInfo { size, sha256, version, .. } = origin.describe(shard)?;
@@ -94,6 +98,33 @@ impl Model {
     /// Its source's address, with no secret in it.
     pub fn name(&self) -> String {
         self.source.to_string()
+    }
+
+    /// What others may be told of it: no folder and no host.
+    #[doc(hidden)]
+    pub fn public_name(&self) -> String {
+        let address = self.name();
+        if address.starts_with("hf://") {
+            return address;
+        }
+        let is_url = address.contains("://");
+        let path = if is_url { address.split(' ').next().unwrap_or_default() } else { &self.anchor };
+        let mut names = path.split('/').skip(if is_url { 3 } else { 0 }).filter(|name| !name.is_empty());
+        // Hugging Face's cache has `models--OWNER--NAME/snapshots/COMMIT`, and its mirrors `NAME/resolve/REVISION`.
+        let cached = names.clone().find_map(|name| name.strip_prefix("models--")).map(|name| name.replace("--", "/"));
+        let last = names.by_ref().take_while(|name| *name != "resolve").filter(|name| *name != "checkpoint").last();
+        cached.unwrap_or_else(|| last.unwrap_or("model").into())
+    }
+
+    /// The most tokens that it takes, in a prompt and a reply together.
+    #[doc(hidden)]
+    pub fn longest_context(&self) -> usize {
+        self.config.longest_context()
+    }
+
+    #[doc(hidden)]
+    pub fn spine(&self) -> SpineForm {
+        self.spine
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -147,7 +178,6 @@ impl Model {
             format!("the prompt has {} tokens and the model takes {context}; shorten it", tokens.len())
         } else {
             self.lay_out(&request.prompt)?;
-            request.prompt.grammar.iter().try_for_each(|grammar| grammar.matcher(self).map(drop))?;
             return sampling.check();
         };
         Err(Error::Request(fault))

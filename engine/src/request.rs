@@ -26,6 +26,8 @@ pub struct Request {
     pub top_logprobs: usize,
     /// Asks for an [`Event::PromptToken`] for each token of the prompt but the first.
     pub scores_prompt: bool,
+    /// Keeps its state off the disk, as that would reveal its prompt.
+    pub is_private: bool,
     /// Goes on past the stop token, as a benchmark must.
     pub(crate) is_endless: bool,
 }
@@ -41,6 +43,7 @@ impl Request {
             thinking_budget: None,
             top_logprobs: 0,
             scores_prompt: false,
+            is_private: false,
             is_endless: false,
         }
     }

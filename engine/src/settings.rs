@@ -19,7 +19,7 @@ pub enum Device {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SpineForm {
-    /// The one that was converted last, or else BF16.
+    /// The best exact one: packed if it has been built, or else BF16.
     #[default]
     Auto,
     /// As published.
@@ -39,6 +39,8 @@ pub(crate) struct Workload {
     pub reply: Option<usize>,
     /// The tokens of its largest image.
     pub image: usize,
+    /// What decoding its images takes.
+    pub decoding_bytes: usize,
     /// Whether some of its tokens may be forced.
     pub is_guided: bool,
 }
@@ -76,10 +78,12 @@ pub struct Settings {
     pub state_size: u64,
     /// Fills [`Stats::profile`](crate::Stats::profile), at some cost in speed on a GPU.
     pub profile: bool,
-    /// Receives a line of JSON for each sweep and MoE layer.
+    /// Receives a line of JSON for each sweep and MoE layer. So that every token has its routes, no state is reused.
     pub trace: Option<Arc<File>>,
     /// How many requests there are, if nobody is waiting for any one of them.
     pub(crate) batch: Option<usize>,
+    /// Whether requests will be nothing but a person's typing, and so need little memory.
+    pub(crate) is_typed: bool,
     pub(crate) workload: Option<Workload>,
     pub(crate) recorder: Option<std::sync::mpsc::Sender<crate::scheduler::Record>>,
     pub(crate) tile_bytes: usize,
@@ -109,6 +113,7 @@ impl Default for Settings {
             batch: None,
             profile: false,
             trace: None,
+            is_typed: false,
             workload: None,
             recorder: None,
             tile_bytes: TILE_BYTES,
@@ -123,7 +128,10 @@ impl Settings {
         let (tokens, images) = model.lay_out(&request.prompt)?;
         let image = images.iter().map(|(places, _)| places.len()).max().unwrap_or(0);
         let is_guided = request.prompt.grammar.is_some() || request.thinking_budget.is_some();
-        self.workload = Some(Workload { prompt: tokens.len(), reply: request.max_tokens, image, is_guided });
+        let patch = model.config.vision.map_or(1, |vision| vision.patch_size);
+        let decoding_bytes = images.iter().map(|(_, image)| image.decoding_bytes(patch)).max().unwrap_or(0);
+        self.workload =
+            Some(Workload { prompt: tokens.len(), reply: request.max_tokens, image, decoding_bytes, is_guided });
         Ok(())
     }
 
@@ -133,10 +141,21 @@ impl Settings {
         self.batch = Some(requests.max(1));
     }
 
+    /// Sets aside no memory for images, schemas or large requests.
+    #[doc(hidden)]
+    pub fn expect_typing(&mut self) {
+        self.is_typed = true;
+    }
+
     /// For a benchmark: this many replies at once to prompts of one token, or one to a longer prompt.
     pub(crate) fn expect(&mut self, prompt: usize, reply: usize, streams: usize) {
-        self.workload =
-            Some(Workload { prompt: prompt.max(streams), reply: Some(reply + 1), image: 0, is_guided: false });
+        self.workload = Some(Workload {
+            prompt: prompt.max(streams),
+            reply: Some(reply + 1),
+            image: 0,
+            decoding_bytes: 0,
+            is_guided: false,
+        });
         (self.sequences, self.batch, self.drafts, self.keeps_state) = (Some(streams), Some(streams), false, false);
     }
 

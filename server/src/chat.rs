@@ -1,14 +1,16 @@
 //! `/v1/chat/completions`
 
-use moonwell_engine::{Event, Piece, Request, Tokenizer, ToolCall};
+use moonwell_engine::conversation::Conversation;
+use moonwell_engine::{Event, Piece, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
+use crate::Server;
 use crate::choice::{Choice, Usage};
 use crate::dialect::Dialect;
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
-use crate::{Server, requests};
+use crate::requests::Choices;
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -16,17 +18,6 @@ pub struct Chat {
     envelope: Envelope,
     /// If they were asked for, how many tokens of each choice have had their log-probabilities sent.
     logprobs: Option<Vec<usize>>,
-}
-
-/// The requests for a chat's body, which has these tools. All but the prompt comes from `fields`.
-pub fn requests_for(body: &str, tools: &[Value], fields: &Fields, server: &Server) -> Result<Vec<Request>> {
-    if !tools.iter().all(|tool| tool["function"]["name"].is_string()) {
-        return Err(ApiError::field("tools", "must be functions, each with a name"));
-    }
-    let (engine, effort) = (&server.engine, server.options.defaults.effort);
-    let prompt = engine.model().tokenizer().chat_within(body, effort, engine.setup().context)?;
-    let top_logprobs = requests::top_logprobs(fields, "top_logprobs")?.unwrap_or(0);
-    requests::for_prompts(fields, server, vec![prompt], |request| request.top_logprobs = top_logprobs)
 }
 
 fn call((id, call): &(String, ToolCall)) -> Value {
@@ -45,7 +36,7 @@ impl Dialect for Chat {
     const ROUTE: &str = "/v1/chat/completions";
     const NAME: &str = "chat";
 
-    fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {
+    fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)> {
         fields.refuse(&[
             ("functions", &[], "use `tools`"),
             ("function_call", &[], "use `tool_choice`"),
@@ -53,14 +44,21 @@ impl Dialect for Chat {
             ("audio", &[], "the model writes only text"),
             ("web_search_options", &[], "declare a tool of your own"),
             ("moderation", &[], "leave it out"),
+            ("echo", &[], "only /v1/completions echoes"),
+            ("system", &[], "send a message with the role `system`"),
         ])?;
         if list(fields.at("messages")).is_empty() {
             return Err(ApiError::field("messages", "must be a list of at least one message"));
         }
-        let requests = requests_for(body, list(fields.at("tools")), fields, server)?;
-        let wants_logprobs = fields.flag("logprobs", false)? || requests[0].top_logprobs > 0;
-        let logprobs = wants_logprobs.then(|| vec![0; requests.len()]);
-        Ok((Self { envelope: Envelope::new("chatcmpl-", fields, server)?, logprobs }, requests))
+        let choices =
+            Choices::of_chat(fields, server, &Conversation::from_openai(body, server.options.defaults.thinking)?)?;
+        let wants_logprobs = fields.flag("logprobs", false)? || choices.each[0].top_logprobs > 0;
+        let logprobs = wants_logprobs.then(|| vec![0; choices.len()]);
+        Ok((Self { envelope: Envelope::new("chatcmpl-", fields, server)?, logprobs }, choices))
+    }
+
+    fn logprob_bytes(&self) -> usize {
+        if self.logprobs.is_some() { 2000 } else { 0 }
     }
 
     fn first_frames(&mut self, choices: &[Choice]) -> Vec<Value> {

@@ -1,6 +1,7 @@
 //! `/v1/completions`
 
-use moonwell_engine::{Event, Piece, Prompt, Request, Token, Tokenizer};
+use moonwell_engine::conversation::ResponseFormat;
+use moonwell_engine::{Event, Piece, Prompt, Token, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -10,10 +11,11 @@ use crate::dialect::Dialect;
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::requests::{self, MOST_CHOICES};
+use crate::requests::{self, Choices, MOST_CHOICES};
 
 const OBJECT: &str = "text_completion";
 const DEFAULT_TOKENS: usize = 256;
+const FOR_CHATS: [&str; 5] = ["messages", "system", "tools", "functions", "chat_template_kwargs"];
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -77,11 +79,13 @@ impl Dialect for Completions {
     const ROUTE: &str = "/v1/completions";
     const NAME: &str = "completion";
 
-    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {
+    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)> {
         fields.refuse(&[
             ("suffix", &[], "the model cannot fill in a middle"),
-            ("best_of", &[json!(1), fields.at("n").clone()], "use `n`, with `logprobs` to choose by"),
+            ("top_logprobs", &[json!(0)], "use `logprobs`"),
         ])?;
+        fields
+            .refuse(&FOR_CHATS.map(|name| (name, &[][..], "this route takes raw text, so use /v1/chat/completions")))?;
         let expected = format!("a text or a list of token ids, or a list of up to {MOST_CHOICES} of either");
         let encode = |text| server.engine.model().tokenizer().encode_within(text, server.engine.setup().context);
         let prompts = match fields.get("prompt", &expected)? {
@@ -95,15 +99,23 @@ impl Dialect for Completions {
         };
         let echoes = fields.flag("echo", false)?;
         let logprobs = requests::top_logprobs(fields, "logprobs")?;
-        let prompts = prompts.into_iter().map(Prompt::raw).collect();
-        let requests = requests::for_prompts(fields, server, prompts, |request| {
+        let format =
+            fields.raw(Self::FORMAT).map_or(Ok(ResponseFormat::Text), |format| ResponseFormat::from_openai(&format))?;
+        // They share one grammar.
+        let held = Prompt::raw(Vec::new()).with_format(&format)?;
+        let prompts = prompts.into_iter().map(|tokens| held.clone().with_tokens(tokens)).collect();
+        let choices = Choices::read(fields, server, prompts, |request| {
             request.max_tokens = request.max_tokens.or(Some(DEFAULT_TOKENS));
             request.top_logprobs = logprobs.unwrap_or(0);
             request.scores_prompt = echoes && logprobs.is_some();
         })?;
         let envelope = Envelope::new("cmpl-", fields, server)?;
-        let sent = vec![Mark::default(); requests.len()];
-        Ok((Self { envelope, echoes, has_logprobs: logprobs.is_some(), sent }, requests))
+        let sent = vec![Mark::default(); choices.len()];
+        Ok((Self { envelope, echoes, has_logprobs: logprobs.is_some(), sent }, choices))
+    }
+
+    fn logprob_bytes(&self) -> usize {
+        if self.has_logprobs { 700 } else { 0 }
     }
 
     fn frames(&mut self, index: usize, choice: &Choice, event: &Event, tokenizer: &Tokenizer) -> Vec<Value> {

@@ -1,12 +1,13 @@
 //! What one route has to say for itself.
 
-use moonwell_engine::{Event, Request, Tokenizer};
+use moonwell_engine::{Event, Tokenizer};
 use serde_json::Value;
 
 use crate::Server;
 use crate::choice::{Choice, Usage};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::requests::Choices;
 
 /// A route's wire format. A frame is one event of a stream: an object, or a string to be sent bare.
 pub trait Dialect: Sized + Send + 'static {
@@ -14,7 +15,18 @@ pub trait Dialect: Sized + Send + 'static {
     /// For the log.
     const NAME: &str;
 
-    fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)>;
+    /// The field that takes a schema.
+    const FORMAT: &str = "response_format";
+
+    fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)>;
+
+    /// The memory that it takes to send one log-probability. 0 if none is asked for.
+    fn logprob_bytes(&self) -> usize;
+
+    /// The memory that it takes for what it repeats of the request.
+    fn echo_bytes(&self) -> usize {
+        0
+    }
 
     fn first_frames(&mut self, _choices: &[Choice]) -> Vec<Value> {
         Vec::new()

@@ -12,18 +12,22 @@ pub struct Envelope {
     id: String,
     created: u64,
     model: String,
+    fingerprint: String,
     streams_usage: bool,
 }
 
 impl Envelope {
     pub fn new(prefix: &str, fields: &Fields, server: &Server) -> Result<Self> {
         let streams_usage = fields.flag("stream_options.include_usage", false)?;
-        Ok(Self { id: new_id(prefix), created: crate::now(), model: server.engine.model().name(), streams_usage })
+        let (model, fingerprint) = (server.engine.model().public_name(), server.engine.setup().fingerprint.clone());
+        Ok(Self { id: new_id(prefix), created: crate::now(), model, fingerprint, streams_usage })
     }
 
     pub fn around(&self, object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
-        let mut whole =
-            json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices});
+        let mut whole = json!({
+            "id": self.id, "object": object, "created": self.created, "model": self.model, "system_fingerprint": self.fingerprint,
+        });
+        whole["choices"] = choices.into();
         if usage.is_some() || self.streams_usage {
             whole["usage"] = json!(usage.map(|usage| json!({
                 "prompt_tokens": usage.prompt,

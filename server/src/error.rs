@@ -10,13 +10,15 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
+    /// What the log, and whoever runs a batch, are told in its place. It may name folders and hosts.
+    cause: Option<String>,
     param: Option<String>,
     code: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None, code: None }
+        Self { status, message: message.to_string(), cause: None, param: None, code: None }
     }
 
     /// The message follows the field's name.
@@ -32,6 +34,10 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    pub fn with_cause_shown(self) -> Self {
+        Self { message: self.cause.unwrap_or(self.message), cause: None, ..self }
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status.as_u16() {
             429 => "rate_limit_error",
@@ -44,10 +50,16 @@ impl ApiError {
 
 impl From<moonwell_engine::Error> for ApiError {
     fn from(error: moonwell_engine::Error) -> Self {
-        use moonwell_engine::Error::{Request, TooLong, Unsupported};
+        use moonwell_engine::Error::{Busy, Request, Storage, TooLong, Unsupported};
         match error {
             TooLong { .. } => Self::new(StatusCode::BAD_REQUEST, error).with_code("context_length_exceeded"),
             Request(_) | Unsupported(_) => Self::new(StatusCode::BAD_REQUEST, error),
+            Busy => Self::new(StatusCode::TOO_MANY_REQUESTS, error).with_code("memory_full"),
+            Storage(cause) => {
+                let file = cause.file_name().unwrap_or("weights");
+                let message = format!("the server cannot read the model's {file} as it should be; its log says why");
+                Self { cause: Some(cause.to_string()), ..Self::new(StatusCode::INTERNAL_SERVER_ERROR, message) }
+            }
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
 
@@ -26,9 +27,17 @@ impl Fields {
         Err(ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {fault}")))
     }
 
+    pub fn all(&self) -> &Value {
+        &self.0
+    }
+
     /// A name may go down through objects, with dots.
     pub fn at(&self, name: &str) -> &Value {
         name.split('.').fold(&self.0, |value, key| &value[key])
+    }
+
+    pub fn raw(&self, name: &str) -> Option<Box<RawValue>> {
+        to_raw_value(Some(self.at(name)).filter(|value| !value.is_null())?).ok()
     }
 
     pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str, expected: &str) -> Result<Option<T>> {
@@ -62,8 +71,9 @@ impl Fields {
         for (name, honoured, remedy) in fields {
             let value = self.at(name);
             let is_idle =
-                value.is_null() || *value == false || *value == "" || value.as_array().is_some_and(Vec::is_empty);
-            if !is_idle && !honoured.contains(value) {
+                value.is_null() || *value == false || *value == "" || *value == json!([]) || *value == json!({});
+            let is_same = |other: &Value| other == value || (other.is_number() && other.as_f64() == value.as_f64());
+            if !is_idle && !honoured.iter().any(is_same) {
                 return Err(ApiError::unsupported(name, remedy));
             }
         }

@@ -1,33 +1,50 @@
 //! A request from the text of its body to its last frame, whatever its route, and with or without HTTP.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use axum::response::sse;
 use futures_util::stream::{self, Stream, StreamExt};
-use moonwell_engine::{Event, Progress, Reply, Request};
+use moonwell_engine::{Event, Finish, Lease, Progress, Reply, Request};
 use serde_json::Value;
-use tokio::sync::mpsc::UnboundedSender;
 
-use crate::Server;
 use crate::choice::{Choice, Usage};
 use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::outbox::Outbox;
+use crate::requests::Choices;
 use crate::tickets::Ticket;
+use crate::{Server, memory, unsupported};
 
-/// Every reply's events as they come, each with its reply's index.
-fn interleaved(replies: Vec<Reply>) -> impl Stream<Item = (usize, moonwell_engine::Result<Event>)> + Unpin {
+/// A choice is admitted with the memory for so many tokens, and takes more as it goes.
+const FIRST_TOKENS: usize = 256;
+
+/// Every reply's events as they come, each with its reply's index. Setting `is_cut` brings their ends.
+fn interleaved(
+    replies: Vec<Reply>,
+    is_cut: &AtomicBool,
+) -> impl Stream<Item = (usize, moonwell_engine::Result<Event>)> + Unpin {
     stream::select_all(replies.into_iter().enumerate().map(|(index, reply)| {
         Box::pin(stream::unfold(Some(reply), move |reply| async move {
             let mut reply = reply?;
-            let event = reply.next().await;
+            let event = match reply.next().await {
+                Ok(Event::Finished(Finish::Cancelled, stats)) => Ok(Event::Finished(Finish::MaxTokens, stats)),
+                event => event,
+            };
+            if is_cut.load(Relaxed) {
+                reply.cancel();
+            }
             let is_last = matches!(event, Ok(Event::Finished(..)));
             Some(((index, event), (!is_last).then_some(reply)))
         }))
     }))
+}
+
+fn send(outbox: Option<&Outbox>, frames: &[Value]) {
+    outbox.into_iter().for_each(|outbox| frames.iter().for_each(|frame| outbox.send_frame(frame)));
 }
 
 pub struct Job<D: Dialect> {
@@ -38,31 +55,51 @@ pub struct Job<D: Dialect> {
     /// Choices for each prompt.
     n: usize,
     pub wants_stream: bool,
-    sender: Option<UnboundedSender<sse::Event>>,
+    lease: Lease,
+    /// The memory that it has needed so far, less what its client has yet to take, and what each token adds.
+    bytes: usize,
+    token_bytes: usize,
     progress: Option<Progress>,
     began: Instant,
     has_ended: bool,
 }
 
 impl<D: Dialect> Job<D> {
-    /// With the requests to submit.
-    pub fn prepare(server: Arc<Server>, ticket: Ticket, body: &str) -> Result<(Self, Vec<Request>)> {
+    /// With the requests to submit. The lease grows to all that the job needs.
+    pub fn prepare(server: Arc<Server>, ticket: Ticket, mut lease: Lease, body: &str) -> Result<(Self, Vec<Request>)> {
+        lease.resize(memory::of_parsing(body))?;
         let fields = Fields::parse(body)?;
+        unsupported::refuse(&fields, D::FORMAT)?;
         let wants_stream = fields.flag("stream", false)?;
-        let n = fields.at("n").as_f64().map_or(1, |n| n as usize);
-        let (dialect, requests) = D::read(body, &fields, &server)?;
-        let choices = requests
-            .iter()
-            .map(|request| Choice { prompt: request.prompt.tokens().into(), ..Choice::default() })
-            .collect();
+        let (dialect, asked) = D::read(body, &fields, &server)?;
+        drop(fields);
+
+        let Choices { each, n } = &asked;
+        let logprob = dialect.logprob_bytes();
+        let token_bytes = memory::of_token(&each[0], logprob);
+        // Its images and its grammar are no larger than twice the body.
+        let bytes = 2 * body.len()
+            + dialect.echo_bytes()
+            + n * each.iter().map(|request| memory::of_choice(request, logprob)).sum::<usize>();
+        let with_tokens = |tokens: usize| bytes + asked.len() * tokens.min(server.engine.setup().context) * token_bytes;
+        if let Some(tokens) = each[0].max_tokens.filter(|_| logprob > 0) {
+            server.engine.allowance().check(with_tokens(tokens))?;
+        }
+        lease.resize(with_tokens(each[0].max_tokens.unwrap_or(FIRST_TOKENS).min(FIRST_TOKENS)))?;
+
+        let requests = asked.requests();
+        let choices =
+            requests.iter().map(|request| Choice { prompt: request.prompt.tokens().into(), ..Choice::default() });
         let job = Self {
             server,
             ticket,
             dialect,
-            choices,
-            n,
+            choices: choices.collect(),
+            n: *n,
             wants_stream,
-            sender: None,
+            lease,
+            bytes,
+            token_bytes,
             progress: None,
             began: Instant::now(),
             has_ended: false,
@@ -70,41 +107,40 @@ impl<D: Dialect> Job<D> {
         Ok((job, requests))
     }
 
-    pub async fn whole(mut self, replies: Vec<Reply>) -> Result<Value> {
-        let usage = self.follow(replies).await?;
-        Ok(self.dialect.whole(&self.choices, usage, self.server.engine.model().tokenizer()))
+    /// With the memory that it takes.
+    pub async fn whole(mut self, replies: Vec<Reply>) -> Result<(Value, Lease)> {
+        let usage = self.follow(replies, None).await?;
+        let render = move || {
+            (self.dialect.whole(&self.choices, usage, self.server.engine.model().tokenizer()), self.give_up_lease())
+        };
+        Ok(tokio::task::spawn_blocking(render).await?)
     }
 
     /// Ends early if nobody is left to receive.
-    pub async fn stream(mut self, replies: Vec<Reply>, sender: UnboundedSender<sse::Event>) {
-        self.sender = Some(sender.clone());
+    pub async fn stream(mut self, replies: Vec<Reply>, outbox: Outbox) {
         let last = tokio::select! {
-            outcome = self.follow(replies) => match outcome {
+            outcome = self.follow(replies, Some(&outbox)) => match outcome {
                 Ok(usage) => self.dialect.last_frames(usage),
                 Err(error) => self.dialect.error_frames(&error),
             },
-            () = sender.closed() => return,
+            () = outbox.closed() => return,
         };
-        self.send(last);
+        send(Some(&outbox), &last);
+        outbox.end(self.give_up_lease());
     }
 
-    fn send(&self, frames: Vec<Value>) {
-        let Some(sender) = &self.sender else { return };
-        for frame in frames {
-            let event =
-                frame["type"].as_str().map_or_else(sse::Event::default, |kind| sse::Event::default().event(kind));
-            let _ = sender.send(event.data(frame.as_str().map_or_else(|| frame.to_string(), String::from)));
-        }
+    fn give_up_lease(&mut self) -> Lease {
+        std::mem::replace(&mut self.lease, self.server.engine.allowance().lease())
     }
 
     /// Dropping this cancels the replies.
-    async fn follow(&mut self, replies: Vec<Reply>) -> Result<Usage> {
+    async fn follow(&mut self, replies: Vec<Reply>, outbox: Option<&Outbox>) -> Result<Usage> {
         let server = self.server.clone();
         let tokenizer = server.engine.model().tokenizer();
         let mut is_closing = server.is_closing.subscribe();
-        let mut events = interleaved(replies);
-        let frames = self.dialect.first_frames(&self.choices);
-        self.send(frames);
+        let is_cut = AtomicBool::new(false);
+        let mut events = interleaved(replies, &is_cut);
+        send(outbox, &self.dialect.first_frames(&self.choices));
         let mut quiet = tokio::time::interval(server.options.keep_alive);
         quiet.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         quiet.reset();
@@ -115,16 +151,18 @@ impl<D: Dialect> Job<D> {
                     Some((_, Err(error))) => break Err(error.into()),
                     Some((_, Ok(Event::Progress(progress)))) => self.progress = Some(progress),
                     Some((index, Ok(event))) => {
-                        server.metrics.generated_tokens.fetch_add(matches!(event, Event::Token(_)).into(), Relaxed);
+                        if matches!(event, Event::Token(_)) && !self.count_token(outbox) && !is_cut.swap(true, Relaxed) {
+                            log::warn!("{}: cut short, as the memory for replies is full; raise --memory", D::NAME);
+                        }
                         self.choices[index].take(&event);
                         let frames = self.dialect.frames(index, &self.choices[index], &event, tokenizer);
                         if !frames.is_empty() {
                             quiet.reset();
                         }
-                        self.send(frames);
+                        send(outbox, &frames);
                     }
                 },
-                _ = quiet.tick() => self.keep_alive(),
+                _ = quiet.tick() => outbox.into_iter().filter(|outbox| outbox.unsent() == 0).for_each(|outbox| self.keep_alive(outbox)),
                 () = async { _ = is_closing.wait_for(|is_closing| *is_closing).await } => {
                     break Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down; ask again later"));
                 }
@@ -134,8 +172,14 @@ impl<D: Dialect> Job<D> {
         outcome
     }
 
-    fn keep_alive(&mut self) {
-        let Some(sender) = &self.sender else { return };
+    /// Returns whether there is memory for it.
+    fn count_token(&mut self, outbox: Option<&Outbox>) -> bool {
+        self.server.metrics.generated_tokens.fetch_add(1, Relaxed);
+        self.bytes += self.token_bytes;
+        self.lease.grow_to(self.bytes + outbox.map_or(0, |outbox| 3 * outbox.unsent() / 2))
+    }
+
+    fn keep_alive(&mut self, outbox: &Outbox) {
         let news = match &self.progress {
             None => format!("queued, {} ahead", self.ticket.ahead()),
             Some(progress @ Progress { layer, layers, positions, prompt, .. }) => {
@@ -146,9 +190,8 @@ impl<D: Dialect> Job<D> {
                 format!("{what}, layer {} of {layers}", layer + 1)
             }
         };
-        let _ = sender.send(sse::Event::default().comment(news));
-        let frames = self.dialect.idle_frames();
-        self.send(frames);
+        outbox.send(format!(": {news}\n\n").as_bytes());
+        send(Some(outbox), &self.dialect.idle_frames());
     }
 
     /// Only counts go to the log, never text.
@@ -167,7 +210,12 @@ impl<D: Dialect> Job<D> {
             }
             Err(error) => {
                 metrics.failed.fetch_add(1, Relaxed);
-                log::log!(self.server.log_level, "{} failed after {seconds:.1} s: {}", D::NAME, error.message);
+                log::log!(
+                    self.server.log_level,
+                    "{} failed after {seconds:.1} s: {}",
+                    D::NAME,
+                    error.clone().with_cause_shown().message
+                );
             }
         }
     }

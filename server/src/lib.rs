@@ -5,20 +5,24 @@
 mod chat;
 mod choice;
 mod completions;
+mod connections;
 mod dialect;
 mod envelope;
 mod error;
 mod fields;
 mod guard;
 mod job;
+mod memory;
 mod metrics;
 mod offline;
+mod outbox;
 mod page;
 mod random;
 mod requests;
 mod responses;
 mod tickets;
 mod transport;
+mod unsupported;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,13 +30,13 @@ use std::time::{Duration, Instant};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use axum::{Json, Router, middleware};
 use moonwell_engine::Engine;
+use moonwell_engine::conversation::Effort;
 pub use offline::Offline;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use self::chat::Chat;
 use self::completions::Completions;
@@ -42,10 +46,13 @@ use self::metrics::Metrics;
 use self::responses::Responses;
 use self::tickets::Tickets;
 
+/// Several times the text of K3's million tokens.
+pub const LARGEST_BODY: usize = 32_000_000;
+
 /// For requests that do not say.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Defaults {
-    pub effort: &'static str,
+    pub thinking: Option<Effort>,
     pub temperature: f32,
     pub thinking_budget: Option<usize>,
     /// No reply is longer, whatever its request says.
@@ -70,7 +77,6 @@ struct Server {
     engine: Arc<Engine>,
     options: Options,
     tickets: Tickets,
-    room_for_bodies: Arc<Semaphore>,
     metrics: Metrics,
     started: u64,
     began: Instant,
@@ -84,7 +90,6 @@ impl Server {
     fn new(engine: Arc<Engine>, options: Options) -> Self {
         Self {
             tickets: Tickets::new(engine.setup().sequences + options.queue),
-            room_for_bodies: Semaphore::new(transport::ALL_BODIES).into(),
             metrics: Metrics::default(),
             started: now(),
             began: Instant::now(),
@@ -121,9 +126,9 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         .layer(middleware::from_fn_with_state(server.clone(), guard::guard))
         .with_state(server.clone());
 
-    let (stop_listening, stopped) = tokio::sync::oneshot::channel::<()>();
-    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    let serving = axum::serve(listener, router).with_graceful_shutdown(async { _ = stopped.await });
+    let (stop_listening, stopped) = watch::channel(());
+    let requests = server.engine.setup().sequences + server.options.queue;
+    let serving = connections::accept(listener, router, requests, server.engine.allowance(), stopped);
     let deadline = async {
         shutdown.await;
         drop(stop_listening);
@@ -133,7 +138,7 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         tokio::time::sleep(Duration::from_secs(1)).await;
     };
     tokio::select! {
-        _ = serving => {}
+        () = serving => {}
         () = deadline => {}
     }
 }
@@ -142,7 +147,7 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
 fn model(server: &Server) -> Value {
     let context = server.engine.setup().context;
     json!({
-        "id": server.engine.model().name(), "object": "model", "created": server.started, "owned_by": "moonwell",
+        "id": server.engine.model().public_name(), "object": "model", "created": server.started, "owned_by": "moonwell",
         "context_length": context, "max_model_len": context,
     })
 }

@@ -17,6 +17,8 @@ use crate::responses::Responses;
 use crate::{Defaults, Options, Server};
 
 type Follow = Box<dyn FnOnce(Vec<Reply>) -> BoxFuture<'static, Result<Value>>>;
+/// The requests to submit, how many they are, and what to do with their replies.
+type Prepared = (Vec<Request>, usize, Follow);
 
 pub struct Offline(Arc<Server>);
 
@@ -29,18 +31,18 @@ impl Offline {
 
     /// Starts requests together, each a route and a body. Each future gives a status and a body.
     pub fn start(&self, requests: &[(&str, &str)]) -> Vec<impl Future<Output = (u16, Value)> + Send + use<>> {
-        let prepared: Vec<_> = requests.iter().map(|(route, body)| self.prepare(route, body)).collect();
-        let all: Vec<_> = prepared.iter().flatten().flat_map(|(requests, _)| requests.clone()).collect();
+        let mut prepared: Vec<_> = requests.iter().map(|(route, body)| self.prepare(route, body)).collect();
+        let all = prepared.iter_mut().flatten().flat_map(|(requests, ..)| std::mem::take(requests)).collect();
         let mut replies = self.0.engine.submit_together(all).map(Vec::into_iter).map_err(ApiError::from);
         let started = prepared.into_iter().map(|prepared| -> Result<_> {
-            let (requests, follow) = prepared?;
+            let (_, count, follow) = prepared?;
             let replies = replies.as_mut().map_err(|error| error.clone())?;
-            Ok(follow(replies.take(requests.len()).collect()))
+            Ok(follow(replies.take(count).collect()))
         });
         started.map(answer).collect()
     }
 
-    fn prepare(&self, route: &str, body: &str) -> Result<(Vec<Request>, Follow)> {
+    fn prepare(&self, route: &str, body: &str) -> Result<Prepared> {
         match route {
             Chat::ROUTE => self.prepare_as::<Chat>(body),
             Completions::ROUTE => self.prepare_as::<Completions>(body),
@@ -52,15 +54,17 @@ impl Offline {
         }
     }
 
-    fn prepare_as<D: Dialect>(&self, body: &str) -> Result<(Vec<Request>, Follow)> {
-        let (job, requests) = Job::<D>::prepare(self.0.clone(), self.0.tickets.take()?, body)?;
-        Ok((requests, Box::new(|replies| job.whole(replies).boxed())))
+    fn prepare_as<D: Dialect>(&self, body: &str) -> Result<Prepared> {
+        let (job, requests) =
+            Job::<D>::prepare(self.0.clone(), self.0.tickets.take()?, self.0.engine.allowance().lease(), body)?;
+        let count = requests.len();
+        Ok((requests, count, Box::new(|replies| async { Ok(job.whole(replies).await?.0) }.boxed())))
     }
 }
 
 async fn answer(started: Result<BoxFuture<'static, Result<Value>>>) -> (u16, Value) {
     match async { started?.await }.await {
         Ok(body) => (200, body),
-        Err(error) => (error.status.as_u16(), error.body()),
+        Err(error) => (error.status.as_u16(), error.with_cause_shown().body()),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use moonwell_engine::conversation::Conversation;
 use moonwell_engine::{Prompt, Request, Sampling};
 
 use crate::error::{ApiError, Result};
@@ -15,43 +16,72 @@ const MOST_TOKENS: usize = 2_000_000;
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1000;
 const MOST_TOP_LOGPROBS: usize = 20;
+const THINKING_BUDGETS: [&str; 7] = [
+    "reasoning.max_tokens",
+    "reasoning_budget",
+    "thinking_budget_tokens",
+    "chat_template_kwargs.thinking_budget",
+    "thinking_token_budget",
+    "thinking.budget_tokens",
+    "thinking_budget",
+];
 
 pub fn top_logprobs(fields: &Fields, name: &str) -> Result<Option<usize>> {
     fields.count(name, 0..=MOST_TOP_LOGPROBS)
 }
 
-/// `n` requests for each prompt, each changed by `adjust` before the server's cap on tokens applies.
-pub fn for_prompts(
-    fields: &Fields,
-    server: &Server,
-    prompts: Vec<Prompt>,
-    adjust: impl FnOnce(&mut Request),
-) -> Result<Vec<Request>> {
-    let mut base = with_no_prompt(fields, &server.options.defaults)?;
-    adjust(&mut base);
-    base.max_tokens = base.max_tokens.into_iter().chain(server.options.defaults.max_tokens).min();
-    let n = fields.count("n", 1..=MOST_CHOICES / prompts.len())?.unwrap_or(1);
-    // Before anything is copied `n` times.
-    let mut tokens = 0;
-    for prompt in &prompts {
-        base.prompt = prompt.clone();
-        server.engine.check(&base)?;
-        tokens += prompt.tokens().len() + base.sampling.logit_bias.len();
-    }
-    if n * tokens > MOST_TOKENS {
-        let message = format!("must be lower: all choices together may have {MOST_TOKENS} prompt tokens and biases");
-        return Err(ApiError::field("n", message));
-    }
-    let mut requests = Vec::new();
-    for prompt in prompts {
-        base.prompt = prompt;
-        for index in 0..n as u64 {
-            let mut request = base.clone();
-            request.sampling.seed = base.sampling.seed.wrapping_add(index);
-            requests.push(request);
+/// What a body asks for: `n` replies to each of some requests.
+pub struct Choices {
+    pub each: Vec<Request>,
+    pub n: usize,
+}
+
+impl Choices {
+    /// Each request is changed by `adjust` before the server's cap on tokens applies.
+    pub fn read(
+        fields: &Fields,
+        server: &Server,
+        prompts: Vec<Prompt>,
+        adjust: impl FnOnce(&mut Request),
+    ) -> Result<Self> {
+        let mut base = with_no_prompt(fields, &server.options.defaults)?;
+        adjust(&mut base);
+        base.max_tokens = base.max_tokens.into_iter().chain(server.options.defaults.max_tokens).min();
+        let n = fields.count("n", 1..=MOST_CHOICES / prompts.len())?.unwrap_or(1);
+        let tokens: usize = prompts.iter().map(|prompt| prompt.tokens().len() + base.sampling.logit_bias.len()).sum();
+        if n * tokens > MOST_TOKENS {
+            let message =
+                format!("must be lower: all choices together may have {MOST_TOKENS} prompt tokens and biases");
+            return Err(ApiError::field("n", message));
         }
+        let with_prompt = |prompt| {
+            let mut request = base.clone();
+            request.prompt = prompt;
+            server.engine.check(&request).map(|()| request)
+        };
+        Ok(Self { each: prompts.into_iter().map(with_prompt).collect::<moonwell_engine::Result<_>>()?, n })
     }
-    Ok(requests)
+
+    /// For a chat, whose `top_logprobs` says how many to list.
+    pub fn of_chat(fields: &Fields, server: &Server, conversation: &Conversation) -> Result<Self> {
+        let prompt = server.engine.model().tokenizer().render(conversation, server.engine.setup().context)?;
+        let top_logprobs = top_logprobs(fields, "top_logprobs")?.unwrap_or(0);
+        Self::read(fields, server, vec![prompt], |request| request.top_logprobs = top_logprobs)
+    }
+
+    pub fn len(&self) -> usize {
+        self.n * self.each.len()
+    }
+
+    /// A copy of each for each choice, with a seed of its own.
+    pub fn requests(&self) -> Vec<Request> {
+        let choice = |request: &Request, index| {
+            let mut request = request.clone();
+            request.sampling.seed = request.sampling.seed.wrapping_add(index);
+            request
+        };
+        self.each.iter().flat_map(|request| (0..self.n as u64).map(move |index| choice(request, index))).collect()
+    }
 }
 
 fn with_no_prompt(fields: &Fields, defaults: &Defaults) -> Result<Request> {
@@ -62,9 +92,10 @@ fn with_no_prompt(fields: &Fields, defaults: &Defaults) -> Result<Request> {
         request.max_tokens = fields.count(name, 0..=usize::MAX)?.or(request.max_tokens);
     }
     request.thinking_budget = defaults.thinking_budget;
-    for name in ["thinking_token_budget", "thinking.budget_tokens", "thinking_budget"] {
+    for name in THINKING_BUDGETS {
         request.thinking_budget = fields.count(name, 0..=usize::MAX)?.or(request.thinking_budget);
     }
+    request.is_private = !fields.flag("store", true)?;
     request.max_calls = if fields.flag("parallel_tool_calls", true)? { None } else { Some(1) };
     Ok(request)
 }

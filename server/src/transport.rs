@@ -1,77 +1,83 @@
 //! A job over HTTP: reading its body within limits, and sending its answer whole or as a stream.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use axum::Json;
+use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::State;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response, Sse, sse};
-use futures_util::stream::{self, StreamExt};
-use tokio::sync::mpsc::{self, UnboundedReceiver};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
+use moonwell_engine::{Allowance, Lease};
 
-use crate::Shared;
+use crate::connections::Connection;
 use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::job::Job;
+use crate::outbox::Outbox;
+use crate::{LARGEST_BODY, Shared, memory};
 
-/// Several times the text of K3's million tokens.
-const LARGEST_BODY: usize = 32_000_000;
-/// The bytes of all the bodies that are being read. More wait their turn.
-pub const ALL_BODIES: usize = 8 * LARGEST_BODY;
 const SLOWEST_BODY: Duration = Duration::from_secs(120);
-const SLOWEST_READER: Duration = Duration::from_secs(600);
+/// When memory is short, an upload may not hold so much for so long.
+const SLOW_UPLOAD: (usize, Duration) = (256 << 10, Duration::from_secs(5));
 
-pub async fn handle<D: Dialect>(State(server): Shared, body: Body) -> Result<Response> {
-    let (body, room) = read_body(body, &server.room_for_bodies).await?;
+pub async fn handle<D: Dialect>(
+    State(server): Shared,
+    Extension(connection): Extension<Arc<Connection>>,
+    body: Body,
+) -> Result<Response> {
+    let (bytes, lease) = read_body(body, server.engine.allowance()).await?;
     let ticket = server.tickets.take()?;
+    let (outbox, body) = Outbox::open(connection);
     // Parsing and tokenizing a large body would hold up every other connection.
     let started = tokio::task::spawn_blocking(move || -> Result<_> {
-        let (job, requests) = Job::<D>::prepare(server.clone(), ticket, &body)?;
-        drop(room);
+        let (job, requests) = Job::<D>::prepare(server.clone(), ticket, lease, &moonwell_engine::decode_file(&bytes)?)?;
         Ok((job, server.engine.submit_together(requests)?))
     });
     let (job, replies) = started.await??;
-    if !job.wants_stream {
-        return Ok(Json(job.whole(replies).await?).into_response());
+    if job.wants_stream {
+        tokio::spawn(job.stream(replies, outbox));
+        // The last is for nginx, which would hold the stream back.
+        let headers =
+            [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+        return Ok((headers, body).into_response());
     }
-    // The job goes at the engine's pace, so a client that reads slowly keeps nothing but its own text waiting.
-    let (sender, backlog) = mpsc::unbounded_channel();
-    let (to_client, mut frames) = mpsc::channel(64);
-    tokio::spawn(forward(backlog, to_client));
-    tokio::spawn(job.stream(replies, sender));
-    let frames = stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, Infallible>);
-    // Or nginx would hold the stream back.
-    Ok(([("x-accel-buffering", "no")], Sse::new(frames)).into_response())
+    let (whole, lease) = job.whole(replies).await?;
+    let text = tokio::task::spawn_blocking(move || whole.to_string()).await?;
+    outbox.send(text.as_bytes());
+    outbox.end(lease);
+    Ok(([(header::CONTENT_TYPE, "application/json".into()), (header::CONTENT_LENGTH, text.len().to_string())], body)
+        .into_response())
 }
 
-/// Ends when the client leaves or has long stopped reading, which frees its backlog and ends its job.
-async fn forward(mut backlog: UnboundedReceiver<sse::Event>, client: mpsc::Sender<sse::Event>) {
-    loop {
-        let frame = tokio::select! {
-            frame = backlog.recv() => frame,
-            () = client.closed() => None,
-        };
-        let Some(frame) = frame else { return };
-        if client.send_timeout(frame, SLOWEST_READER).await.is_err() {
-            return;
-        }
-    }
-}
-
-/// With the room that it takes, to be given back once it has been parsed.
-async fn read_body(body: Body, room: &Arc<Semaphore>) -> Result<(String, OwnedSemaphorePermit)> {
+/// It takes memory only as it arrives. One that is refused is still read to its end, or its client would not listen.
+async fn read_body(body: Body, allowance: &Allowance) -> Result<(Vec<u8>, Lease)> {
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over the limit of 32 MB; shorten it");
-    let size = body.size_hint().exact().unwrap_or(LARGEST_BODY as u64);
-    if size > LARGEST_BODY as u64 {
+    if body.size_hint().lower() > LARGEST_BODY as u64 {
         return Err(too_large());
     }
-    let room = room.clone().acquire_many_owned(size as u32).await.expect("it is never closed");
-    let bytes = tokio::time::timeout(SLOWEST_BODY, axum::body::to_bytes(body, LARGEST_BODY)).await;
-    let bytes =
-        bytes.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took over two minutes to arrive"))?;
-    Ok((moonwell_engine::decode_file(&bytes.map_err(|_| too_large())?)?, room))
+    let (mut chunks, began, mut len) = (body.into_data_stream(), Instant::now(), 0);
+    let mut kept = Ok((Vec::new(), allowance.lease()));
+    while began.elapsed() < SLOWEST_BODY {
+        let chunk = match tokio::time::timeout(Duration::from_secs(1), chunks.next()).await {
+            Ok(None) => return Ok(kept?),
+            Ok(Some(chunk)) => chunk.map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "the body broke off"))?,
+            Err(_) => Default::default(),
+        };
+        len += chunk.len();
+        if len > LARGEST_BODY {
+            return Err(too_large());
+        }
+        kept = kept.and_then(|(mut bytes, mut lease)| {
+            if allowance.is_short() && len > SLOW_UPLOAD.0 && began.elapsed() > SLOW_UPLOAD.1 {
+                return Err(moonwell_engine::Error::Busy);
+            }
+            allowance.check(memory::BODY_BYTE * len)?;
+            lease.resize(2 * len)?;
+            bytes.extend_from_slice(&chunk);
+            Ok((bytes, lease))
+        });
+    }
+    Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took over two minutes to arrive"))
 }

@@ -28,6 +28,15 @@ pub enum Error {
     Refused { place: String, reason: String },
     #[error("{place} holds another model, or a damaged copy: its {file} differs from that of {other}; leave it out")]
     OtherModel { place: String, file: String, other: String },
+    /// One copy of a file is known to be wrong, and another may be right.
+    #[error("{file} in {place} {reason}")]
+    Unsound { file: String, place: String, reason: String },
+    /// There is no telling which is right.
+    #[error(
+        "{file} in {place} differs from what {other} gave, so one of them is damaged; leave that one out, or mend it and \
+         run `moonwell verify --record`"
+    )]
+    CopiesDiffer { file: String, place: String, other: String },
     #[error("{} does not match its checksums (a failing drive, or changed since?); run `moonwell verify`", path.display())]
     Damaged { path: PathBuf },
     #[error("cannot write {}: {cause}; {}", path.display(), remedy(cause))]
@@ -57,7 +66,7 @@ impl Error {
     }
 
     pub(crate) fn bad_address(address: impl ToString, reason: impl ToString) -> Self {
-        Self::BadAddress { address: address.to_string(), reason: reason.to_string() }
+        Self::BadAddress { address: crate::without_secrets(&address.to_string()), reason: reason.to_string() }
     }
 
     pub(crate) fn unavailable(place: impl ToString, reason: impl ToString) -> Self {
@@ -71,6 +80,31 @@ impl Error {
     pub(crate) fn changed(place: impl ToString, file: &str) -> Self {
         let remedy = "put the earlier file back, or run `moonwell remove` to forget what was stored of it";
         Self::refused(place, format!("{file} has changed since it was first read; {remedy}"))
+    }
+
+    pub(crate) fn unsound(file: &str, place: impl ToString, reason: impl ToString) -> Self {
+        Self::Unsound { file: file.into(), place: place.to_string(), reason: reason.to_string() }
+    }
+
+    #[doc(hidden)]
+    pub fn changed_in_use(file: &str, place: impl ToString) -> Self {
+        Self::unsound(file, place, "has changed while in use; put it back, or start moonwell again")
+    }
+
+    /// The name of the file that it is about, without its folder.
+    #[doc(hidden)]
+    pub fn file_name(&self) -> Option<&str> {
+        let path = match self {
+            Self::NotFound { file, .. }
+            | Self::Short { file, .. }
+            | Self::Io { file, .. }
+            | Self::OtherModel { file, .. }
+            | Self::Unsound { file, .. }
+            | Self::CopiesDiffer { file, .. } => Path::new(file),
+            Self::Damaged { path } => path,
+            _ => return None,
+        };
+        path.file_name()?.to_str()
     }
 
     pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {

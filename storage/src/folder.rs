@@ -1,10 +1,10 @@
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use crate::error::is_absent;
-use crate::{Error, FileInfo, Result, Source, check_name, mapped, uncached};
+use crate::{Error, FileInfo, Result, Source, check_name, uncached};
 
 /// Files in a local folder, which is only ever read. Links are followed.
 ///
@@ -50,7 +50,8 @@ impl Source for Folder {
         self.with_path(file, 0, |path| match fs::metadata(path)? {
             metadata if metadata.is_file() => {
                 let version = Some(format!("modified {}.{:09}", metadata.mtime(), metadata.mtime_nsec()));
-                Ok(FileInfo { version, ..FileInfo::new(metadata.len()) })
+                let status = Some((metadata.ino(), metadata.ctime(), metadata.ctime_nsec()));
+                Ok(FileInfo { version, status, ..FileInfo::new(metadata.len()) })
             }
             _ => Err(io::ErrorKind::NotFound.into()),
         })
@@ -62,11 +63,11 @@ impl Source for Folder {
         })
     }
 
+    /// Through the page cache, but not through a map, which is a SIGBUS if another program shortens the file.
     fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        let end = offset.saturating_add(into.len() as u64);
-        // Some file systems cannot map.
-        self.with_path(file, end, |path| mapped::read(&File::open(path)?, offset, into))
-            .or_else(|_| self.read(file, offset, into))
+        self.with_path(file, offset.saturating_add(into.len() as u64), |path| {
+            File::open(path)?.read_exact_at(into, offset)
+        })
     }
 
     fn list(&self) -> Result<Vec<String>> {
@@ -134,13 +135,13 @@ mod tests {
         }
     }
 
-    /// procfs refuses both O_DIRECT and mapping.
+    /// procfs refuses O_DIRECT.
     #[test]
     #[cfg(target_os = "linux")]
     fn a_file_system_that_refuses_direct_reads_is_reported() {
         let folder = Folder::open("/proc").unwrap();
         let mut start = [0; 5];
-        folder.read_hot("version", 0, &mut start).unwrap();
+        folder.read("version", 0, &mut start).unwrap();
         assert_eq!(&start, b"Linux");
         assert!(folder.method().unwrap().starts_with("buffered"));
     }

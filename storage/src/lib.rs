@@ -7,7 +7,6 @@ pub mod conformance;
 mod error;
 mod fingerprint;
 mod folder;
-mod mapped;
 mod mirrors;
 mod pace;
 #[doc(hidden)]
@@ -16,6 +15,7 @@ pub mod parallel;
 pub mod ranges;
 mod registry;
 mod remote;
+mod secrets;
 /// For the engine. It is not a stable interface.
 #[doc(hidden)]
 pub mod store;
@@ -31,7 +31,11 @@ pub use folder::Folder;
 pub use mirrors::Mirrors;
 pub use registry::Registry;
 #[doc(hidden)]
+pub use secrets::without_secrets;
+#[doc(hidden)]
 pub use uncached::keep_out_of_cache;
+#[doc(hidden)]
+pub use variables::expand_home;
 #[doc(hidden)]
 pub use wrappers::{retrying, throttled};
 
@@ -48,11 +52,13 @@ pub struct FileInfo {
     pub sha256: Option<String>,
     /// Anything that changes when the file does, such as an ETag. It means nothing to another source.
     pub version: Option<String>,
+    /// A local file's inode, and when anything about it last changed.
+    status: Option<(u64, i64, i64)>,
 }
 
 impl FileInfo {
     pub fn new(size: u64) -> Self {
-        Self { size, sha256: None, version: None }
+        Self { size, sha256: None, version: None, status: None }
     }
 
     /// The range that a read asks for, or [`Error::Short`] if it goes past the end.
@@ -121,12 +127,22 @@ pub trait Source: std::fmt::Display + Send + Sync {
         None
     }
 
+    /// What is stored of it goes by this: its address, with a hash of any part that `Display` leaves out.
+    #[doc(hidden)]
+    fn key(&self) -> String {
+        self.inner().map_or_else(|| self.to_string(), Source::key)
+    }
+
     /// A hash of some samples of a file, by which copies are matched. Only a wrapper that remembers it overrides it.
     #[doc(hidden)]
     fn fingerprint(&self, file: &str) -> Result<u64> {
         fingerprint::sample(file, self.describe(file)?.size, |offset, into| self.read(file, offset, into))
     }
 }
+
+/// [`Source::read`] or [`Source::read_hot`].
+#[doc(hidden)]
+pub type Read = fn(&(dyn Source + 'static), &str, u64, &mut [u8]) -> Result<()>;
 
 impl dyn Source + '_ {
     /// The whole of a file that should be at most `limit` bytes long.

@@ -16,9 +16,16 @@ const MOST_READERS: usize = 64;
 /// whose file differs from the first copy's is refused with [`Error::OtherModel`].
 pub struct Mirrors {
     copies: Vec<Arc<dyn Source>>,
-    spares_network: bool,
+    order: Order,
     paces: Mutex<Vec<Pace>>,
     files: Mutex<HashMap<String, Known>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Fastest,
+    FastestLocal,
+    FirstLocal,
 }
 
 #[derive(Default)]
@@ -39,20 +46,25 @@ struct First {
 impl Mirrors {
     /// There must be at least one copy. The first one names the whole.
     pub fn of(copies: Vec<Arc<dyn Source>>) -> Arc<dyn Source> {
-        Self::build(copies, false)
+        Self::build(copies, Order::Fastest)
     }
 
     /// Like [`of`](Self::of), but what a copy [holds](Source::holds) is not asked of the network while that copy works.
     pub fn local_first(copies: Vec<Arc<dyn Source>>) -> Arc<dyn Source> {
-        Self::build(copies, true)
+        Self::build(copies, Order::FastestLocal)
     }
 
-    fn build(mut copies: Vec<Arc<dyn Source>>, spares_network: bool) -> Arc<dyn Source> {
+    /// Like [`local_first`](Self::local_first), but a copy gives only what those before it cannot.
+    pub fn in_order(copies: Vec<Arc<dyn Source>>) -> Arc<dyn Source> {
+        Self::build(copies, Order::FirstLocal)
+    }
+
+    fn build(mut copies: Vec<Arc<dyn Source>>, order: Order) -> Arc<dyn Source> {
         if copies.len() < 2 {
             return copies.pop().expect("there is a copy");
         }
         let paces = Mutex::new(copies.iter().map(|_| Pace::new(Instant::now())).collect());
-        Arc::new(Self { copies, spares_network, paces, files: Mutex::default() })
+        Arc::new(Self { copies, order, paces, files: Mutex::default() })
     }
 
     fn is_in(&self, copy: usize, file: &str) -> Option<bool> {
@@ -91,7 +103,7 @@ impl Mirrors {
     /// Sets a copy aside and keeps the most hopeful failure so far, unless this one must end the call.
     fn note(&self, copy: usize, error: Error, failure: &mut Option<Error>) -> Result<()> {
         let wait = match error {
-            Error::OtherModel { .. } => return Err(error),
+            Error::OtherModel { .. } | Error::CopiesDiffer { .. } => return Err(error),
             Error::Unavailable { wait, .. } => wait,
             _ => None,
         };
@@ -133,7 +145,8 @@ impl Mirrors {
     ) -> Result<()> {
         let first = self.first(file).map_or_else(|| self.survey(file), Ok)?;
         let range = first.info.range(file, offset, len)?;
-        let is_last_resort = |copy: usize| self.spares_network && !self.copies[copy].holds(file, range.clone());
+        let is_last_resort =
+            |copy: usize| self.order != Order::Fastest && !self.copies[copy].holds(file, range.clone());
         let candidates = (0..self.copies.len()).filter(|&copy| self.is_in(copy, file) != Some(false));
         let mut untried: Vec<_> = candidates.map(|copy| (copy, is_last_resort(copy))).collect();
         let mut failure = None;
@@ -141,7 +154,8 @@ impl Mirrors {
             let (mut paces, now) = (lock(&self.paces), Instant::now());
             untried.sort_by_key(|&(copy, is_last_resort)| {
                 // Sorting the bits of a float that is not negative sorts its value.
-                (paces[copy].is_resting(now), is_last_resort, paces[copy].forecast(len, now).to_bits())
+                let forecast = (self.order != Order::FirstLocal).then(|| paces[copy].forecast(len, now).to_bits());
+                (paces[copy].is_resting(now), is_last_resort, forecast)
             });
             let (copy, is_last_resort) = untried.remove(0);
             // A download says nothing of how fast the copy gives what it holds.

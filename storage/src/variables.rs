@@ -17,6 +17,18 @@ impl<K: Into<String>, V: AsRef<str>> FromIterator<(K, V)> for Variables {
     }
 }
 
+/// A path that starts with `~` as the shell would have it. No shell sees to that after `=`, in quotes or in a `.env`.
+pub fn expand_home(path: impl Into<PathBuf>) -> PathBuf {
+    under(std::env::home_dir(), path.into())
+}
+
+fn under(home: Option<PathBuf>, path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), home) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
 impl Variables {
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
@@ -26,10 +38,10 @@ impl Variables {
         self.get(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&value.to_lowercase()[..]))
     }
 
-    /// With their names in lower case.
+    /// With their names in lower case. No key or name starts with `~/`, so a value that does is a path.
     pub fn starting_with(&self, prefix: &str) -> BTreeMap<String, String> {
         let matching = self.0.iter().filter(|(name, _)| name.starts_with(prefix));
-        matching.map(|(name, value)| (name.to_lowercase(), value.clone())).collect()
+        matching.map(|(name, value)| (name.to_lowercase(), self.expand(value).to_string_lossy().into_owned())).collect()
     }
 
     /// A variable's path, which may start with `~/`.
@@ -38,10 +50,7 @@ impl Variables {
     }
 
     pub fn expand(&self, path: &str) -> PathBuf {
-        match (path.strip_prefix("~/"), self.get("HOME")) {
-            (Some(rest), Some(home)) => PathBuf::from(home).join(rest),
-            _ => path.into(),
-        }
+        under(self.get("HOME").map(PathBuf::from), path.into())
     }
 
     /// How long a server may stay silent.

@@ -1,7 +1,7 @@
 //! Real clients, driven by the scripts beside this file.
 
 use super::*;
-use crate::harness::program;
+use crate::harness::{Finish, program};
 use crate::support::{fixture, skip, tests_folder};
 
 fn drive(interpreter: &str, script: &str, model: &str, words: &str) {
@@ -17,8 +17,7 @@ fn drive(interpreter: &str, script: &str, model: &str, words: &str) {
         .env("NODE_PATH", packages)
         .env("OPENAI_API_KEY", "secret")
         .env("OPENAI_BASE_URL", format!("http://{}/v1", server.address));
-    let output = client.arg(tests_folder().join("server").join(script)).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    client.arg(tests_folder().join("server").join(script)).succeeds();
 }
 
 #[test]

@@ -6,12 +6,12 @@ use super::*;
 use crate::harness::png;
 use crate::support::fixture;
 
-fn showing(url: &str) -> Value {
+pub fn showing(url: &str) -> Value {
     let content = json!([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]);
     json!({"messages": [{"role": "user", "content": content}], "max_tokens": 3, "top_logprobs": 1, "reasoning_effort": "none"})
 }
 
-fn url(file: &[u8]) -> String {
+pub fn url(file: &[u8]) -> String {
     format!("data:image/png;base64,{}", BASE64_STANDARD.encode(file))
 }
 

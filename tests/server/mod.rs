@@ -1,9 +1,13 @@
 //! `moonwell serve`, over real sockets.
 
 mod api;
+mod asked;
+mod changes;
 mod clients;
+mod connections;
 mod guards;
 mod images;
+mod memory;
 mod replicas;
 mod soak;
 mod state;
@@ -14,17 +18,18 @@ use std::net::TcpStream;
 use std::process::Command;
 use std::thread::JoinHandle;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Server, moonwell};
+use crate::harness::{Process, moonwell};
+use crate::support::deadline::{DEADLINE, wait_until};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 const RESPONSES: &str = "/v1/responses";
 
 pub struct Served {
-    process: Server,
+    process: Process,
     address: String,
     log: JoinHandle<String>,
 }
@@ -50,8 +55,8 @@ fn endless(more: Value) -> Value {
 
 impl Served {
     fn start(command: &mut Command) -> Self {
-        let mut process = Server(command.args(["--port", "0"]).spawn().unwrap());
-        let (mut lines, mut log) = (BufReader::new(process.0.stderr.take().unwrap()), String::new());
+        let mut process = Process::spawn(command.args(["--port", "0"]));
+        let (mut lines, mut log) = (BufReader::new(process.child.stderr.take().unwrap()), String::new());
         while !log.ends_with("/v1\n") {
             assert!(lines.read_line(&mut log).unwrap() > 0, "{log}");
         }
@@ -95,23 +100,20 @@ impl Served {
     }
 
     fn wait_for(&self, name: &str, value: u64) {
-        while self.metric(name) != value {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-        }
+        wait_until(&format!("{name} is {value}"), || self.metric(name) == value);
     }
 
     fn resident_kilobytes(&self) -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).ok()?;
-        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok()
+        self.process.kilobytes("RssAnon")
     }
 
     fn signal(&self) {
-        kill_process(Pid::from_child(&self.process.0), Signal::TERM).unwrap();
+        self.process.signal(Signal::TERM);
     }
 
     /// Waits for it to exit by itself, and returns its log.
     fn ended(mut self) -> String {
-        assert!(self.process.0.wait().unwrap().success());
+        assert!(self.process.child.wait().unwrap().success());
         self.log.join().unwrap()
     }
 }

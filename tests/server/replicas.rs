@@ -31,6 +31,7 @@ fn a_conversation_stays_with_its_replica_and_killing_one_loses_only_its_requests
     let turn = |conversation, len| json!({"prompt": vec![conversation; len], "max_tokens": 1, "logprobs": 0});
     let (mut homes, mut answers): ([Vec<u32>; 2], Vec<Value>) = Default::default();
     while homes.iter().any(|home| home.len() < 2) {
+        assert!(answers.len() < 100, "one replica gets all conversations");
         let (conversation, before) = (answers.len() as u32, survivor.metric("sweeps_total"));
         let [_, mut second] = [4, 8].map(|len| post(conversation, &turn(conversation, len)).json());
         assert_eq!(second["usage"]["prompt_tokens_details"]["cached_tokens"], 4);
@@ -40,7 +41,7 @@ fn a_conversation_stays_with_its_replica_and_killing_one_loses_only_its_requests
 
     let [mut lost, mut kept] = homes.each_ref().map(|home| post(home[0], &endless(json!({"max_tokens": 600}))));
     [&mut lost, &mut kept].into_iter().for_each(|stream| drop(stream.until("text_completion")));
-    doomed.process.0.kill().and_then(|()| doomed.process.0.wait()).unwrap();
+    doomed.process.child.kill().and_then(|()| doomed.process.child.wait()).unwrap();
     assert!(!lost.text().contains("[DONE]") && kept.text().contains("[DONE]"));
     for (expected, conversation) in answers.iter().zip(0..) {
         assert_eq!(post(conversation, &turn(conversation, 8)).json()["choices"], *expected);

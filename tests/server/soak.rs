@@ -8,6 +8,9 @@ use crate::storage::mock::{Fault, Mock};
 use crate::support::mutate::{Dice, duration};
 use crate::support::{fixture, skip};
 
+/// Enough for the caches to fill within the first half.
+const LEAST_REQUESTS: usize = 240;
+
 #[test]
 fn faults_of_storage_give_no_wrong_token_and_leak_nothing() {
     let body = |index: u64| {
@@ -20,8 +23,8 @@ fn faults_of_storage_give_no_wrong_token_and_leak_nothing() {
 
     // Each cache is too small for what is asked, so all of them keep turning over.
     let (hub, home, mut command) = (Mock::serve(fixture("k3-tiny")), tempfile::tempdir().unwrap(), moonwell());
-    command.env("MOONWELL_HOME", home.path()).env("HF_ENDPOINT", hub.endpoint()).env_remove("HF_HUB_OFFLINE");
-    let words = "serve --model owner/model --parallel 3 --context 64 --state disk --state-size 2MB --keep-free 0";
+    command.env("MOONWELL_HOME", home.path()).env("HF_ENDPOINT", hub.endpoint());
+    let words = "serve --model owner/model --parallel 3 --context 64 --state-size 2MB --keep-free 0";
     command.args(words.split(' ')).args(["--weight-memory", "1MB", "--cache-size", "1MB"]).env("MOONWELL_TIMEOUT", "1");
     let (server, mut dice) = (Served::start(&mut command), Dice(1));
     let passing = [Fault::Cut, Fault::WrongRange, Fault::Answer(503, &[]), Fault::Expire];
@@ -30,7 +33,7 @@ fn faults_of_storage_give_no_wrong_token_and_leak_nothing() {
 
     let (began, limit) = (Instant::now(), duration("MOONWELL_SOAK_SECONDS"));
     let (mut dice, mut counts, mut samples) = (Dice(2), [0; 2], Vec::new());
-    while limit.map_or(counts[0] < 20, |limit| began.elapsed() < limit) {
+    while limit.map_or(counts[0] + counts[1] < LEAST_REQUESTS, |limit| began.elapsed() < limit) {
         let send = |index| (index, server.send("POST /v1/completions", &[], body(index).to_string().as_bytes()));
         let [leaver, stayers @ ..] = [(); 4].map(|()| send(dice.below(60)));
         std::thread::sleep(Duration::from_millis(dice.below(30)));
@@ -45,7 +48,7 @@ fn faults_of_storage_give_no_wrong_token_and_leak_nothing() {
         }
         hub.requests();
         server.wait_for("requests", 0);
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", server.process.0.id())).map(Iterator::count);
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", server.process.child.id())).map(Iterator::count);
         samples.extend(server.resident_kilobytes().zip(descriptors.ok()).map(|(size, open)| [size, open as u64]));
         std::thread::sleep(Duration::from_millis(if limit.is_some() { 500 } else { 0 }));
     }
@@ -59,6 +62,5 @@ fn faults_of_storage_give_no_wrong_token_and_leak_nothing() {
     };
     let [first, second, third, last] = [0, 1, 2, 3].map(peaks);
     println!("right and failed: {counts:?}; peak kB and descriptors by quarter: {:?}", [first, second, third, last]);
-    // A moment is too short for the caches to fill.
-    assert!(limit.is_none() || (counts[0] > counts[1] && last[0] < second[0] + 3000 && last[1] < second[1] + 8));
+    assert!(counts[0] > counts[1] && last[0] < second[0] + 3000 && last[1] < second[1] + 8);
 }

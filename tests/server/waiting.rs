@@ -56,13 +56,13 @@ fn a_stalled_read_keeps_its_stream_alive_and_a_client_that_leaves_stops_within_a
         let ((stalled, has_stalled), (release, is_released)) = (mpsc::channel(), mpsc::channel::<()>());
         mock.inject(move |request| {
             if request.file().starts_with("model-00003") && stalled.send(()).is_ok() {
-                let _ = is_released.recv();
+                let _ = is_released.recv_timeout(DEADLINE);
             }
             Fault::None
         });
         let body = json!({"prompt": vec![7; 50], "stream": is_streamed}).to_string();
         let connection = server.send("POST /v1/completions", &[], body.as_bytes());
-        has_stalled.recv().unwrap();
+        has_stalled.recv_timeout(DEADLINE).unwrap();
         if is_streamed {
             let mut answer = Answer::read(connection);
             (0..3).for_each(|_| drop(answer.until(": prefill, up to token 50 of 50, layer 3 of 9")));
@@ -85,7 +85,8 @@ fn a_failed_read_fails_its_request_and_the_server_carries_on() {
     let body = ask("Hi", json!({"max_tokens": 2}));
     let expected = server.whole(CHAT, &body)["choices"].take();
     fs::rename(&shard, &away).unwrap();
-    server.post(CHAT, &body).fails(500, "model-00003");
+    let error = server.post(CHAT, &body).fails(500, "model-00003");
+    assert!(!error.to_string().contains(folder.path().to_str().unwrap()), "{error}");
     assert!(server.streamed(CHAT, &body).pop().unwrap()["error"]["message"].as_str().unwrap().contains("model-00003"));
     assert_eq!(server.streamed(RESPONSES, &json!({"input": "Hi"})).pop().unwrap()["type"], "response.failed");
     fs::rename(&away, &shard).unwrap();
@@ -117,14 +118,12 @@ fn idle_sleep_is_blocked_while_working_and_only_then() {
         fs::set_permissions(bin.path().join(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
     let server = Served::start(moonwell().arg("serve").env("PATH", format!("{}:/usr/bin:/bin", bin.path().display())));
-    let looks = || (0..6000).map(|_| std::thread::sleep(Duration::from_millis(10))).map(|()| mark.exists());
-    let wait_until = |is_blocked| looks().any(|is_marked| is_marked == is_blocked);
     std::thread::sleep(Duration::from_millis(2500));
     assert!(!mark.exists());
     let working = server.post(COMPLETIONS, &endless(json!({})));
-    assert!(wait_until(true));
+    wait_until("sleep is blocked", || mark.exists());
     drop(working);
-    assert!(wait_until(false));
+    wait_until("sleep is allowed", || !mark.exists());
 }
 
 #[test]

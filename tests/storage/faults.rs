@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::mock::Fault;
 use super::*;
+use crate::harness::{Process, in_shell};
 use crate::support::skip;
 
 /// A fault for about one in `rarity` of the requests for bytes.
@@ -87,7 +88,7 @@ fn a_range_that_stalls_is_resumed_at_an_address_signed_anew() {
         None => Fault::None,
     });
     user.run("").env("MOONWELL_TIMEOUT", "1").is_right();
-    let (stalled, requests) = (stalled.recv().unwrap(), user.hub.requests());
+    let (stalled, requests) = (stalled.try_recv().unwrap(), user.hub.requests());
     let rest = stalled.range.clone().map(|range| range.start.midpoint(range.end)..range.end);
     assert!(
         requests
@@ -109,16 +110,17 @@ fn a_hundred_kills_during_pull_lose_and_corrupt_nothing() {
                 left = left.checked_sub(1).unwrap_or_else(|| sender.send(()).map_or(0, |()| u64::MAX));
                 Fault::None
             });
-            let mut pull = user.command("pull --full --model owner/model").spawn().unwrap();
-            while moment.recv_timeout(Duration::from_millis(5)).is_err() && pull.try_wait().unwrap().is_none() {}
+            let mut pull = Process::spawn(&mut user.command("pull --full --model owner/model"));
+            while moment.recv_timeout(Duration::from_millis(5)).is_err() && !pull.has_exited() {}
             std::thread::sleep(Duration::from_micros(dice.below(8000)));
-            pull.kill().unwrap();
-            let output = pull.wait_with_output().unwrap();
-            assert!(!String::from_utf8_lossy(&output.stderr).contains("warning"), "a piece was damaged");
-            if let Some(code) = output.status.code() {
-                assert_eq!(code, 0, "{output:?}");
+            pull.child.kill().unwrap();
+            let outcome = pull.outcome();
+            assert!(!outcome.err.contains("warning"), "a piece was damaged");
+            if let Some(code) = outcome.code {
+                assert_eq!(code, 0, "{}", outcome.err);
                 break;
             }
+            assert!(kills < 1000, "the pull never ends");
             kills += 1;
             // A kill may come before there is any store.
             let now = user.command("status --json").json()["models"][0]["pulled"].as_u64().unwrap_or(0);
@@ -157,23 +159,16 @@ fn runs_and_pulls_share_a_store() {
 fn on_a_small_drive(user: &User, script: &str) -> Option<String> {
     let mount = "mount -t tmpfs -o size=6000k small \"$HOME\"";
     let shell = |script: &str| {
-        let (model, mut shell) = (user.command(""), Command::new("unshare"));
-        shell.args(["--map-root-user", "--mount", "sh", "-ec", script]).arg(model.get_program());
-        for (name, value) in model.get_envs() {
-            match value {
-                Some(value) => shell.env(name, value),
-                None => shell.env_remove(name),
-            };
-        }
-        shell.env_remove("MOONWELL_KEEP_FREE").output()
+        let mut command = user.command("");
+        command.env_remove("MOONWELL_KEEP_FREE").env("SCRIPT", script);
+        in_shell(r#"exec unshare --map-root-user --mount sh -ec "$SCRIPT" "$@""#, &command).with_input(b"")
     };
-    if !shell(mount).is_ok_and(|output| output.status.success()) {
+    if shell(mount).code != Some(0) {
         return skip("a small drive needs unshare, and leave to mount a tmpfs");
     }
-    let output = shell(&format!("{mount}; cd; exec 2>&1; {script}")).unwrap();
-    let text = String::from_utf8(output.stdout).unwrap();
-    assert!(output.status.success(), "{text}");
-    Some(text)
+    let outcome = shell(&format!("{mount}; cd; exec 2>&1; {script}"));
+    assert_eq!(outcome.code, Some(0), "{}", outcome.out);
+    Some(outcome.out)
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use std::fs;
 use std::time::Duration;
 
-use moonwell_storage::store::{Home, Limits, Recorded, Stored};
+use moonwell_storage::store::{Checked, Home, Ledger, Limits, Stored};
 use moonwell_storage::{Folder, Mirrors, Registry, Source, conformance, retrying, throttled};
 
 use super::mock::{Fault, Mock};
 use super::*;
+use crate::support::deadline::wait_until;
 
 #[test]
 fn every_source_and_wrapper_conforms() {
@@ -18,18 +19,12 @@ fn every_source_and_wrapper_conforms() {
     let [local, partial, web, hub] =
         [folder.path().to_str().unwrap(), half.path().to_str().unwrap(), &mock.plain(), "owner/model"]
             .map(|address| registry.open(address).unwrap());
-    let files: Vec<_> =
-        conformance::files().iter().map(|(name, _)| (name.to_string(), local.describe(name).unwrap())).collect();
-    Recorded::open(&home, folder.path().into()).unwrap().verify(&files, true, |_| ()).unwrap();
-    let stored = Stored::new(
-        home.store_for(&*hub, None).unwrap(),
-        vec![hub.clone(), web.clone()],
-        Limits::default(),
-        Duration::ZERO,
-    );
+    let ledger = Ledger::new(&home);
+    let store = home.store_for(&*hub, "owner/model", None).unwrap();
+    let stored = Stored::new(store, vec![hub.clone(), web.clone()], &ledger, Limits::default(), Duration::ZERO);
     let stored: Arc<dyn Source> = Arc::new(stored.unwrap());
     let sources = [
-        Arc::new(Recorded::open(&home, folder.path().into()).unwrap()),
+        Arc::new(Checked::of_folder(&ledger, folder.path(), true).unwrap()),
         retrying(web.clone(), Duration::ZERO),
         throttled(local.clone(), 1 << 30),
         Mirrors::of(vec![partial.clone(), web.clone(), hub.clone()]),
@@ -72,7 +67,7 @@ fn two_disjoint_halves_give_the_reference_and_nothing_is_cached() {
             command
         });
     }
-    assert_eq!(files_under(user.home.path()), [""; 0].map(PathBuf::from));
+    assert!(!user.home.path().join(".moonwell/models").exists());
 }
 
 #[test]
@@ -117,9 +112,10 @@ fn a_failing_copy_is_set_aside_and_tried_again_later() {
     assert!(mocks[0].requests().len() < 10);
     mocks[0].inject(|_| Fault::None);
     std::thread::sleep(Duration::from_secs(2));
-    while !mocks[0].requests().iter().any(|request| request.range == Some(0..1 << 20)) {
+    wait_until("it is tried again", || {
         read();
-    }
+        mocks[0].requests().iter().any(|request| request.range == Some(0..1 << 20))
+    });
 
     let user = User::new();
     user.hub.inject(|request| if request.is_cdn { Fault::Answer(402, &[]) } else { Fault::None });
@@ -163,12 +159,12 @@ fn a_folders_recorded_checksums_catch_a_drive_that_returns_zeros() {
         "{}",
         outcome.out
     );
-    user.command("remove --model").arg(folder.path()).succeeds();
+    user.command("remove --yes --model").arg(folder.path()).succeeds();
     assert!(verify("verify").code == Some(0) && folder.path().join(THIRD).exists());
 }
 
 /// Deltafin's files for a checkpoint: all of the spine, and every expert but those of one layer.
-fn deltafin_root(checkpoint: &Path) -> TempDir {
+pub fn deltafin_root(checkpoint: &Path) -> TempDir {
     let root = tempfile::tempdir().unwrap();
     ["k3-resident/tensors", "k3-experts"]
         .iter()

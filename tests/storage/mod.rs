@@ -3,6 +3,7 @@
 mod cache;
 mod faults;
 mod hub;
+mod integrity;
 mod mirrors;
 pub mod mock;
 pub mod peers;
@@ -21,7 +22,7 @@ use crate::harness::{Finish, copy_of_tiny, edit_header, list, moonwell, tiny};
 use crate::support::mutate::Dice;
 use crate::support::{Case, files_under, fixture};
 
-const THIRD: &str = "model-00003-of-000012.safetensors";
+pub const THIRD: &str = "model-00003-of-000012.safetensors";
 const SHORT_RUN: &str = "run --json --tokens 72,266,106 --max-new 4";
 
 /// Someone with a home of their own, and a mock for a hub.
@@ -41,8 +42,8 @@ impl User {
 
     fn command(&self, words: &str) -> Command {
         let mut command = moonwell();
-        command.env("HOME", self.home.path()).env("HF_ENDPOINT", self.hub.endpoint()).env_remove("HF_HUB_OFFLINE");
-        command.env("K3_DEV", "cpu").env("MOONWELL_KEEP_FREE", "0").env("MOONWELL_TIMEOUT", "4");
+        command.env("HOME", self.home.path()).env("HF_ENDPOINT", self.hub.endpoint());
+        command.env("MOONWELL_KEEP_FREE", "0").env("MOONWELL_TIMEOUT", "4");
         command.args(words.split_whitespace());
         command
     }
@@ -121,7 +122,7 @@ fn part_of_tiny(keeps: impl Fn(usize) -> bool) -> TempDir {
 }
 
 /// A copy of `k3-tiny` with the same names, shapes and sizes, and one layer's weights changed.
-fn fine_tuned() -> TempDir {
+pub fn fine_tuned() -> TempDir {
     let folder = copy_of_tiny();
     let mut bytes = fs::read(folder.path().join(THIRD)).unwrap();
     bytes[70_000..200_000].iter_mut().step_by(2).for_each(|byte| *byte ^= 1);

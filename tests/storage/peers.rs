@@ -3,7 +3,7 @@
 use moonwell_storage::{Registry, conformance};
 
 use super::*;
-use crate::harness::{Server, free_port, program};
+use crate::harness::{Process, free_port, program};
 
 /// Holds the conformance suite's files under `suite`, and `k3-tiny` under `tiny`.
 fn site() -> TempDir {
@@ -28,22 +28,16 @@ fn serves_both(root: &str, variables: &[(&str, &str)]) {
 
 fn upload(site: &Path, remote: &str) -> Option<()> {
     let mut rclone = program("rclone")?;
-    let output = rclone
-        .args(["copy", "--config=/dev/null", "--retries=30", "--retries-sleep=1s"])
-        .arg(site)
-        .arg(remote)
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    rclone.args(["copy", "--config=/dev/null", "--retries=30", "--retries-sleep=1s"]).arg(site).arg(remote).succeeds();
     Some(())
 }
 
 /// In the foreground, and writing only in its folder.
-pub fn start_nginx(folder: &Path, config: &str, port: u16) -> Option<Server> {
+pub fn start_nginx(folder: &Path, config: &str, port: u16) -> Option<Process> {
     let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;"));
     let config = config.replace("http {", &format!("http {{ access_log off; {}", paths.concat()));
     fs::write(folder.join("nginx.conf"), format!("daemon off; master_process off; pid pid;\n{config}")).unwrap();
-    Some(Server::start(program("nginx")?.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder), port))
+    Some(Process::listening(program("nginx")?.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder), port))
 }
 
 #[test]
@@ -62,7 +56,7 @@ fn a_plain_server_may_redirect_to_a_secure_one_that_is_trusted() {
     let Some(mut openssl) = program("openssl") else { return };
     let words = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem \
                  -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-    assert!(openssl.args(words.split_whitespace()).current_dir(&site).output().unwrap().status.success());
+    openssl.args(words.split_whitespace()).current_dir(&site).succeeds();
     let config = format!(
         "events {{}} http {{
             server {{ listen 127.0.0.1:{plain}; return 302 https://127.0.0.1:{secure}$uri; }}
@@ -79,7 +73,7 @@ fn a_plain_server_may_redirect_to_a_secure_one_that_is_trusted() {
 /// A [`site`] as `s3://bucket`, on SeaweedFS.
 pub struct Bucket {
     endpoint: String,
-    _running: (Server, TempDir),
+    _running: (Process, TempDir),
 }
 
 impl Bucket {
@@ -93,7 +87,7 @@ impl Bucket {
         let others =
             "master.port volume.port filer.port master.port.grpc volume.port.grpc filer.port.grpc s3.port.grpc";
         let server =
-            Server::start(weed.args(others.split(' ').map(|option| format!("-{option}={}", free_port()))), port);
+            Process::listening(weed.args(others.split(' ').map(|option| format!("-{option}={}", free_port()))), port);
         let endpoint = format!("http://127.0.0.1:{port}");
         let remote =
             format!(":s3,provider=SeaweedFS,access_key_id=id,secret_access_key=secret,endpoint='{endpoint}':bucket");
@@ -131,7 +125,7 @@ fn azure_on_azurite_with_signed_requests() {
         "--blobPort",
         &port.to_string(),
     ]);
-    let _server = Server::start(
+    let _server = Process::listening(
         azurite.args(["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]),
         port,
     );
@@ -151,8 +145,7 @@ fn the_hubs_own_client_accepts_the_mock_and_we_accept_its_cache() {
     let user = User::new();
     hf.env("HOME", user.home.path()).env("HF_ENDPOINT", user.hub.endpoint());
     hf.envs(["HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK"].map(|name| (name, "1")));
-    let output = hf.args(["download", "owner/model"]).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    hf.args(["download", "owner/model"]).succeeds();
     assert_published(&[user.home.path().join(".cache/huggingface/hub/models--owner--model/snapshots")]);
     assert!(user.hub.requests().iter().any(|request| request.is_cdn));
     user.run("--model owner/model").is_right();

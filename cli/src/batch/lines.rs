@@ -1,11 +1,21 @@
 //! The requests of a batch, in OpenAI's JSON Lines.
 
-use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::path::Path;
 use std::str::FromStr;
 
+use anyhow::{Result, ensure};
+use moonwell_engine::decode_file;
+use moonwell_storage::size;
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
+
+use crate::input;
+
+/// Five times what OpenAI takes.
+const LARGEST_INPUT: u64 = 1_000_000_000;
 
 /// Every so manyth line, from one on.
 #[derive(Clone, Copy)]
@@ -32,56 +42,84 @@ impl Shard {
     }
 }
 
-pub struct Line<'a> {
+pub struct Line {
     /// From 1.
     pub number: usize,
     pub custom_id: Option<String>,
     /// Its route and body, or what is wrong with it.
-    pub request: Result<(String, &'a str), String>,
+    pub request: Result<(String, String), String>,
 }
 
-impl Line<'_> {
+/// It is read twice and never held whole: once to see what there is to do, and again as the work goes on.
+pub struct Input {
+    file: File,
+    longest_line: usize,
+}
+
+impl Input {
+    pub fn open(path: &Path, longest_line: usize) -> Result<Self> {
+        let mut file = input::open(path)?;
+        if !file.metadata()?.is_file() {
+            // It has no name, and only its owner could open it.
+            let mut copy = tempfile::tempfile()?;
+            io::copy(&mut file.take(LARGEST_INPUT + 1), &mut copy)?;
+            file = copy;
+        }
+        ensure!(file.metadata()?.len() <= LARGEST_INPUT, "it is over the limit of 1 GB; split it");
+        Ok(Self { file, longest_line })
+    }
+
+    pub fn lines(&self) -> io::Result<impl Iterator<Item = io::Result<Line>>> {
+        (&self.file).rewind()?;
+        let lines = input::lines(&self.file, self.longest_line).zip(1..);
+        let filled = lines.filter(|(line, _)| !matches!(line, Ok(Some(text)) if text.trim_ascii().is_empty()));
+        Ok(filled.map(|(text, number)| {
+            let too_long =
+                || format!("it is over the limit of {}; shorten it, or raise --memory", size(self.longest_line as u64));
+            let parsed = text?.ok_or_else(too_long).and_then(|text| Line::parse(&text, number));
+            Ok(parsed.unwrap_or_else(|fault| Line { number, custom_id: None, request: Err(fault) }))
+        }))
+    }
+}
+
+impl Line {
+    fn parse(text: &[u8], number: usize) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Fields<'a> {
+            #[serde(borrow)]
+            custom_id: Option<&'a RawValue>,
+            url: Option<&'a RawValue>,
+            body: Option<&'a RawValue>,
+        }
+        let text = decode_file(text).map_err(|_| "it is not UTF-8; save the file as that")?;
+        let fields: Fields =
+            serde_json::from_str(&text).map_err(|cause| format!("it is not one JSON object: {cause}"))?;
+        let string = |field: Option<&RawValue>| serde_json::from_str::<String>(field?.get()).ok();
+        let custom_id = string(fields.custom_id).ok_or("it needs a custom_id, which is a string")?;
+        let request = string(fields.url).zip(fields.body.map(|body| body.get().into()));
+        Ok(Self { number, custom_id: Some(custom_id), request: request.ok_or("it needs a url and a body".into()) })
+    }
+
+    pub fn len(&self) -> usize {
+        self.request.as_ref().map_or(0, |(_, body)| body.len())
+    }
+
     /// How many it asks for, roughly.
     pub fn replies(&self) -> usize {
-        let body: Value = self.request.iter().find_map(|(_, body)| serde_json::from_str(body).ok()).unwrap_or_default();
-        let prompts = body["prompt"].as_array().filter(|_| !body["prompt"][0].is_number()).map_or(1, Vec::len);
-        prompts * body["n"].as_u64().unwrap_or(1).min(256) as usize
-    }
-}
-
-pub fn parse(text: &[u8]) -> Vec<Line<'_>> {
-    let lines = text.split(|&byte| byte == b'\n').zip(1..).filter(|(text, _)| !text.trim_ascii().is_empty());
-    let mut seen = HashSet::new();
-    lines.map(|(text, number)| parse_line(text, number, &mut seen)).collect()
-}
-
-fn parse_line<'a>(text: &'a [u8], number: usize, seen: &mut HashSet<String>) -> Line<'a> {
-    #[derive(Deserialize)]
-    struct Fields<'a> {
-        #[serde(default)]
-        custom_id: Value,
-        #[serde(default)]
-        url: Value,
-        #[serde(borrow)]
-        body: Option<&'a RawValue>,
-    }
-    let fields =
-        str::from_utf8(text).map_err(|_| "it is not UTF-8; save the file as that".to_owned()).and_then(|text| {
-            // Files that were joined may each have brought a byte-order mark.
-            let text = text.trim_start_matches('\u{feff}');
-            serde_json::from_str(text).map_err(|cause| format!("it is not one JSON object: {cause}"))
-        });
-    let Fields { custom_id, url, body } = match fields {
-        Ok(fields) => fields,
-        Err(fault) => return Line { number, custom_id: None, request: Err(fault) },
-    };
-    let (custom_id, request) = match (custom_id, url, body) {
-        (Value::String(id), ..) if !seen.insert(id.clone()) => {
-            (None, Err(format!("its custom_id {id:?} is an earlier line's too")))
+        #[derive(Default, Deserialize)]
+        struct Body<'a> {
+            #[serde(borrow)]
+            prompt: Option<&'a RawValue>,
+            n: Option<u16>,
         }
-        (Value::String(id), Value::String(url), Some(body)) => (Some(id), Ok((url, body.get()))),
-        (Value::String(id), ..) => (Some(id), Err("it needs a url and a body".into())),
-        _ => (None, Err("it needs a custom_id, which is a string".into())),
-    };
-    Line { number, custom_id, request }
+        let body: Body = self.request.iter().find_map(|(_, body)| serde_json::from_str(body).ok()).unwrap_or_default();
+        let is_several =
+            |list: &&str| list.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['"', '[']));
+        let prompts = body
+            .prompt
+            .map(RawValue::get)
+            .filter(is_several)
+            .and_then(|list| serde_json::from_str::<Vec<IgnoredAny>>(list).ok());
+        prompts.map_or(1, |prompts| prompts.len()) * usize::from(body.n.unwrap_or(1))
+    }
 }

@@ -3,6 +3,7 @@
 mod lines;
 mod patience;
 mod results;
+mod tasks;
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -10,31 +11,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use moonwell_engine::{Engine, decode_file};
-use moonwell_server::Offline;
+use moonwell_engine::{Engine, Model};
+use moonwell_server::{LARGEST_BODY, Offline};
 use tokio::task::JoinSet;
 
-use self::lines::{Line, Shard};
+use self::lines::{Input, Line, Shard};
 use self::patience::Patience;
 use self::results::Results;
+use self::tasks::{TASK_BYTES, Tasks};
 use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
 use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions, between};
-use crate::say;
+use crate::options::{Diagnostics, EngineOptions, between, path};
 use crate::start::announce;
+use crate::{input, say};
 
-/// Five times what OpenAI takes.
-const LARGEST_INPUT: u64 = 1_000_000_000;
+/// The input's table, and its longest line, may each take a part in so many of `--memory`.
+const INPUT_SHARE: u64 = 16;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: moonwell batch requests.jsonl --output results.jsonl\n\
     Stop it at any time: run again, it goes on, and tries the lines that failed again.")]
 pub struct Batch {
     /// A request on each line, in OpenAI's batch format; - is standard input
+    #[arg(value_parser = path())]
     input: PathBuf,
     /// A result on each line, in the order in which they finish
-    #[arg(long, short, value_name = "FILE")]
+    #[arg(long, short, value_name = "FILE", value_parser = path())]
     output: PathBuf,
     /// Take only one slice of the lines, such as 2/8
     #[arg(long, env = "MOONWELL_SHARD", value_name = "I/N", default_value = "1/1")]
@@ -54,86 +57,148 @@ pub struct Batch {
 
 impl Batch {
     pub fn execute(self) -> Result<()> {
-        // One line's bad bytes must not stop the others.
-        let decode = |bytes: Vec<u8>| Ok(decode_file(&bytes).map_or(bytes, String::into_bytes));
-        let text = crate::input::read_within(&self.input, LARGEST_INPUT, decode)?;
-        let mut lines = lines::parse(&text);
-        let fault = lines.first().and_then(|line| line.request.as_ref().err()).map_or("it is empty", String::as_str);
-        ensure!(
-            lines.iter().any(|line| line.request.is_ok()),
-            "no line of {} is a request ({fault}); see OpenAI's batch format",
-            self.input.display()
-        );
-        let model = self.model.named_model()?;
-        let name = self.output.display();
-        let mut results =
-            Results::open(&self.output, self.shard).with_context(|| format!("cannot use {name} as the output"))?;
-        lines.retain(|line| self.shard.has(line.number));
-        let total = lines.len();
-        lines.retain(|line| line.custom_id.as_ref().is_none_or(|id| !results.done.contains(id)));
-        let mut good = Vec::new();
-        for line in &lines {
-            match &line.request {
-                Ok(_) => good.push(line),
-                Err(fault) => results.write(line, Err(fault))?,
-            }
+        let (from, to) = (input::name(&self.input), self.output.display());
+        if self.output.starts_with("/dev/stdout") {
+            crate::closed::check_stdout()?;
         }
+        let room = self.engine.memory.unwrap_or(u64::MAX) / INPUT_SHARE;
+        let unreadable = || format!("cannot read {from}");
+        let input = Input::open(&self.input, LARGEST_BODY.min(room as usize)).with_context(unreadable)?;
+        check_format(&input, &from)?;
+        let model = self.model.named_model()?;
+        let (mut tasks, mut total) = (Tasks::new(&self.setup(&model)?, self.shard), 0);
+        for line in input.lines()? {
+            let line = line.with_context(unreadable)?;
+            tasks.add(&line, room / TASK_BYTES).with_context(unreadable)?;
+            total += usize::from(self.shard.has(line.number));
+        }
+        let results = Results::open(&self.output, self.shard, &mut tasks);
+        let mut results = results.with_context(|| format!("cannot use {to} as the output"))?;
 
-        let mut refused = lines.len() - good.len();
-        if !good.is_empty() {
+        let (left, replies) = tasks.left();
+        let pending = input.lines()?.filter_map(|line| line.map(|line| tasks.pending(line)).transpose());
+        let mut work = Work { pending: Box::new(pending.fuse()), tasks: &tasks, results: &mut results };
+        if left > 0 {
             let mut settings = self.engine.settings();
             settings.sequences = self.defaults.parallel;
-            settings.expect_batch(good.iter().map(|line| line.replies()).sum());
+            settings.expect_batch(replies);
             self.diagnostics.apply(&mut settings)?;
             let engine = Arc::new(Engine::start(model, &settings)?);
-            announce(engine.setup(), &format!("; {} of {total} lines to do", good.len()));
+            announce(engine.setup(), &format!("; {left} of {total} lines to do"));
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-            refused += runtime.block_on(self.answer_all(engine, &good, &mut results))?;
+            runtime.block_on(self.answer_all(engine, &mut work, left as u64))?;
         }
-        say(format_args!("{} of {total} lines are answered in {name}, and {refused} have errors", total - refused));
+        ensure!(work.next()?.is_none(), "{from} has changed while in use; run the command again");
+
+        drop(work);
+        let Results { errors, cut_short, .. } = results;
+        say(format_args!("{} of {total} lines are answered in {to}, and {errors} have errors", total - errors));
+        if cut_short > 0 {
+            say(format_args!("{cut_short} of the answers were cut short, by max_tokens, --max-tokens or the context"));
+        }
         Ok(())
     }
 
-    /// Returns how many were refused.
-    async fn answer_all(&self, engine: Arc<Engine>, lines: &[&Line<'_>], results: &mut Results) -> Result<usize> {
+    /// All that a result depends on, but for its request.
+    fn setup(&self, model: &Model) -> Result<String> {
+        let settings = self.engine.settings();
+        let defaults = self.defaults.defaults();
+        let thinking = defaults.thinking.map(|effort| effort.name());
+        let setup = serde_json::json!([
+            [model.identity()?, model.spine().name(), settings.approximates],
+            [thinking, defaults.thinking_budget, defaults.temperature, defaults.max_tokens, settings.context],
+        ]);
+        Ok(setup.to_string())
+    }
+
+    async fn answer_all(&self, engine: Arc<Engine>, work: &mut Work<'_>, total: u64) -> Result<()> {
         // Those that wait show the scheduler which starts will be wanted again.
-        let window = 2 * engine.setup().sequences + 16;
+        let widest = 2 * engine.setup().sequences + 16;
+        let (mut window, mut held_bytes) = (widest, 0);
         let offline = Offline::new(engine.clone(), self.defaults.defaults());
-        let mut unsent: VecDeque<_> = (0..lines.len()).collect();
+        let mut unsent = VecDeque::new();
         let mut running = JoinSet::new();
         let mut patience = Patience::new(Duration::from_secs_f32(self.patience));
         let meter = Meter::of_lines();
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
-        let mut refused = 0;
         let mut failure = None;
-        while !running.is_empty() || (!unsent.is_empty() && failure.is_none()) {
+        loop {
+            while unsent.len() + running.len() < window
+                && held_bytes <= engine.allowance().for_newcomers() / 8
+                && let Some(line) = work.next()?
+            {
+                held_bytes += line.len();
+                unsent.push_back(line);
+            }
+            let has_more = !unsent.is_empty() && failure.is_none();
+            if running.is_empty() && !has_more {
+                return failure.map_or(Ok(()), |message| {
+                    Err(anyhow::anyhow!("{message}. Run the command again, and it goes on"))
+                });
+            }
             tokio::select! {
-                () = patience.pause(), if running.len() < window && !unsent.is_empty() && failure.is_none() => {
-                    let indexes: Vec<_> = unsent.drain(..unsent.len().min(window - running.len())).collect();
-                    let requests = indexes.iter().flat_map(|&index| &lines[index].request).map(|(route, body)| (&route[..], *body));
-                    for (answer, index) in offline.start(&requests.collect::<Vec<_>>()).into_iter().zip(indexes) {
-                        running.spawn(async move { (index, answer.await) });
+                () = patience.pause(), if has_more && running.len() < window => {
+                    let lines: Vec<_> = unsent.drain(..unsent.len().min(window - running.len())).collect();
+                    let is_alone = running.len() + lines.len() == 1;
+                    let requests = lines.iter().flat_map(|line| &line.request).map(|(route, body)| (&route[..], &body[..]));
+                    for (answer, line) in offline.start(&requests.collect::<Vec<_>>()).into_iter().zip(lines) {
+                        running.spawn(async move { (line, is_alone, answer.await) });
                     }
                 }
                 Some(joined) = running.join_next() => {
-                    let (index, (status, body)) = joined?;
-                    if status >= 500 {
-                        let message = body["error"]["message"].as_str().unwrap_or_default().to_owned();
-                        if patience.bears(&message) {
-                            unsent.push_front(index);
-                            continue;
-                        }
-                        failure = Some(message);
+                    let (line, was_alone, (status, body)) = joined?;
+                    let message = body["error"]["message"].as_str().unwrap_or_default();
+                    // It fits once others have ended.
+                    let must_wait = status == 429 && !was_alone;
+                    window = if must_wait { running.len().max(1) } else { widest.min(window + 1) };
+                    if must_wait || (status >= 500 && patience.bears(message)) {
+                        unsent.push_front(line);
+                        continue;
+                    } else if status >= 500 {
+                        failure = Some(message.to_owned());
                     } else if status == 200 {
                         patience.renew();
                     }
-                    refused += usize::from(status != 200);
-                    results.write(lines[index], Ok((status, body)))?;
-                    meter.advance(1, lines.len() as u64);
+                    held_bytes -= line.len();
+                    work.results.write(&line, work.tasks.fingerprint(&line), Ok((status, body)))?;
+                    meter.advance(1, total);
                 }
-                _ = ticks.tick() => meter.show_work(&engine.activity(false), lines.len() as u64),
+                _ = ticks.tick() => meter.show_work(&engine.activity(false), total),
             }
         }
-        failure.map_or(Ok(refused), |message| Err(anyhow::anyhow!("{message}. Run the command again, and it goes on")))
+    }
+}
+
+/// Before anything is loaded or written.
+fn check_format(input: &Input, name: &str) -> Result<()> {
+    let mut fault = None;
+    for line in input.lines()? {
+        match line.with_context(|| format!("cannot read {name}"))?.request {
+            Ok(_) => return Ok(()),
+            Err(first) => fault = fault.or(Some(first)),
+        }
+    }
+    anyhow::bail!(
+        "no line of {name} is a request ({}); see OpenAI's batch format",
+        fault.unwrap_or("it is empty".into())
+    )
+}
+
+struct Work<'a> {
+    pending: Box<dyn Iterator<Item = std::io::Result<Line>> + 'a>,
+    tasks: &'a Tasks,
+    results: &'a mut Results,
+}
+
+impl Work<'_> {
+    /// The next line that is a request. Those that are not get their errors on the way.
+    fn next(&mut self) -> Result<Option<Line>> {
+        while let Some(line) = self.pending.next().transpose()? {
+            match &line.request {
+                Ok(_) => return Ok(Some(line)),
+                Err(fault) => self.results.write(&line, None, Err(fault))?,
+            }
+        }
+        Ok(None)
     }
 }

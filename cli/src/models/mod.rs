@@ -6,8 +6,8 @@ mod remembered;
 use std::env;
 
 use anyhow::{Context, Result};
-use clap::Args;
 use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum};
 use moonwell_engine::{DEMO, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::store::Choice;
 
@@ -41,9 +41,9 @@ pub struct ModelOptions {
     yes: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Spine {
-    /// The one that `convert` built last, else bf16
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Spine {
+    /// The best exact one: packed if `convert` has built it, else bf16
     Auto,
     /// As published
     Bf16,
@@ -53,14 +53,25 @@ enum Spine {
     Int8,
 }
 
+impl Spine {
+    pub fn form(self) -> SpineForm {
+        match self {
+            Self::Auto => SpineForm::Auto,
+            Self::Bf16 => SpineForm::Bf16,
+            Self::Packed => SpineForm::Packed,
+            Self::Int8 => SpineForm::Int8,
+        }
+    }
+}
+
 /// For the commands that generate.
 #[derive(Args)]
 pub struct RunModelOptions {
     #[command(flatten)]
     source: ModelOptions,
-    /// The form in which all but the experts are read
-    #[arg(long, env = "MOONWELL_SPINE", default_value = "auto", ignore_case = true, help_heading = "Model")]
-    spine: Spine,
+    /// The form in which all but the experts are read [default: the one given to `use`, else auto]
+    #[arg(long, env = "MOONWELL_SPINE", ignore_case = true, help_heading = "Model")]
+    spine: Option<Spine>,
 }
 
 impl RunModelOptions {
@@ -74,13 +85,10 @@ impl RunModelOptions {
     }
 
     fn chosen_model(&self, choice: &Choice) -> Result<Model> {
-        let spine = [SpineForm::Auto, SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8][self.spine as usize];
+        let remembered = choice.spine.as_deref().and_then(|name| Spine::from_str(name, true).ok());
+        let spine = self.spine.or(remembered).unwrap_or(Spine::Auto).form();
         self.source.agreed_model(&self.source.open_with(choice, spine)?)
     }
-}
-
-fn alone(model: &str) -> Choice {
-    Choice { model: model.into(), mirrors: Vec::new() }
 }
 
 impl ModelOptions {
@@ -96,9 +104,9 @@ impl ModelOptions {
         let choice = match self.model.as_deref().filter(|model| !model.is_empty()) {
             Some(model) => {
                 let default = home().default_choice().ok().flatten();
-                default.filter(|default| default.model == anchored(model)).or(Some(alone(model)))
+                default.filter(|default| default.model == anchored(model)).or(Some(Choice::of(model)))
             }
-            None => default_choice()?.or_else(|| (deltafin::has_k3() || !mirrors.is_empty()).then(|| alone(K3))),
+            None => default_choice()?.or_else(|| (deltafin::has_k3() || !mirrors.is_empty()).then(|| Choice::of(K3))),
         };
         Ok(choice.map(|choice| if mirrors.is_empty() { choice } else { Choice { mirrors, ..choice } }))
     }
@@ -106,11 +114,15 @@ impl ModelOptions {
     /// Like [`required_choice`](Self::required_choice), but a model that is named has only the mirrors that are.
     pub fn fresh_choice(&self) -> Result<Choice> {
         let choice = self.required_choice()?;
-        Ok(if self.model.is_some() { Choice { mirrors: self.mirrors(), ..choice } } else { choice })
+        Ok(if self.model.is_some() { Choice { mirrors: self.mirrors(), spine: None, ..choice } } else { choice })
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.model.as_deref().is_some_and(|model| !model.is_empty())
     }
 
     pub fn choice_or(&self, model: &str) -> Result<Choice> {
-        Ok(self.choice()?.unwrap_or_else(|| alone(model)))
+        Ok(self.choice()?.unwrap_or_else(|| Choice::of(model)))
     }
 
     pub fn required_choice(&self) -> Result<Choice> {
@@ -122,7 +134,7 @@ impl ModelOptions {
         self.open_with(choice, SpineForm::Bf16)
     }
 
-    fn open_with(&self, choice: &Choice, spine: SpineForm) -> Result<Install> {
+    pub fn open_with(&self, choice: &Choice, spine: SpineForm) -> Result<Install> {
         let mut location = Location::new(deltafin::redirect(&choice.model));
         location.mirrors = choice.mirrors.iter().map(|mirror| deltafin::redirect(mirror)).collect();
         location.home = home().path().into();
@@ -138,7 +150,7 @@ impl ModelOptions {
     pub fn choice_or_demo(&self) -> Result<Choice> {
         Ok(self.choice()?.unwrap_or_else(|| {
             say(format_args!("this is {DEMO}, a tiny built-in model, not K3; `moonwell pull` gets K3"));
-            alone(DEMO)
+            Choice::of(DEMO)
         }))
     }
 }

@@ -11,7 +11,7 @@ use crate::deltafin;
 
 /// The home that the user has named, if any.
 fn named_home() -> Option<PathBuf> {
-    let named = env::var_os("MOONWELL_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let named = env::var_os("MOONWELL_HOME").filter(|path| !path.is_empty()).map(moonwell_storage::expand_home);
     named.or_else(|| Some(deltafin::root()?.join("moonwell")))
 }
 
@@ -45,15 +45,15 @@ pub fn anchored(address: &str) -> String {
 
 pub fn remember(choice: &Choice) -> Result<()> {
     let mirrors = choice.mirrors.iter().map(|mirror| anchored(mirror)).collect();
-    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors }))?)
+    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors, spine: choice.spine.clone() }))?)
 }
 
 /// A choice's addresses, without their secrets, even if their drives are unplugged.
 pub fn shown(choice: &Choice) -> Vec<String> {
     let registry = registry();
-    let show = |address: &String| match registry.open(address) {
+    let show = |address: &str| match registry.open(address) {
         Ok(source) => source.to_string(),
         Err(error) => format!("a source that fails ({error})"),
     };
-    [&choice.model].into_iter().chain(&choice.mirrors).map(show).collect()
+    choice.addresses().map(show).collect()
 }

@@ -11,11 +11,14 @@ mod rows;
 pub mod seeded;
 #[cfg(test)]
 pub mod tests;
+mod trial;
 
 use std::sync::Arc;
 
 pub use attention::{Sight, attend};
-pub use check::{Shapes, check};
+pub use check::Shapes;
+#[cfg(test)]
+pub use check::check;
 pub use formats::Format;
 pub use host_memory::HostMemory;
 pub use operands::*;
@@ -44,6 +47,8 @@ pub struct Info {
     /// Kernels need weights to start at a multiple of this many bytes.
     pub alignment: usize,
     pub memory: Memory,
+    /// How long it took to pass.
+    pub self_check: std::time::Duration,
 }
 
 impl Info {

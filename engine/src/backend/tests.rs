@@ -4,7 +4,6 @@ use std::rc::{Rc, Weak};
 
 use base64::Engine as _;
 use proptest::prelude::*;
-use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use sha2::Digest;
 
@@ -12,7 +11,7 @@ use super::formats::int8::Int8;
 use super::gpu::Gpu;
 use super::seeded::{Seeded, place};
 use super::*;
-use crate::support::{self, skip};
+use crate::support;
 
 /// The rows that are alive, with their bytes, and the most bytes that have been.
 type Census = (Vec<(Weak<dyn Any>, usize)>, usize);
@@ -36,7 +35,7 @@ pub fn peak_of_rows(work: impl FnOnce()) -> usize {
 }
 
 pub fn gpu() -> Option<Gpu> {
-    Gpu::find(true, false).unwrap().or_else(|| skip("there is no GPU, and no software Vulkan"))
+    Gpu::any()
 }
 
 fn scalar() -> Box<dyn Backend> {
@@ -50,16 +49,24 @@ fn shapes() -> impl Strategy<Value = Shapes> {
     let head_dim = prop::sample::select(vec![8, 40, 128]);
     let routing = (1..300usize).prop_flat_map(|experts| (Just(experts), 1..=experts.min(20)));
     (pieces, width, 1..150usize, expert_widths, 1..4usize, head_dim, routing).prop_map(
-        |(pieces, width, outputs, expert_widths, heads, head_dim, (experts, chosen))| Shapes {
-            pieces,
-            width,
-            outputs,
-            expert_widths,
-            heads,
-            head_dim,
-            experts,
-            chosen,
-            converted: vec![Format::Packed { escapes: 0 }, Format::Int8],
+        |(pieces, width, outputs, expert_widths, heads, head_dim, (experts, chosen))| {
+            let spine = [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8].map(|format| (format, width));
+            let others = expert_widths.map(|depth| (Format::Mxfp4, depth)).into_iter().chain([(Format::Bf16, 1024)]);
+            Shapes {
+                pieces,
+                outputs,
+                matrices: spine.into_iter().chain(others).collect(),
+                norms: vec![width],
+                hidden: width,
+                blocks: heads,
+                heads,
+                kda_dim: head_dim,
+                head_dim,
+                rank: width.min(576),
+                page: outputs,
+                experts,
+                chosen,
+            }
         },
     )
 }
@@ -102,10 +109,7 @@ fn gpu_kernels_match_their_twins_in_any_company() {
 
 #[test]
 fn the_approximate_kernel_stays_near_its_twins() {
-    let gpu = Gpu::find(true, true).unwrap().filter(Gpu::has_matrix_units);
-    let Some(mut gpu) = gpu.or_else(|| skip("there is no GPU with matrix units")) else { return };
-    let shapes = shapes().new_tree(&mut TestRunner::deterministic()).unwrap().current();
-    gpu.approximate(&*scalar(), &shapes).unwrap();
+    let Some(gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());
     hold_to_scalar(&gpu, 6);
 }

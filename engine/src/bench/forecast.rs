@@ -39,7 +39,7 @@ pub struct Hardware {
     expert_rate: f64,
     /// Operations a second in the many-row kernels.
     many_rows: f64,
-    pub warnings: Vec<String>,
+    warnings: Vec<String>,
 }
 
 /// Sizes are bytes.
@@ -82,6 +82,7 @@ impl Hardware {
             largest_buffer: (1 << 31) - 8192,
             alignment: 16,
             memory,
+            self_check: Default::default(),
         };
         let machine = Machine { ram, available: None, cgroup: None, in_use: 400_000_000, threads: 8, device };
         // The shares of their limits that our kernels reach on the one GPU that they have been measured on.
@@ -116,7 +117,7 @@ impl Hardware {
     pub fn store_rate(home: &Home) -> Result<f64> {
         let (shelf, mut bytes) = (home.shelf("probe"), vec![0u64; 1 << 21]);
         let spans: Vec<_> =
-            (0..32).map(|index| Span { file: index.to_string().into(), offset: 0, len: 8 << 21 }).collect();
+            (0..32).map(|index| Span { file: format!("{index}-0").into(), offset: 0, len: 8 << 21 }).collect();
         let measure = || {
             for (span, seed) in spans.iter().zip(0..) {
                 bytes.iter_mut().zip(0..).for_each(|(word, index)| *word = crate::random::noise(seed << 32, index));
@@ -132,6 +133,11 @@ impl Hardware {
 
     pub fn name(&self) -> &str {
         &self.machine.device.name
+    }
+
+    /// What a run would warn of.
+    pub fn warnings(&self, model: &Model) -> Result<Vec<String>> {
+        Ok([self.warnings.clone(), self.plan(model, 1, &self.settings)?.warnings].concat())
     }
 
     /// For each form of the spine, with the budgets that they share: the host's, and a discrete GPU's.

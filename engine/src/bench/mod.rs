@@ -14,7 +14,7 @@ pub use probe::Pipes;
 
 use self::limit::{Demand, Replay, Sizes};
 use self::probe::{Probe, storage_rate};
-use crate::engine::{open_backend, shapes};
+use crate::engine::open_backend;
 use crate::error::Result;
 use crate::model::footprint;
 use crate::random::noise;
@@ -85,7 +85,7 @@ fn medians<const N: usize>(rounds: usize, round: impl FnMut() -> Result<[f64; N]
 impl Model {
     fn probe(&self, settings: &Settings, warnings: &mut Vec<String>) -> Result<Probe> {
         settings.check()?;
-        let backend = open_backend(&shapes(&self.config, self.spine), settings, warnings)?;
+        let backend = open_backend(self, settings, warnings)?;
         Probe::new(backend, settings.memory.into_iter().chain(settings.gpu_memory).min())
     }
 

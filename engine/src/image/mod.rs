@@ -10,7 +10,8 @@ use std::io::Cursor;
 use std::sync::{Mutex, OnceLock};
 
 use base64::Engine as _;
-use image::{ImageFormat, ImageReader, Limits, RgbaImage};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbaImage};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ pub const MERGED: usize = 2;
 /// A larger image is shrunk to so many patches, and to so many on a side.
 const MOST_PATCHES: usize = 65_536;
 const LONGEST_SIDE: usize = 512;
-/// Above any phone's usual photos. Decoding takes up to 12 bytes a pixel.
+/// Above any phone's usual photos.
 const MOST_PIXELS: u64 = 128_000_000;
 const LARGEST_SIDE: u32 = 65_535;
 
@@ -34,9 +35,13 @@ pub struct Pixels {
 /// A file whose header has been read, and whose size is within the limits.
 pub struct Image {
     bytes: Vec<u8>,
-    pub width: u32,
-    pub height: u32,
-    pub digest: [u8; 32],
+    /// As it is shown, once it has been turned.
+    pub(crate) width: u32,
+    pub(crate) height: u32,
+    orientation: Orientation,
+    /// Of its pixels, as the file has them.
+    decoded_bytes: u64,
+    pub(crate) digest: [u8; 32],
     verdict: OnceLock<Result<()>>,
 }
 
@@ -63,7 +68,8 @@ impl Image {
     pub fn new(bytes: Vec<u8>) -> Result<Self> {
         let reader = reader(&bytes, MOST_PIXELS)?;
         let is_webp = reader.format() == Some(ImageFormat::WebP);
-        let (width, height) = reader.into_dimensions().map_err(unreadable)?;
+        let mut decoder = reader.into_decoder().map_err(unreadable)?;
+        let (width, height) = decoder.dimensions();
         if !(1..=MOST_PIXELS).contains(&(u64::from(width) * u64::from(height))) || width.max(height) > LARGEST_SIDE {
             let limit = format!("{} million pixels, and {LARGEST_SIDE} a side", MOST_PIXELS / 1_000_000);
             return Err(Error::Request(format!("an image is {width}x{height}, and the limit is {limit}; resize it")));
@@ -71,7 +77,15 @@ impl Image {
         if is_webp && webp::misstates_its_frame(&bytes, [width, height]) {
             return Err(unreadable("its frame is not of the size that it declares"));
         }
-        Ok(Self { digest: Sha256::digest(&bytes).into(), bytes, width, height, verdict: OnceLock::new() })
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let decoded_bytes = decoder.total_bytes();
+        drop(decoder);
+        // The orientations from 5 on swap the sides.
+        let (width, height) = if orientation.to_exif() >= 5 { (height, width) } else { (width, height) };
+        // A state that was saved of the photo unturned must not be found.
+        let turn = Some([orientation.to_exif()]).filter(|_| orientation != Orientation::NoTransforms);
+        let digest = Sha256::new_with_prefix(&bytes).chain_update(turn.as_slice().as_flattened()).finalize().into();
+        Ok(Self { bytes, width, height, orientation, decoded_bytes, digest, verdict: OnceLock::new() })
     }
 
     /// No address is ever fetched.
@@ -85,21 +99,28 @@ impl Image {
         Self::new(base64::prelude::BASE64_STANDARD_NO_PAD.decode(data).map_err(unreadable)?)
     }
 
-    pub fn tokens(&self, patch: usize) -> usize {
+    /// The most memory that decoding it takes: the file's pixels beside a decoder's own or beside RGBA, and then what
+    /// the model is shown.
+    pub(crate) fn decoding_bytes(&self, patch: usize) -> usize {
+        let pixels = self.width as usize * self.height as usize;
+        (self.decoded_bytes as usize).max(2 * pixels) + 6 * pixels + 3 * self.tokens(patch) * (MERGED * patch).pow(2)
+    }
+
+    pub(crate) fn tokens(&self, patch: usize) -> usize {
         fitted([self.width, self.height], patch).iter().map(|len| len.div_ceil(MERGED * patch)).product()
     }
 
     /// Whether it decodes. The pixels are not kept, as many requests may be waiting with theirs.
-    pub fn check(&self, patch: usize) -> Result<()> {
+    pub(crate) fn check(&self, patch: usize) -> Result<()> {
         self.verdict.get_or_init(|| self.pixels(patch).map(drop)).clone()
     }
 
-    pub fn pixels(&self, patch: usize) -> Result<Pixels> {
+    pub(crate) fn pixels(&self, patch: usize) -> Result<Pixels> {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let turn = ONE_AT_A_TIME.lock();
-        let image = self.resized(patch)?;
+        let pixels = laid_out(&self.resized(patch)?, MERGED * patch);
         drop(turn);
-        Ok(laid_out(&image, MERGED * patch))
+        Ok(pixels)
     }
 
     fn resized(&self, patch: usize) -> Result<RgbaImage> {
@@ -109,7 +130,9 @@ impl Image {
             (Some(ImageFormat::Png), Some(&[depth, colours])) => (colours == 3 || depth == 1, colours == 2),
             (format, _) => (format == Some(ImageFormat::Gif), false),
         };
-        let mut image = reader.decode().map_err(unreadable)?.into_rgba8();
+        let mut image = DynamicImage::from(reader.decode().map_err(unreadable)?.into_rgba8());
+        image.apply_orientation(self.orientation);
+        let mut image = image.into_rgba8();
         if ignores_alpha {
             image.pixels_mut().for_each(|pixel| pixel[3] = 255);
         }

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
-use moonwell_storage::{FileInfo, Folder, Result, Source, parallel, ranges};
+use moonwell_storage::store::{Checked, Ledger};
+use moonwell_storage::{Error, FileInfo, Folder, Read, Result, Source, parallel, ranges};
 
 use super::layout::{Content, Layout, Part};
 
@@ -18,10 +19,24 @@ const EXPERT_SAMPLES: usize = 4;
 /// A range of a shard, and Deltafin's file for it.
 type Held = (Range<u64>, String);
 
+/// A model that reads Deltafin's files for what it would otherwise download.
 pub struct Deltafin {
+    files: Arc<Files>,
+    /// The same, held to the model's checksums.
+    checked: Checked,
+    has_warned: Once,
+}
+
+/// Deltafin's files as shards. The gaps between them are the model's.
+struct Files {
     folder: Folder,
     held: HashMap<String, Vec<Held>>,
     rest: Arc<dyn Source>,
+}
+
+/// What the checksums of its files are kept under.
+pub fn key(root: &Path) -> String {
+    format!("Deltafin's files in {}", root.display())
 }
 
 fn name_of(part: &Part) -> String {
@@ -45,6 +60,7 @@ impl Deltafin {
         reference: &dyn Source,
         root: &Path,
         layout: &Layout,
+        ledger: &Arc<Ledger>,
     ) -> Result<Arc<dyn Source>> {
         let folder = Folder::open(root)?;
         let is_there =
@@ -65,9 +81,28 @@ impl Deltafin {
         for (file, part) in found {
             held.entry(file.into()).or_default().push((part.range.clone(), name_of(part)));
         }
-        Ok(Arc::new(Self { folder, held, rest }))
+        let files = Arc::new(Files { folder, held, rest });
+        Ok(Arc::new(Self { checked: Checked::new(ledger, files.clone(), false), files, has_warned: Once::new() }))
     }
 
+    fn read_with(&self, read: Read, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        let rest = &*self.files.rest;
+        for (stretch, held) in self.files.stretches(file, self.describe(file)?.range(file, offset, into.len())?) {
+            let into = ranges::part(into, offset, &stretch);
+            if held.is_some() && !rest.holds(file, stretch.clone()) {
+                match self.checked.read(file, stretch.start, into) {
+                    Ok(()) => continue,
+                    Err(error @ Error::CopiesDiffer { .. }) => return Err(error),
+                    Err(error) => self.has_warned.call_once(|| log::warn!("{error}; reading those bytes from {rest}")),
+                }
+            }
+            read(rest, file, stretch.start, into)?;
+        }
+        Ok(())
+    }
+}
+
+impl Files {
     /// A range cut into stretches, each with the file that has it, if one does.
     fn stretches(&self, file: &str, range: Range<u64>) -> Vec<(Range<u64>, Option<&Held>)> {
         let held = self.held.get(file).map_or(&[][..], Vec::as_slice);
@@ -77,39 +112,64 @@ impl Deltafin {
     }
 }
 
-impl fmt::Display for Deltafin {
+impl fmt::Display for Files {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.rest.fmt(f)
+        key(self.folder.to_string().as_ref()).fmt(f)
     }
 }
 
-impl Source for Deltafin {
+impl Source for Files {
+    /// With no sha256, which they are not known to have.
     fn describe(&self, file: &str) -> Result<FileInfo> {
-        self.rest.describe(file)
+        Ok(FileInfo::new(self.rest.describe(file)?.size))
     }
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        for (stretch, held) in self.stretches(file, self.describe(file)?.range(file, offset, into.len())?) {
+        for (stretch, held) in self.stretches(file, offset..offset + into.len() as u64) {
             let into = ranges::part(into, offset, &stretch);
-            // The store's own bytes have checksums, so they come first.
-            let held = held.filter(|_| !self.rest.holds(file, stretch.clone()));
-            if held.is_none_or(|(part, name)| self.folder.read(name, stretch.start - part.start, into).is_err()) {
-                self.rest.read(file, stretch.start, into)?;
+            match held {
+                Some((part, name)) => self.folder.read(name, stretch.start - part.start, into)?,
+                None => self.rest.read(file, stretch.start, into)?,
             }
         }
         Ok(())
     }
 
+    fn fingerprint(&self, file: &str) -> Result<u64> {
+        self.rest.fingerprint(file)
+    }
+}
+
+impl fmt::Display for Deltafin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.files.rest.fmt(f)
+    }
+}
+
+impl Source for Deltafin {
+    fn describe(&self, file: &str) -> Result<FileInfo> {
+        self.files.rest.describe(file)
+    }
+
+    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.read_with(Source::read, file, offset, into)
+    }
+
+    fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.read_with(Source::read_hot, file, offset, into)
+    }
+
     fn inner(&self) -> Option<&dyn Source> {
-        Some(&*self.rest)
+        Some(&*self.files.rest)
     }
 
     fn method(&self) -> Option<String> {
-        let own = (!self.held.is_empty()).then(|| "with Deltafin's files".to_owned());
-        self.rest.method().into_iter().chain(own).reduce(|method, own| format!("{method}, {own}"))
+        let own = (!self.files.held.is_empty()).then(|| "with Deltafin's files".to_owned());
+        self.files.rest.method().into_iter().chain(own).reduce(|method, own| format!("{method}, {own}"))
     }
 
     fn holds(&self, file: &str, range: Range<u64>) -> bool {
-        self.stretches(file, range).into_iter().all(|(stretch, held)| held.is_some() || self.rest.holds(file, stretch))
+        let mut stretches = self.files.stretches(file, range).into_iter();
+        stretches.all(|(stretch, held)| held.is_some() || self.files.rest.holds(file, stretch))
     }
 }

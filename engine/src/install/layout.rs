@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::checkpoint::Tensors;
+use moonwell_storage::store::Blocks;
+
+use crate::checkpoint::{Span, Tensors};
 
 /// By shard, in order.
 pub struct Layout(BTreeMap<Arc<str>, Vec<Part>>);
@@ -68,6 +70,15 @@ impl Layout {
 
     pub fn parts(&self) -> impl Iterator<Item = (&str, &Part)> {
         self.0.iter().flat_map(|(file, parts)| parts.iter().map(move |part| (&file[..], part)))
+    }
+
+    /// A shard's blocks begin where its parts do, and each row of the embedding is one, so reads seldom straddle them.
+    pub fn blocks<'a>(&'a self, embedding: &'a Span, row: u64) -> impl Iterator<Item = (&'a str, Blocks)> {
+        self.0.iter().map(move |(file, parts)| {
+            let is_embedding = |part: &Part| *file == embedding.file && part.range == embedding.range();
+            let runs = parts.iter().map(|part| (part.range.clone(), is_embedding(part).then_some(row)));
+            (&file[..], Blocks::of_runs([(0..parts[0].range.start, None)].into_iter().chain(runs)))
+        })
     }
 
     pub fn experts(&self) -> HashMap<String, Vec<Range<u64>>> {

@@ -1,6 +1,8 @@
 //! From addresses to a model: its copies, and the store for those that are remote.
 
+mod copies;
 mod deltafin;
+mod embedding;
 mod layout;
 mod spines;
 mod upkeep;
@@ -8,14 +10,16 @@ mod upkeep;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use moonwell_storage::store::{Home, Limits, Recorded, Stored};
-use moonwell_storage::{Mirrors, Registry, Source, retrying, throttled};
+pub use deltafin::key as deltafin_key;
+use moonwell_storage::store::Home;
+use moonwell_storage::{Registry, Source, retrying, throttled};
 pub use spines::Spines;
 pub use upkeep::{Coverage, Selection};
 
+use self::copies::Copies;
 use self::deltafin::Deltafin;
+use self::embedding::WholeEmbedding;
 use self::layout::Layout;
-use crate::checkpoint::{self, foreign};
 use crate::error::{Error, Result};
 use crate::open::Model;
 use crate::settings::SpineForm;
@@ -63,59 +67,11 @@ pub struct Install {
     location: Location,
     home: Home,
     first_pause: std::time::Duration,
+    copies: Copies,
     /// All the copies, before any is stood in for, retried or slowed.
     pool: Arc<dyn Source>,
-    folders: Vec<Arc<Recorded>>,
-    /// Absent when local copies are whole.
-    stored: Option<Arc<Stored>>,
-    /// Known once a model that is not all local has opened.
+    /// Known once a model that is not built in has opened.
     layout: OnceLock<Layout>,
-}
-
-/// Copies as they are being sorted.
-#[derive(Default)]
-struct Copies {
-    folders: Vec<Arc<Recorded>>,
-    local: Vec<Arc<dyn Source>>,
-    remote: Vec<Arc<dyn Source>>,
-    /// The pinned address of the first remote copy, which names the store, if that is known with no network.
-    pinned: Option<String>,
-}
-
-impl Copies {
-    fn add(&mut self, address: &str, registry: &Registry, home: &Home) -> Result<()> {
-        if !std::path::Path::new(address).is_dir() {
-            foreign::check_address(address)?;
-        }
-        if let Some(path) = registry.folder(address) {
-            return self.add_folder(path, home);
-        }
-        let source = registry.open(address)?;
-        if source.is_local() {
-            self.local.push(source);
-            return Ok(());
-        }
-        let mut pinned = home.find(&*source)?.and_then(|store| store.pinned());
-        if let Some((commit, snapshot)) = registry.snapshot(pinned.as_deref().unwrap_or(address)) {
-            self.add_folder(snapshot, home)?;
-            if self.local.last().is_some_and(|snapshot| checkpoint::is_whole(&**snapshot)) {
-                return Ok(());
-            }
-            pinned = Some(commit);
-        }
-        if self.remote.is_empty() {
-            self.pinned = pinned;
-        }
-        self.remote.push(source);
-        Ok(())
-    }
-
-    fn add_folder(&mut self, path: PathBuf, home: &Home) -> Result<()> {
-        let folder = Arc::new(Recorded::open(home, path)?);
-        self.local.push(folder.clone());
-        self.folders.push(folder);
-        Ok(())
-    }
 }
 
 impl Install {
@@ -123,57 +79,69 @@ impl Install {
         let home = Home::at(location.home.clone());
         // So that all the pauses between retries add up to about three timeouts.
         let first_pause = registry.timeout()? / 40;
-        let mut copies = Copies::default();
-        copies.add(&location.model, registry, &home)?;
-        let is_model_local = copies.remote.is_empty();
-        for mirror in &location.mirrors {
-            // Its drive may be unplugged, and the other copies enough.
-            match copies.add(mirror, registry, &home) {
-                Err(error) if registry.folder(mirror).is_some() => log::warn!("going on without a mirror: {error}"),
-                outcome => outcome?,
-            }
-        }
-        let Copies { folders, mut local, mut remote, pinned } = copies;
-
-        let needs_no_store =
-            remote.is_empty() || (is_model_local && checkpoint::is_whole(&*Mirrors::of(local.clone())));
-        let (pool, stored) = if needs_no_store {
-            (Mirrors::of([local, remote].concat()), None)
-        } else {
-            let store = home.store_for(&*retrying(remote[0].clone(), first_pause), pinned)?;
-            if let Some(pinned) = store.pinned() {
-                remote[0] = registry.open(&pinned)?;
-            }
-            let limits = Limits { cache_size: location.cache_size, keep_free: location.keep_free };
-            let stored = Arc::new(Stored::new(store, remote, limits, first_pause)?);
-            // The first copy names the whole.
-            local.insert(if is_model_local { local.len() } else { 0 }, stored.clone());
-            (Mirrors::local_first(local), Some(stored))
-        };
-        Ok(Self { location: location.clone(), home, first_pause, pool, folders, stored, layout: OnceLock::new() })
+        let copies = Copies::open(registry, location, &home, first_pause)?;
+        Ok(Self { location: location.clone(), home, first_pause, pool: copies.pool(), copies, layout: OnceLock::new() })
     }
 
     /// Reads the config, the tokenizer and the shards' headers.
     pub fn model(&self) -> Result<Model> {
+        let is_built_in = self.copies.local.is_empty() && self.copies.stored.is_none();
         let mut layout = None;
         let model = Model::open_showing(self.patient(self.pool.clone()), |tensors| {
-            layout = (!self.pool.is_local()).then(|| Layout::of(tensors));
+            layout = (!is_built_in).then(|| Layout::of(tensors));
         });
-        let model = self.retract_on_failure(model)?;
-        let mut source = self.pool.clone();
-        if let Some(layout) = layout.map(|layout| self.layout.get_or_init(|| layout))
-            && let Some(stored) = &self.stored
-        {
-            if let Some(root) = &self.location.deltafin {
-                source = Deltafin::over(source, &*model.source, root, layout)?;
-            }
+        let mut model = self.retract_on_failure(model)?;
+        model.anchor = self.anchor();
+        model.mirrors = self.copies.mirrors_of(&model.shards);
+        let Some(layout) = layout.map(|layout| self.layout.get_or_init(|| layout)) else {
+            let model = self.with_spine(model)?;
+            return Ok(Model { source: self.limited(model.source), ..model });
+        };
+        let published = self.with_deltafin(self.pool.clone(), layout)?;
+        self.hold_to_checksums(&model, layout)?;
+        if let Some(stored) = self.stored() {
             stored.set_experts(layout.experts())?;
         }
-        let mut model = self.with_spine(Model { source, ..model })?;
-        if let Some(rate) = self.location.limit_rate {
-            model.source = throttled(model.source, rate);
+        let model = self.with_spine(Model { source: published, ..model })?;
+        let source = self.patient(self.limited(model.source.clone()));
+        Ok(Model { source: self.with_whole_embedding(source, &model)?, ..model })
+    }
+
+    fn with_deltafin(&self, source: Arc<dyn Source>, layout: &Layout) -> Result<Arc<dyn Source>> {
+        let Some(root) = self.location.deltafin.as_ref().filter(|_| self.stored().is_some()) else { return Ok(source) };
+        Ok(Deltafin::over(source, &*self.patient(self.pool.clone()), root, layout, &self.copies.ledger)?)
+    }
+
+    fn hold_to_checksums(&self, model: &Model, layout: &Layout) -> Result<()> {
+        let ledger = &self.copies.ledger;
+        let shards: Vec<_> = layout.shards().collect();
+        for (shard, blocks) in layout.blocks(&model.network.embedding, 2 * model.config.hidden_size as u64) {
+            ledger.set_blocks(shard, blocks);
         }
-        Ok(Model { source: self.patient(model.source), ..model })
+        ledger.add_same_folders(&*model.origin, &shards)?;
+        Ok(self.copies.local.iter().try_for_each(|copy| copy.refuse_holes(&shards))?)
+    }
+
+    fn with_whole_embedding(&self, source: Arc<dyn Source>, model: &Model) -> Result<Arc<dyn Source>> {
+        let table = &model.network.embedding;
+        let is_stored = self.stored().is_some_and(|stored| table.is_held_by(stored));
+        let is_local = table.is_held_by(&*source);
+        let has_sums = self.copies.ledger.covers(&table.file, model.origin.fingerprint(&table.file)?, table.range());
+        if is_stored || (is_local && has_sums) {
+            return Ok(source);
+        }
+        let is_in_a_folder = self.copies.local.iter().any(|copy| copy.describe(&table.file).is_ok());
+        let reader = if is_in_a_folder { self.first_copy() } else { source.clone() };
+        Ok(WholeEmbedding::over(source, reader, table, 2 * model.config.hidden_size))
+    }
+
+    /// For what is read once and then relied on: a mirror gives only what the model's own copy cannot.
+    fn first_copy(&self) -> Arc<dyn Source> {
+        self.patient(moonwell_storage::Mirrors::in_order(self.copies.all.clone()))
+    }
+
+    fn limited(&self, source: Arc<dyn Source>) -> Arc<dyn Source> {
+        self.location.limit_rate.into_iter().fold(source, throttled)
     }
 
     /// Needs only the tokenizer's files.
@@ -186,7 +154,7 @@ impl Install {
     }
 
     fn retract_on_failure<T>(&self, outcome: Result<T>) -> Result<T> {
-        if let (Err(error), Some(stored)) = (&outcome, &self.stored)
+        if let (Err(error), Some(stored)) = (&outcome, self.stored())
             && (blames_the_files(error) || stored.store.files().is_ok_and(|files| files.is_empty()))
         {
             let _ = stored.retract();

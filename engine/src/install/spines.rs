@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use moonwell_storage::store::{Home, Shelf};
+use moonwell_storage::store::{Home, Recorded, Shelf, Stamp};
 use moonwell_storage::{FileInfo, Source, parallel};
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ struct Label {
     /// The model's address, and a hash of what it held.
     model: String,
     identity: String,
-    /// The conversions that were finished, by the names of their forms, the latest last.
+    /// The conversions that were finished, by the names of their forms.
     forms: Vec<(String, Manifest)>,
 }
 
@@ -51,13 +51,10 @@ impl Spines {
 
 impl Install {
     /// The model's address, in a form that means the same from any folder.
-    fn anchor(&self) -> String {
+    pub(super) fn anchor(&self) -> String {
         let name = self.identity();
-        let is_folder = self.folders.first().is_some_and(|folder| folder.to_string() == name);
-        if is_folder && let Ok(path) = std::fs::canonicalize(&name) {
-            return path.to_string_lossy().into_owned();
-        }
-        name
+        let first = self.copies.local.first().filter(|copy| copy.to_string() == name);
+        first.and_then(|copy| copy.folder.as_ref()).map_or(name, Recorded::to_string)
     }
 
     fn spines_shelf(&self) -> Shelf {
@@ -82,17 +79,13 @@ impl Install {
             Err(moonwell_storage::Error::Io { .. }) if wanted == SpineForm::Auto => Label::default(),
             label => label?.unwrap_or_default(),
         };
-        let found = label.forms.iter().rev().find_map(|(name, manifest)| {
-            let form = SpineForm::converted_named(name)?;
-            [form, SpineForm::Auto].contains(&wanted).then_some((form, manifest))
-        });
-        let (form, fault) = match found {
+        let form = if wanted == SpineForm::Auto { SpineForm::Packed } else { wanted };
+        let manifest = label.forms.iter().find(|(name, _)| name == form.name()).map(|(_, manifest)| manifest);
+        let fault = match manifest {
             None if wanted == SpineForm::Auto => return Ok(model),
-            None => (wanted, "has not been built"),
-            Some((form, _)) if label.identity != model.identity()? => {
-                (form, "was built from files that have since changed")
-            }
-            Some((form, manifest)) => return converted(model, form, manifest, shelf),
+            None => "has not been built",
+            Some(_) if label.identity != model.identity()? => "was built from files that have since changed",
+            Some(manifest) => return converted(model, form, manifest, shelf, &label.identity),
         };
         let name = form.name();
         let message =
@@ -132,8 +125,11 @@ impl Install {
         let unbuilt = bands.iter().filter(|band| shelf.describe(&form.band_name(&band.span)).is_err());
         shelf.make_room(unbuilt.map(|band| form.usual_len(&band.span) as u64).sum())?;
         let total = bands.iter().map(|band| band.span.len as u64).sum();
+        // A spine stands for the model, whatever mirrors a later run has.
+        let has_mirrors = self.copies.all.len() > 1 && self.location.deltafin.is_none();
+        let source = if has_mirrors { self.limited(self.first_copy()) } else { model.source.clone() };
         let lengths = parallel::map(workers, &bands, |band| {
-            convert_band(&*model.source, &shelf, form, band).inspect(|_| on_progress(band.span.len as u64, total))
+            convert_band(&*source, &shelf, form, band).inspect(|_| on_progress(band.span.len as u64, total))
         })?;
 
         let (mut manifest, mut saved) = (Manifest::new(), 0);
@@ -165,11 +161,12 @@ fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span
 }
 
 /// A model that reads a manifest's bands from the shelf.
-fn converted(mut model: Model, form: SpineForm, manifest: &Manifest, shelf: Shelf) -> Result<Model> {
+fn converted(mut model: Model, form: SpineForm, manifest: &Manifest, shelf: Shelf, identity: &str) -> Result<Model> {
     for matrix in &mut Arc::make_mut(&mut model.catalog).matrices {
         matrix.converted = listed_bands(form, manifest, matrix).ok_or_else(|| damaged(form, &shelf))?;
     }
-    Ok(Model { source: Arc::new(WithSpine { rest: model.source, shelf }), spine: form, ..model })
+    let source = WithSpine { rest: model.source, shelf, identity: identity.into(), label: Mutex::default() };
+    Ok(Model { source: Arc::new(source), spine: form, ..model })
 }
 
 /// `None` unless the manifest's bands make up the matrix, or it has none of them.
@@ -200,6 +197,23 @@ fn damaged(form: SpineForm, shelf: &Shelf) -> moonwell_storage::Error {
 struct WithSpine {
     rest: Arc<dyn Source>,
     shelf: Shelf,
+    identity: String,
+    /// The label when it was last found to have that identity.
+    label: Mutex<Option<Stamp>>,
+}
+
+impl WithSpine {
+    /// Another model's bands would have the same names, and checksums of their own. They come after their label.
+    fn check_label(&self, file: &str) -> moonwell_storage::Result<()> {
+        let mut known = self.label.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let now = self.shelf.label_stamp();
+        let is_known = now.is_some() && now == *known;
+        if !is_known && self.shelf.label::<Label>()?.is_none_or(|label| label.identity != self.identity) {
+            return Err(moonwell_storage::Error::changed_in_use(file, &self.shelf));
+        }
+        *known = now;
+        Ok(())
+    }
 }
 
 impl fmt::Display for WithSpine {
@@ -215,7 +229,9 @@ impl Source for WithSpine {
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> moonwell_storage::Result<()> {
         let Some((form, ..)) = SpineForm::parse_band_name(file) else { return self.rest.read(file, offset, into) };
-        self.shelf.read(file, offset, into).map_err(|error| match error {
+        let outcome = self.shelf.read(file, offset, into);
+        self.check_label(file)?;
+        outcome.map_err(|error| match error {
             moonwell_storage::Error::Io { .. } => error,
             _ => damaged(form, &self.shelf),
         })

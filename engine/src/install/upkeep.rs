@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
-use moonwell_storage::store::{Home, Recorded, Report, Stored, Want};
+use moonwell_storage::store::{FolderFiles, Home, Report, Stored, Want};
 use moonwell_storage::{FileInfo, Source, parallel};
 
 use super::Install;
@@ -60,7 +60,7 @@ impl Install {
     }
 
     pub fn stored(&self) -> Option<&Stored> {
-        self.stored.as_deref()
+        self.copies.stored.as_deref()
     }
 
     /// What the user's leave to download is remembered under.
@@ -71,7 +71,7 @@ impl Install {
     /// `None` if no copy is remote.
     pub fn coverage(&self, model: &Model) -> Option<Coverage> {
         let mut coverage = Coverage::default();
-        for (file, part) in self.layout.get()?.parts() {
+        for (file, part) in self.layout.get().filter(|_| !self.pool.is_local())?.parts() {
             let missing = if model.source.holds(file, part.range.clone()) { 0 } else { part.len() };
             coverage.total += part.len();
             coverage.missing += missing;
@@ -102,7 +102,7 @@ impl Install {
         if selection.layers.iter().any(|range| *range.end() >= layers) {
             return Err(Error::Request(format!("this model's layers go from 0 to {}; name some of those", layers - 1)));
         }
-        let Some((stored, layout)) = self.stored.clone().zip(self.layout.get()) else { return Ok(Vec::new()) };
+        let Some((stored, layout)) = self.copies.stored.clone().zip(self.layout.get()) else { return Ok(Vec::new()) };
         let patient = self.patient(stored.clone());
         let mut names: BTreeSet<_> = patient.list()?.into_iter().filter(|name| !name.starts_with("._")).collect();
         if names.is_empty() {
@@ -130,9 +130,9 @@ impl Install {
     }
 
     /// A user's folders, each with its files, and their sha256 if another copy publishes it.
-    fn folders(&self) -> Result<Vec<(&Recorded, Files)>> {
+    fn folders(&self) -> Result<Vec<FolderFiles<'_>>> {
         let is_weights = |name: &String| name.ends_with(".safetensors") && !name.starts_with('.');
-        let folders = self.folders.iter().map(|folder| {
+        let folders = self.copies.local.iter().filter(|copy| copy.folder.is_some()).map(|folder| {
             let usual = files::NEEDED.iter().chain(&files::USUAL).map(|name| name.to_string());
             let own = describe(&**folder, folder.list()?.into_iter().filter(is_weights).chain(usual).collect())?;
             Ok((&**folder, describe(&*self.pool, own.into_iter().map(|(name, _)| name).collect())?))
@@ -151,9 +151,12 @@ impl Install {
         if let Some(stored) = self.stored() {
             report.add(stored.verify(&*self.patient(self.pool.clone()), on_progress)?);
         }
-        for (folder, files) in folders {
-            report.add(folder.verify(&files, records, on_progress)?);
-        }
+        let ledger = &self.copies.ledger;
+        report.add(if records {
+            ledger.record(&folders, on_progress)?
+        } else {
+            ledger.verify(&folders, on_progress)?
+        });
         Ok(report)
     }
 }

@@ -3,6 +3,7 @@
 use super::kda::KdaState;
 use super::{Tower, mla, moe};
 use crate::checkpoint::Config;
+use crate::text::Grammars;
 use crate::weights::Footprint;
 
 pub fn footprint(config: &Config, page: usize) -> Footprint {
@@ -44,5 +45,6 @@ pub fn footprint(config: &Config, page: usize) -> Footprint {
         longest_context: config.longest_context(),
         image_token,
         widest_image_token,
+        grammar: Grammars::fixed_bytes(config.vocab_size),
     }
 }

@@ -11,6 +11,7 @@ mod pass;
 mod residuals;
 mod routes;
 mod sequence;
+mod shapes;
 mod sweep;
 #[cfg(test)]
 pub mod tests;
@@ -21,6 +22,7 @@ pub use moe::run_experts;
 pub use pass::{Lap, Pass};
 pub use routes::Routes;
 pub use sequence::Sequence;
+pub use shapes::shapes;
 pub use sweep::{Segment, Sweep};
 pub use vision::Tower;
 
@@ -38,7 +40,7 @@ use crate::weights::{Loader, Matrix};
 const LATENT_EPSILON: f32 = 1e-6;
 
 pub struct Network {
-    embedding: Span,
+    pub embedding: Span,
     layers: Vec<Layer>,
     head_intake: Intake,
     head: Matrix,

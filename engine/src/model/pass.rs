@@ -48,6 +48,28 @@ impl Pass {
         self.weights.spine.each_tile(matrix, multiplier(&*self.backend, x, y))
     }
 
+    /// Gives the product in parts of at most so many values, each with its first row and its first output.
+    pub fn linear_in_parts(
+        &mut self,
+        x: &Rows,
+        matrix: Matrix,
+        most: usize,
+        mut take: impl FnMut(usize, usize, &Rows) -> Result<()>,
+    ) -> Result<()> {
+        let (backend, mut outcome) = (&*self.backend, Ok(()));
+        self.weights.spine.each_tile(matrix, |tile, format, outputs| {
+            let height = (most / outputs.len()).max(1);
+            let take_part = |first: usize| {
+                let x = x.rows(first..x.count.min(first + height));
+                let y = backend.rows(x.count, outputs.len());
+                multiplier(backend, &x, &y)(tile, format, 0..y.width);
+                take(first, outputs.start, &y)
+            };
+            outcome = outcome.clone().and_then(|()| (0..x.count).step_by(height).try_for_each(take_part));
+        })?;
+        outcome
+    }
+
     /// Out of turn, and so only if the matrix is resident.
     pub fn linear_if_resident(&self, x: &Rows, matrix: Matrix) -> Option<Rows> {
         let y = self.backend.rows(x.count, matrix.outputs);

@@ -95,29 +95,40 @@ impl Sweep {
         Self { segments: vec![self.segments.remove(index)], residuals, next_layer: self.next_layer }
     }
 
-    /// After the last layer: shows each wanted row's logits, with the index of its segment, and returns the segments.
-    /// The head is applied to `at_once` rows at a time, as their logits take much memory.
-    pub fn finish(
-        mut self,
-        pass: &mut Pass,
-        network: &Network,
-        at_once: usize,
-        mut on_logits: impl FnMut(usize, &[f32]),
-    ) -> Result<Vec<Segment>> {
+    /// After the last layer: what the head is given for each wanted row, in order. `None` if there is none.
+    pub fn head_input(&mut self, pass: &Pass, network: &Network) -> Option<Rows> {
         assert_eq!(self.next_layer, network.layers.len());
-        let wanted = with_rows(&mut self.segments).enumerate();
-        let wanted = wanted
-            .flat_map(|(index, (rows, segment))| (rows.end - segment.logits..rows.end).map(move |row| (index, row)));
-        for wanted in wanted.collect::<Vec<_>>().chunks(at_once) {
-            let rows = self.residuals.select(&*pass.backend, wanted.iter().map(|(_, row)| *row));
-            let y = pass.linear(&rows.input(pass, &network.head_intake), network.head)?;
-            let logits = pass.backend.read(&y)?;
+        let wanted: Vec<_> =
+            with_rows(&mut self.segments).flat_map(|(rows, segment)| rows.end - segment.logits..rows.end).collect();
+        (!wanted.is_empty())
+            .then(|| self.residuals.select(&*pass.backend, wanted.into_iter()).input(pass, &network.head_intake))
+    }
+}
+
+impl Network {
+    /// Shows each row's logits in parts, with the row and the first token of the part. The head is read once. A row is
+    /// one part if there are at most `at_once`, as many rows' logits would take much memory.
+    pub fn logits(
+        &self,
+        pass: &mut Pass,
+        x: &Rows,
+        at_once: usize,
+        mut show: impl FnMut(usize, usize, &[f32]),
+    ) -> Result<()> {
+        let backend = pass.backend.clone();
+        let mut show_rows = |first_row: usize, first_token: usize, y: &Rows| {
+            let logits = backend.read(y)?;
             if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
                 return Err(not_finite());
             }
-            wanted.iter().zip(logits.chunks(network.head.outputs)).for_each(|((index, _), row)| on_logits(*index, row));
-            pass.lap("head")?;
+            logits.chunks(y.width).zip(first_row..).for_each(|(logits, row)| show(row, first_token, logits));
+            Ok(())
+        };
+        if x.count <= at_once {
+            show_rows(0, 0, &pass.linear(x, self.head)?)?;
+        } else {
+            pass.linear_in_parts(x, self.head, at_once * self.head.outputs, show_rows)?;
         }
-        Ok(self.segments)
+        pass.lap("head")
     }
 }

@@ -13,6 +13,7 @@ use crate::backend::{Backend, Memory, Tier, cpu};
 use crate::image::Pixels;
 use crate::random::noise;
 use crate::support::{self, Case, TOLERANCE};
+use crate::support::deadline::block_on;
 use crate::{Engine, Event, Finish, Model, Prompt, Reply, Request, Settings};
 
 /// A folder whose reads are logged, and can be slowed, so that they end out of order, or made to fail.
@@ -67,8 +68,13 @@ fn complete(pass: &mut Pass, model: &Model, mut sweep: Sweep) -> Result<Vec<(Seq
         sweep.step(pass, &model.network)?;
     }
     let mut logits = std::collections::BTreeMap::<_, Vec<f32>>::new();
-    let segments =
-        sweep.finish(pass, &model.network, 50, |segment, row| logits.entry(segment).or_default().extend(row))?;
+    let owners = sweep.segments.iter().enumerate().flat_map(|(index, segment)| vec![index; segment.logits]);
+    let mut rows: Vec<_> = owners.map(|segment| (segment, Vec::<f32>::new())).collect();
+    if let Some(x) = sweep.head_input(pass, &model.network) {
+        model.network.logits(pass, &x, 50, |row, _, part| rows[row].1.extend(part))?;
+    }
+    rows.into_iter().for_each(|(segment, row)| logits.entry(segment).or_default().extend(row));
+    let segments = sweep.segments;
     Ok(segments
         .into_iter()
         .enumerate()
@@ -77,7 +83,7 @@ fn complete(pass: &mut Pass, model: &Model, mut sweep: Sweep) -> Result<Vec<(Seq
 }
 
 /// The logits of every row, from one sweep.
-fn alone(pass: &mut Pass, model: &Model, tokens: &[u32]) -> Result<Vec<u32>> {
+pub fn alone(pass: &mut Pass, model: &Model, tokens: &[u32]) -> Result<Vec<u32>> {
     let sweep = Sweep::start(pass, &model.network, vec![segment(Sequence::default(), tokens)])?;
     Ok(bits(&complete(pass, model, sweep)?[0].1))
 }
@@ -91,7 +97,7 @@ fn largest_gap(ours: &[f32], expected: &[f32]) -> f32 {
     ours.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
 }
 
-fn matches_the_reference(preset: &str, backend: Rc<dyn Backend>, page: usize) {
+pub fn matches_the_reference(preset: &str, backend: Rc<dyn Backend>, page: usize) {
     let Some(folder) = support::checkpoint(preset) else { return };
     let model = Model::open(Arc::new(Folder::open(folder).unwrap())).unwrap();
     let settings = Settings { page, context: Some(512), weight_memory: Some(1 << 30), ..Settings::default() };
@@ -385,7 +391,7 @@ fn the_footprint_covers_what_the_vision_tower_allocates() {
 fn collect(mut reply: Reply) -> (Vec<(u32, u32)>, Finish, usize, crate::Stats) {
     let (mut tokens, mut layers) = (Vec::new(), 0);
     loop {
-        match reply.wait().unwrap() {
+        match block_on(reply.next()).unwrap() {
             Event::Token(token) | Event::PromptToken(token) => tokens.push((token.id, token.logprob.to_bits())),
             Event::Progress(_) => layers += 1,
             Event::Finished(finish, stats) => return (tokens, finish, layers, stats),
@@ -414,7 +420,7 @@ fn requests_that_share_sweeps_get_what_they_would_alone() {
     let engine = start(4, Some(100));
     let mut leaver = engine.submit(Request::new(Prompt::raw(vec![1]))).unwrap();
     let replies: Vec<_> = requests.iter().map(|request| engine.submit(request.clone()).unwrap()).collect();
-    while !matches!(leaver.wait().unwrap(), Event::Progress(at) if at.positions.start == 2 && at.layer == 2) {}
+    while !matches!(block_on(leaver.next()).unwrap(), Event::Progress(at) if at.positions.start == 2 && at.layer == 2) {}
     // While this is held no read can begin, so the engine cannot get far ahead of us.
     let stall = meddler.reads.lock().unwrap();
     while leaver.events.try_recv().is_ok() {}

@@ -32,7 +32,7 @@ impl Scheduler {
             && let Some((generation, sequence)) =
                 self.idle.pop_if(|(generation, _)| Some(generation.number) == youngest)
         {
-            if let Some(saved) = &mut self.saved {
+            if let Some(saved) = self.saved.as_mut().filter(|_| !generation.is_private()) {
                 saved.save(&self.pass, &generation.snapshot(sequence, None));
             }
             queue.put_back(generation);
@@ -42,6 +42,7 @@ impl Scheduler {
     /// In the order of arrival.
     pub(super) fn admit(&mut self, queue: &mut Queue) {
         while let Some(mut generation) = queue.waiting.pop_front_if(|next| self.has_room_for(next)) {
+            generation.start(&self.model);
             let sequence = self.head_start(&mut generation);
             self.rest(generation, sequence);
         }
@@ -59,7 +60,9 @@ impl Scheduler {
     /// Makes room for a newcomer, and takes it as far as any snapshot in memory or on disk can.
     fn head_start(&mut self, generation: &mut Generation) -> Sequence {
         let in_memory = self.kept.find(generation).cloned();
-        if let (Some(saved), Some(snapshot)) = (&self.saved, &in_memory) {
+        if let (Some(saved), Some(snapshot)) = (&self.saved, &in_memory)
+            && !generation.is_private()
+        {
             saved.touch(&snapshot.marks);
         }
         self.trim(Some(generation), 0);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::kept::Parked;
 use super::policy::{Lane, MANY_TOKENS};
+use super::scoring::Scorer;
 use super::{Generation, Scheduler};
 use crate::activity::SweepUnderWay;
 use crate::error::{Error, Result};
@@ -69,6 +70,14 @@ impl Rider {
         self.is_prefill() && (self.positions.end >= self.generation.prompt_len || self.positions.len() >= MANY_TOKENS)
     }
 
+    /// For each row whose logits are wanted: a scorer if its score is all that is needed of them.
+    fn wants(&self, rows: usize) -> impl Iterator<Item = Wanted> {
+        (self.shown..self.shown + rows).map(|len| {
+            let is_for_a_snapshot = len >= self.positions.end || self.cuts.inside.contains(&len);
+            self.generation.scorer(len).filter(|_| !is_for_a_snapshot).map_or(Wanted::Logits(Vec::new()), Wanted::Score)
+        })
+    }
+
     /// A draft's row counts only if the draft is the token that was chosen in its place.
     fn take(&mut self, model: &Model, context: usize, logits: &[f32]) {
         let len = self.shown;
@@ -87,6 +96,11 @@ impl Rider {
             self.logits.push((len, logits.into()));
         }
     }
+}
+
+enum Wanted {
+    Logits(Vec<f32>),
+    Score(Scorer),
 }
 
 impl Flight {
@@ -181,18 +195,51 @@ impl Scheduler {
         }
     }
 
-    fn land(&mut self, Flight { sweep, mut riders, start: launch, routes, .. }: Flight, start: &Lap) -> Result<()> {
-        let (model, context, rows) = (self.model.clone(), self.plan.work.context, sweep.rows());
+    /// Gives each rider its rows' logits, or only their scores where there are too many to hold.
+    fn run_head(&mut self, sweep: &mut Sweep, riders: &mut [Rider]) -> Result<()> {
+        let (model, work) = (&self.model, &self.plan.work);
+        let Some(x) = sweep.head_input(&self.pass, &model.network) else { return Ok(()) };
+        let owners =
+            sweep.segments.iter().enumerate().flat_map(|(index, segment)| std::iter::repeat_n(index, segment.logits));
+        let owners: Vec<_> = owners.collect();
         // A row of logits takes about as much memory as four rows of a sweep, which have no more use for theirs.
-        let at_once = (self.plan.work.sweep_rows / 4).min(64).max(self.plan.work.sequences + self.plan.work.draft_rows);
-        let segments = sweep.finish(&mut self.pass, &model.network, at_once, |index, logits| {
-            riders[index].take(&model, context, logits)
-        });
+        let at_once = (work.sweep_rows / 4).min(64).max(work.sequences + work.draft_rows);
+        if x.count <= at_once {
+            let take = |row: usize, _, logits: &[f32]| riders[owners[row]].take(model, work.context, logits);
+            return model.network.logits(&mut self.pass, &x, at_once, take);
+        }
+        let wants = riders.iter().zip(&sweep.segments).flat_map(|(rider, segment)| rider.wants(segment.logits));
+        let mut wants: Vec<_> = wants.collect();
+        model.network.logits(&mut self.pass, &x, at_once, |row, first, part| match &mut wants[row] {
+            Wanted::Logits(logits) => logits.extend(part),
+            Wanted::Score(scorer) => scorer.look(first, part),
+        })?;
+        model.network.logits(&mut self.pass, &x, at_once, |row, _, part| {
+            if let Wanted::Score(scorer) = &mut wants[row] {
+                scorer.add(part);
+            }
+        })?;
+        for (wanted, owner) in wants.into_iter().zip(owners) {
+            let rider = &mut riders[owner];
+            match wanted {
+                Wanted::Logits(logits) => rider.take(model, work.context, &logits),
+                Wanted::Score(scorer) => {
+                    rider.shown += 1;
+                    rider.generation.take_score(scorer.finish());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn land(&mut self, Flight { mut sweep, mut riders, start: launch, routes, .. }: Flight, start: &Lap) -> Result<()> {
+        let (model, context, rows) = (self.model.clone(), self.plan.work.context, sweep.rows());
+        let outcome = self.run_head(&mut sweep, &mut riders);
         self.account(&mut riders, start);
-        let segments = match segments {
-            Ok(segments) => segments,
-            Err(error) => return self.fail(riders, &error),
-        };
+        if let Err(error) = outcome {
+            return self.fail(riders, &error);
+        }
+        let segments = sweep.segments;
         self.board.activity().sweeps += 1;
         if let Some(recorder) = &self.settings.recorder {
             let _ = recorder.send(Record { start: launch, end: self.pass.now(""), rows, routes });
@@ -210,7 +257,7 @@ impl Scheduler {
             for sequence in snapshots {
                 let logits =
                     rider.logits.iter().find(|(len, _)| *len == sequence.len).map(|(_, logits)| logits.clone());
-                self.keep(rider.generation.snapshot(sequence, logits));
+                self.keep(rider.generation.snapshot(sequence, logits), rider.generation.is_private());
             }
             self.rest(rider.generation, sequence);
         }

@@ -9,13 +9,14 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use super::drafts::{Drafter, NGrams};
 use super::guide::Guide;
 use super::kept::{Score, Snapshot};
-use super::sampling::{choose, score};
+use super::sampling::choose;
+use super::scoring::{Scorer, score};
 use super::stops::Stops;
 use crate::error::{Error, Result};
 use crate::model::{Lap, Sequence};
 use crate::open::{Model, PlacedImage};
 use crate::request::{Event, Finish, Progress, Reply, Request, Stats, Timing, Token};
-use crate::text::{Part, Piece, ReplyParser};
+use crate::text::{Grammars, Part, Piece, ReplyParser};
 
 pub struct Generation {
     request: Request,
@@ -32,7 +33,11 @@ pub struct Generation {
     /// Up to there, if the prompt is scored.
     scores: Option<Vec<Score>>,
     pub(super) drafter: Option<Box<dyn Drafter>>,
+    /// Until it starts, as a guide takes memory.
+    grammars: Option<Arc<Grammars>>,
     guide: Option<Guide>,
+    /// Whether it may go on from another request's state.
+    reuses_state: bool,
     parser: ReplyParser,
     stops: Stops,
     calls: usize,
@@ -46,7 +51,13 @@ pub struct Generation {
 
 impl Generation {
     /// The model has checked the request.
-    pub fn new(model: &Model, request: Request, drafts: bool) -> Result<(Self, Reply)> {
+    pub fn new(
+        model: &Model,
+        grammars: Arc<Grammars>,
+        request: Request,
+        drafts: bool,
+        reuses_state: bool,
+    ) -> Result<(Self, Reply)> {
         let (tokens, images) = model.lay_out(&request.prompt)?;
         let mut marks: Vec<_> = tokens.iter().copied().map(u64::from).collect();
         for (places, image) in &images {
@@ -62,7 +73,9 @@ impl Generation {
             next: if request.scores_prompt { 1 } else { tokens.len() },
             scores: request.scores_prompt.then(Vec::new),
             drafter: drafts.then(|| Box::new(NGrams::after(tokens.len())) as _),
-            guide: Guide::new(model, &request, &parser)?,
+            grammars: Some(grammars),
+            guide: None,
+            reuses_state,
             stops: Stops::default(),
             calls: 0,
             is_over: false,
@@ -76,6 +89,19 @@ impl Generation {
             is_cancelled,
         };
         Ok((generation, reply))
+    }
+
+    /// As it is admitted.
+    pub fn start(&mut self, model: &Model) {
+        let Some(grammars) = self.grammars.take() else { return };
+        match Guide::new(model, &grammars, &self.request, &self.parser) {
+            Ok(guide) => self.guide = guide,
+            Err(error) => self.fail(&error),
+        }
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.request.is_private
     }
 
     fn send(&self, event: Event) {
@@ -124,15 +150,20 @@ impl Generation {
         positions.end.saturating_sub(self.next - 1)
     }
 
+    /// Whether it can go on from the state after these marks.
+    pub fn starts_with(&self, marks: &[u64]) -> bool {
+        self.reuses_state && self.marks.starts_with(marks)
+    }
+
     /// Whether it starts with these marks, and needs no logits of so many first rows.
     pub fn can_skip(&self, marks: &[u64], rows: usize) -> bool {
-        rows < self.next && self.marks.starts_with(marks)
+        rows < self.next && self.starts_with(marks)
     }
 
     pub fn can_resume(&self, Snapshot { marks, logits, scores, .. }: &Snapshot) -> bool {
         let is_scored = |scores: &Vec<Score>| scores.iter().all(|(_, top)| top.len() >= self.request.top_logprobs);
         let has_the_rest = || logits.is_some() && (marks.len() == self.next || scores.as_ref().is_some_and(is_scored));
-        self.marks.starts_with(marks) && (marks.len() < self.next || has_the_rest())
+        self.starts_with(marks) && (marks.len() < self.next || has_the_rest())
     }
 
     /// From a snapshot that it [can](Self::can_resume). That may give it a token.
@@ -140,7 +171,7 @@ impl Generation {
         self.count_cached(sequence.len);
         for (logprob, top) in scores.iter().flatten().skip(self.next - 1) {
             let score = (*logprob, top[..self.request.top_logprobs].into());
-            self.emit(Event::PromptToken, self.tokens[self.next], score, Part::Text);
+            self.take_score(score);
         }
         if let Some(logits) = logits.as_ref().filter(|_| self.next == sequence.len) {
             self.take(model, logits);
@@ -165,6 +196,7 @@ impl Generation {
         let pairs = self.marks[..self.prompt_len].iter().zip(&senior.marks[..senior.prompt_len]);
         let common = pairs.take_while(|(a, b)| a == b).count();
         match (&self.scores, &senior.scores) {
+            _ if !self.reuses_state => 0,
             (Some(_), Some(_)) if self.request.top_logprobs <= senior.request.top_logprobs => common,
             (Some(_), _) => 0,
             // Only at a prompt's end are there logits.
@@ -181,12 +213,22 @@ impl Generation {
         }
     }
 
+    /// A scorer for the token at a position, if that is the prompt's.
+    pub fn scorer(&self, position: usize) -> Option<Scorer> {
+        self.tokens.get(position).map(|&token| Scorer::new(token, self.request.top_logprobs))
+    }
+
+    /// Takes the score of the prompt's next token.
+    pub fn take_score(&mut self, score: Score) {
+        self.emit(Event::PromptToken, self.tokens[self.next], score, Part::Text);
+    }
+
     /// Takes the next wanted row's logits: they score a token of the prompt, or lead to a new one.
     pub fn take(&mut self, model: &Model, logits: &[f32]) {
         let top = self.request.top_logprobs;
         if let Some(&id) = self.tokens.get(self.next) {
-            return self.emit(Event::PromptToken, id, score(logits, id, top), Part::Text);
-        } else if self.request.max_tokens == Some(0) {
+            return self.take_score(score(logits, id, top));
+        } else if self.request.max_tokens == Some(0) || self.events.is_none() {
             return;
         }
         let sample = |logits: &[f32]| choose(logits, &self.request.sampling, &self.tokens, self.prompt_len);
@@ -277,17 +319,17 @@ mod tests {
     #[test]
     fn calls_straight_from_thinking_are_delivered_whatever_blocks_their_tokens_come_in() {
         let (model, long) = (Model::open(crate::registry().open(crate::DEMO).unwrap()).unwrap(), "\"é\n".repeat(5000));
-        let mut script = Writer::default();
+        let mut script = Writer::new(&model.tokenizer);
         script.text("go").open("tools", &[]);
         for value in [&long, "x"] {
             script.open("call", &[("tool", "write")]).open("argument", &[("key", "k"), ("type", "string")]);
             script.text(value).close("argument").close("call");
         }
-        let script = script.control("<|end_of_msg|>").encode(&model.tokenizer, usize::MAX).unwrap();
+        let script = script.control("<|end_of_msg|>").finish().unwrap();
         let prompt = model.tokenizer.chat(r#"{"messages": [{"role": "user", "content": "Go"}]}"#).unwrap();
         for block in [1, 7, 64] {
             let ((mut generation, mut reply), mut calls) =
-                (Generation::new(&model, Request::new(prompt.clone()), false).unwrap(), Vec::new());
+                (super::super::tests::generation(&model, Request::new(prompt.clone())), Vec::new());
             for tokens in script.chunks(block) {
                 assert_eq!(generation.reason_to_finish(usize::MAX), None);
                 for &token in tokens {

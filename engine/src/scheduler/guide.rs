@@ -2,12 +2,10 @@
 
 use std::collections::VecDeque;
 
-use llguidance::Matcher;
-
 use crate::error::Result;
 use crate::open::Model;
 use crate::request::Request;
-use crate::text::{ReplyParser, end_of_thinking, unenforceable, xtml};
+use crate::text::{Grammars, Matcher, ReplyParser, end_of_thinking, xtml};
 
 /// A tag that is open when the budget ends may be the model's own end of thinking, so it gets this many more tokens.
 const GRACE: usize = 8;
@@ -25,14 +23,14 @@ pub struct Guide {
 
 impl Guide {
     /// `None` if the reply is free.
-    pub fn new(model: &Model, request: &Request, parser: &ReplyParser) -> Result<Option<Self>> {
+    pub fn new(model: &Model, grammars: &Grammars, request: &Request, parser: &ReplyParser) -> Result<Option<Self>> {
         let (grammar, budget) = (&request.prompt.grammar, request.thinking_budget);
         if grammar.is_none() && budget.is_none() {
             return Ok(None);
         }
         let tags = [xtml::OPEN, xtml::CLOSE].into_iter().filter_map(|name| model.tokenizer.control(name));
         let mut guide = Self {
-            matcher: grammar.as_ref().map(|grammar| grammar.matcher(model)).transpose()?,
+            matcher: grammar.as_ref().map(|grammar| grammars.matcher(grammar)).transpose()?,
             budget,
             thought: 0,
             end_of_thinking: end_of_thinking(&model.tokenizer, request.prompt.reply)?,
@@ -65,20 +63,17 @@ impl Guide {
             return Ok(id);
         }
         let Some(matcher) = &mut self.matcher else { return Ok(sample(logits)) };
-        let allowed = matcher.compute_mask_or_eos().map_err(unenforceable)?;
+        let allowed = matcher.mask()?;
         let masked =
             logits.iter().zip(0..).map(|(logit, id)| if allowed.is_allowed(id) { *logit } else { f32::NEG_INFINITY });
         let id = sample(&masked.collect::<Vec<_>>());
-        if !matcher.is_stopped() {
-            matcher.consume_token(id).map_err(unenforceable)?;
-        }
-        Ok(id)
+        matcher.consume(id).map(|()| id)
     }
 
     /// The tokens that are bound to come next.
     pub fn forced(&mut self, parser: &ReplyParser) -> Vec<u32> {
         let is_answering = !parser.is_thinking() || !self.script.is_empty();
-        let matcher = self.matcher.as_mut().filter(|matcher| is_answering && !matcher.is_stopped());
-        self.script.iter().copied().chain(matcher.map(Matcher::compute_ff_tokens).unwrap_or_default()).collect()
+        let matcher = self.matcher.as_mut().filter(|_| is_answering);
+        self.script.iter().copied().chain(matcher.map(Matcher::forced).unwrap_or_default()).collect()
     }
 }

@@ -25,6 +25,14 @@ pub struct Snapshot {
     pub scores: Option<Vec<Score>>,
 }
 
+impl Snapshot {
+    fn score_bytes(&self) -> usize {
+        let bytes =
+            |scores: &Vec<Score>| scores.len() * (64 + scores.first().map_or(0, |(_, top)| size_of_val(&top[..])));
+        self.scores.as_ref().map_or(0, bytes)
+    }
+}
+
 /// A prefill whose client left, stopped between two layers.
 pub struct Parked {
     pub marks: Vec<u64>,
@@ -60,9 +68,13 @@ impl Kept {
         self.parked.drain(..self.parked.len().saturating_sub(MOST_PARKED));
     }
 
-    /// One that takes a request on from the length that it has reached.
-    pub fn unpark(&mut self, generation: &Generation, reached: usize) -> Option<Parked> {
-        let fits = |parked: &Parked| parked.positions.contains(&reached) && generation.marks.starts_with(&parked.marks);
+    /// One that takes a request on from the length that it has reached, with less work than starting afresh.
+    pub fn unpark(&mut self, generation: &Generation, reached: usize, layers: usize) -> Option<Parked> {
+        let fits = |Parked { positions, marks, sweep }: &Parked| {
+            let is_quicker =
+                positions.len() * (layers - sweep.next_layer) <= positions.end.saturating_sub(reached) * layers;
+            positions.contains(&reached) && generation.starts_with(marks) && is_quicker
+        };
         let deeper = |parked: &Parked| {
             parked.positions.start > reached && generation.can_skip(&parked.marks, parked.positions.start)
         };
@@ -99,5 +111,6 @@ impl Kept {
     fn snapshot_bytes(&self, footprint: &Footprint, page: usize) -> usize {
         let pages = Sequence::own_pages(self.snapshots.iter().map(|snapshot| &snapshot.sequence), page);
         footprint.state(self.snapshots.len(), pages * page)
+            + self.snapshots.iter().map(Snapshot::score_bytes).sum::<usize>()
     }
 }

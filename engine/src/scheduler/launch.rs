@@ -79,7 +79,9 @@ impl Scheduler {
     /// Returns whether a request has taken up a prefill that another client left.
     fn unpark(&mut self, lane: Lane, index: usize, queue: &Queue) -> bool {
         let (generation, sequence) = &self.idle[index];
-        let Some(mut parked) = self.kept.unpark(generation, sequence.len) else { return false };
+        let Some(mut parked) = self.kept.unpark(generation, sequence.len, self.model.config.num_hidden_layers) else {
+            return false;
+        };
         let mut cuts = self.cuts(index, parked.positions.end - sequence.len, &mut 0, queue);
         let (mut generation, _) = self.idle.remove(index);
         generation.count_cached(parked.positions.start);

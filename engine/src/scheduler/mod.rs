@@ -12,6 +12,8 @@ mod policy;
 mod queue;
 mod sampling;
 mod saved;
+mod scoring;
+mod states;
 mod stops;
 #[cfg(test)]
 mod tests;
@@ -22,7 +24,7 @@ use std::sync::Arc;
 pub use flight::Record;
 pub use generation::Generation;
 pub use queue::Queue;
-pub use saved::SHELF as STATES;
+pub use states::States;
 
 use self::flight::Flight;
 use self::kept::{Kept, Snapshot};
@@ -150,8 +152,8 @@ impl Scheduler {
         }
     }
 
-    fn keep(&mut self, snapshot: Snapshot) {
-        if let Some(saved) = &mut self.saved {
+    fn keep(&mut self, snapshot: Snapshot, is_private: bool) {
+        if let Some(saved) = self.saved.as_mut().filter(|_| !is_private) {
             saved.save(&self.pass, &snapshot);
         }
         for (generation, sequence) in &mut self.idle {

@@ -4,8 +4,6 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use crate::backend::cpu::math::{exp, sum_of};
-use crate::backend::cpu::vectorized;
 use crate::random::{noise, uniform};
 use crate::request::Sampling;
 
@@ -36,29 +34,8 @@ fn adjusted<'a>(logits: &'a [f32], sampling: &Sampling, tokens: &[u32], prompt: 
     logits
 }
 
-/// A token's log-probability, and some of the likeliest tokens with theirs.
-pub fn score(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32)>) {
-    let (_, highest) = first_highest(logits);
-    let total_of = |logits| {
-        vectorized(
-            #[inline(always)]
-            || sum_of(logits, logits, |logit, _| exp(logit - highest)),
-        )
-    };
-    let total: f64 = logits.chunks(1024).map(total_of).map(f64::from).sum();
-    let logprob = |token: u32| (f64::from(logits[token as usize] - highest) - total.ln()) as f32;
-    let mut top: Vec<_> = (0..if count > 0 { logits.len() as u32 } else { 0 }).collect();
-    let by_rank = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
-    if count < top.len() {
-        top.select_nth_unstable_by(count, by_rank);
-        top.truncate(count);
-    }
-    top.sort_unstable_by(by_rank);
-    (logprob(token), top.iter().map(|&token| (token, logprob(token))).collect())
-}
-
 /// Looks closely only at the few stretches that hold a new record, which is several times faster.
-fn first_highest(logits: &[f32]) -> (usize, f32) {
+pub fn first_highest(logits: &[f32]) -> (usize, f32) {
     let mut best = (0, logits[0]);
     for (stretch, first) in logits.chunks(64).zip((0..).step_by(64)) {
         if stretch.iter().fold(false, |any, &logit| any | (logit > best.1)) {
@@ -98,6 +75,7 @@ fn first_past(candidates: &[(usize, f64)], is_enough: impl Fn(f64) -> bool) -> u
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::scheduler::scoring::score;
 
     const CHANCES: [f32; 4] = [0.1, 0.5, 0.15, 0.25];
 

@@ -11,11 +11,11 @@ use sha2::{Digest, Sha256};
 use super::Generation;
 use super::kept::{Score, Snapshot};
 use super::policy::MANY_TOKENS;
+use super::states::{States, owner};
 use crate::error::{Error, Result};
 use crate::model::{Pass, Sequence};
 use crate::open::Model;
 
-pub const SHELF: &str = "states";
 const VERSION: u32 = 1;
 /// Raise this with any change to the order of a sum, which makes earlier snapshots give other bits than a cold run.
 const ARITHMETIC: u32 = 1;
@@ -23,8 +23,10 @@ const MOST_FILES: usize = 1000;
 const READ_BYTES: usize = 8 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+pub struct Header {
     has_logits: bool,
+    /// Which model's it is, so that it can be removed with it.
+    pub model: Option<String>,
     scores: Option<Vec<ScoreBits>>,
 }
 
@@ -43,6 +45,7 @@ pub struct Saved {
     shelf: Shelf,
     /// Has taken in all that a state depends on, but for its tokens.
     key: Sha256,
+    owner: String,
     most_bytes: u64,
     has_warned: bool,
 }
@@ -55,7 +58,15 @@ impl Saved {
     pub fn open(home: &Home, most_bytes: u64, model: &Model, pass: &Pass) -> Result<Self> {
         let (spine, arithmetic) = (model.spine.name(), &pass.backend.info().arithmetic);
         let key = format!("{VERSION} {ARITHMETIC} {} {spine} {} {arithmetic}\n", model.identity()?, pass.page);
-        Ok(Self { shelf: home.shelf(SHELF), key: Sha256::new_with_prefix(key), most_bytes, has_warned: false })
+        // Until its blocks have been read from another copy too, a mirror may be damaged with nobody the wiser.
+        let key = key + &model.mirrors;
+        Ok(Self {
+            shelf: States::of(home).shelf,
+            key: Sha256::new_with_prefix(key),
+            owner: owner(&model.anchor),
+            most_bytes,
+            has_warned: false,
+        })
     }
 
     /// A failure costs only time later, so it is a warning.
@@ -82,6 +93,7 @@ impl Saved {
         }
         let header = Header {
             has_logits: logits.is_some(),
+            model: Some(self.owner.clone()),
             scores: scores.as_ref().map(|scores| scores.iter().map(to_bits).collect()),
         };
         let header = serde_json::to_vec(&header).expect("it is plain data");
@@ -122,7 +134,9 @@ impl Saved {
         for (len, name) in self.starts_of(&generation.marks, reached).iter().rev() {
             match self.load(pass, generation, name, *len) {
                 Ok(Some(snapshot)) => {
-                    self.shelf.touch(name);
+                    if !generation.is_private() {
+                        self.shelf.touch(name);
+                    }
                     return Some(snapshot);
                 }
                 Ok(None) => {}
@@ -159,11 +173,7 @@ impl Saved {
             return Ok(None);
         };
         let damaged = || Error::Checkpoint(format!("{name} is damaged"));
-        let mut file =
-            BufReader::with_capacity(READ_BYTES.min(size as usize), Stream { shelf: &self.shelf, name, left: 0..size });
-        let mut start = [0u32; 2];
-        file.read_exact(cast_slice_mut(&mut start)).ok().filter(|()| start[0] == VERSION).ok_or_else(damaged)?;
-        let header: Header = serde_json::from_reader(file.by_ref().take(start[1].into())).map_err(|_| damaged())?;
+        let (header, mut file) = read_header(&self.shelf, name, size, READ_BYTES).ok_or_else(damaged)?;
         let mut floats = |count: usize| {
             let mut values = vec![0f32; count];
             file.read_exact(cast_slice_mut(&mut values)).map_or_else(|_| Err(damaged()), |()| Ok(values))
@@ -182,6 +192,14 @@ impl Saved {
         // Another process may meanwhile have put one with logits or scores in its place, and moved all that follows.
         Ok(self.shelf.describe(name).is_ok_and(|info| info.size == size).then_some(snapshot))
     }
+}
+
+/// With the rest of the file, which is read so many bytes at a time.
+pub fn read_header<'a>(shelf: &'a Shelf, name: &'a str, size: u64, buffer: usize) -> Option<(Header, impl Read + 'a)> {
+    let mut file = BufReader::with_capacity(buffer.min(size as usize), Stream { shelf, name, left: 0..size });
+    let mut start = [0u32; 2];
+    file.read_exact(cast_slice_mut(&mut start)).ok().filter(|()| start[0] == VERSION)?;
+    Some((serde_json::from_reader(file.by_ref().take(start[1].into())).ok()?, file))
 }
 
 struct Stream<'a> {

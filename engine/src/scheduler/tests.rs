@@ -3,18 +3,21 @@
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::mpsc::{self, Sender};
+use std::time::Instant;
 
 use super::drafts::Drafter;
 use super::*;
 use crate::backend::seeded::Seeded;
 use crate::backend::tests::gpu;
 use crate::backend::{Backend, cpu};
+use crate::support::deadline::{DEADLINE, block_on, wait_until};
 use crate::{Event, Finish, Install, Location, Prompt, Reply, Request, Stats, support};
 
 struct Rig {
     scheduler: Scheduler,
     queue: Queue,
     arrivals: Sender<Vec<Generation>>,
+    began: Instant,
 }
 
 /// Each token with the bits of its log-probability, and of the likeliest tokens'.
@@ -54,6 +57,13 @@ fn model(preset: &str) -> Arc<Model> {
     Arc::new(Model::open(Arc::new(moonwell_storage::Folder::open(support::fixture(preset)).unwrap())).unwrap())
 }
 
+/// With no drafts.
+pub fn generation(model: &Model, request: Request) -> (Generation, Reply) {
+    let allowance = crate::allowance::Allowance::new(0);
+    let grammars = crate::text::Grammars::new(model.tokenizer.clone(), 0, None, 0, allowance);
+    Generation::new(model, grammars.into(), request, false, true).unwrap()
+}
+
 fn on_cpu() -> Rc<dyn Backend> {
     cpu::open(1).unwrap().into()
 }
@@ -84,17 +94,19 @@ impl Rig {
             scheduler: Scheduler::new(model.clone(), loaded, settings, Arc::default()).unwrap(),
             queue: Queue::new(receiver),
             arrivals,
+            began: Instant::now(),
         }
     }
 
     fn submit(&self, request: &Request, drafter: Option<Box<dyn Drafter>>) -> Client {
-        let (mut generation, reply) = Generation::new(&self.scheduler.model, request.clone(), false).unwrap();
+        let (mut generation, reply) = self::generation(&self.scheduler.model, request.clone());
         generation.drafter = drafter;
         self.arrivals.send(vec![generation]).unwrap();
         Client { reply, output: Vec::new(), ending: None, prefill_layers: 0 }
     }
 
     fn tick(&mut self) -> bool {
+        assert!(self.began.elapsed() < DEADLINE, "the scheduler never comes to an end");
         self.scheduler.tick(&mut self.queue).unwrap()
     }
 
@@ -397,20 +409,35 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
         serve(start().unwrap(), Queue::new(receiver), start);
     });
     let submit = || {
-        let (generation, reply) = Generation::new(&model, request(&[267], 9000), false).unwrap();
+        let (generation, reply) = generation(&model, request(&[267], 9000));
         sender.send(vec![generation]).map(|()| reply).unwrap()
     };
     let next_token = |reply: &mut Reply| loop {
-        if let Event::Token(token) = reply.wait()? {
+        if let Event::Token(token) = block_on(reply.next())? {
             return Ok::<_, Error>(token.logprob);
         }
     };
     let (mut doomed, mut waiting) = (submit(), submit());
     let expected = next_token(&mut doomed).unwrap();
-    devices.recv().unwrap().destroy();
+    devices.recv_timeout(DEADLINE).unwrap().destroy();
     let error = std::iter::repeat_with(|| next_token(&mut doomed)).find_map(Result::err).unwrap();
     assert!(error.to_string().contains("GPU"), "{error}");
     assert_eq!(next_token(&mut waiting).unwrap(), expected);
     drop((waiting, sender));
+    wait_until("the engine ends", || engine.is_finished());
     engine.join().unwrap();
+}
+
+#[test]
+fn a_parked_prefill_is_passed_over_once_a_snapshot_is_further_on() {
+    let mut rig = Rig::new(&model("k3-tiny"), &on_cpu(), &settings(2, None));
+    let (start, longer) = (request(&text(2, 200), 1), request(&text(2, 205), 1));
+    let mut leaver = rig.submit(&longer, None);
+    while !leaver.listen() && leaver.prefill_layers < 2 {
+        rig.tick();
+    }
+    leaver.reply.cancel();
+    rig.finish([leaver]);
+    rig.answer(&start);
+    assert_eq!(rig.answer(&longer).stats().cached_tokens, 200);
 }

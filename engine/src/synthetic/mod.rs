@@ -56,7 +56,7 @@ pub fn open(address: &str) -> Result<Arc<dyn Source>> {
     }
     let rate = place.strip_suffix("/s").and_then(|rate| rate.parse::<bytesize::ByteSize>().ok());
     let folder = Some(place).filter(|place| !place.is_empty() && rate.is_none());
-    let source = Arc::new(Synthetic::new(&layout::k3(), folder.map(Into::into))?);
+    let source = Arc::new(Synthetic::new(&layout::k3(), folder.map(moonwell_storage::expand_home))?);
     Ok(match rate {
         Some(rate) => throttled(source, rate.as_u64().max(1000)),
         None => source,

@@ -1,6 +1,7 @@
 use sha2::Digest;
 
 use super::*;
+use crate::support::deadline::block_on;
 use crate::{Engine, Event, Model, Prompt, Request, Settings, support};
 
 #[test]
@@ -40,7 +41,7 @@ fn generate(form: SpineForm, count: usize) -> (Vec<Choice>, Vec<Vec<Vec<usize>>>
     let request = Request { max_tokens: Some(count), top_logprobs: 3, ..Request::new(Prompt::raw(vec![100])) };
     let (mut reply, mut tokens) = (engine.submit(request).unwrap(), Vec::new());
     loop {
-        match reply.wait().unwrap() {
+        match block_on(reply.next()).unwrap() {
             Event::Token(token) => tokens.push((token.id, token.top)),
             Event::Finished(..) => return (tokens, records.try_iter().map(|record| record.routes).collect()),
             _ => {}

@@ -1,13 +1,13 @@
 //! A tool's parameters as a grammar for each argument, which the model writes one by one.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use super::python_json::quote;
-use super::schema::{json, required, requires_only_listed};
+use super::schema::{NOTES, json, required, requires_only_listed};
 use super::xtml::kind_of;
 
-/// Keywords that constrain nothing.
-const NOTES: [&str; 7] = ["title", "description", "default", "examples", "$schema", "$comment", "deprecated"];
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 /// Each argument gets its own copy of the definitions, so their grammars may be this many times the schema's size.
 const MOST_COPIES: usize = 32;
@@ -42,10 +42,11 @@ pub fn of(root: &Value) -> Option<Vec<Argument<'_>>> {
         return None;
     }
     let mut room = MOST_COPIES * text.len();
+    let required: HashSet<_> = required(schema).iter().filter_map(Value::as_str).collect();
     let mut arguments = Vec::new();
     for (key, property) in root["properties"].as_object().into_iter().flatten() {
         let values = values(root, property, DEEPEST, &mut room).filter(|values| !values.is_empty())?;
-        arguments.push(Argument { key, is_required: required(schema).iter().any(|name| name == key), values });
+        arguments.push(Argument { key, is_required: required.contains(&key[..]), values });
     }
     Some(arguments)
 }

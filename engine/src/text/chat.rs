@@ -1,11 +1,14 @@
 //! Renders a chat request as the model was trained to see it. The fixed texts are Moonshot's, and must not change.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::request::{Call, ChatRequest, Message, Part, Role, invalid};
+use super::conversation::{
+    Call, Content, Conversation, Effort, LONGEST_TOOL_NAME, Message, ResponseFormat, Role, Tool, ToolChoice, invalid,
+};
 use super::xtml::{self, Writer};
 use super::{Prompt, ReplyForm, Tokenizer, python_json, rules};
 use crate::error::{Error, Result};
@@ -21,109 +24,132 @@ const MUST_NOT_CALL: &str =
     "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.";
 const RAW_JSON: &str =
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting.";
-/// A call's name is repeated in each of its results, so a long one could fill any memory.
-const LONGEST_TOOL_NAME: usize = 1024;
 /// Only Kimi-Linear's tokenizer has this.
 const LINEAR_MIDDLE: &str = "<|im_middle|>";
 
 impl Tokenizer {
     /// The prompt for the JSON body of a chat request, in OpenAI's form.
     pub fn chat(&self, body: &str) -> Result<Prompt> {
-        self.chat_within(body, "max", usize::MAX)
+        self.render(&Conversation::from_openai(body, Some(Effort::Max))?, usize::MAX)
     }
 
-    /// With an effort for a request that names none, and giving up as soon as it is known not to fit a context.
+    /// Gives up as soon as the prompt is known not to fit a context.
     #[doc(hidden)]
-    pub fn chat_within(&self, body: &str, effort: &str, context: usize) -> Result<Prompt> {
-        let request = ChatRequest::parse(body)?;
-        let mut chat = Chat { out: Writer::default(), effort: request.effort(effort)?, images: Vec::new() };
+    pub fn render(&self, conversation: &Conversation, context: usize) -> Result<Prompt> {
+        conversation.check()?;
+        let mut chat =
+            Chat { out: Writer::within(self, context), thinks: conversation.thinking.is_some(), images: Vec::new() };
         let is_k3 = self.control(LINEAR_MIDDLE).is_none();
-        let reply = if is_k3 { chat.k3(&request)? } else { chat.linear(&request)? };
+        let reply = if is_k3 { chat.k3(conversation)? } else { chat.linear(conversation)? };
         Ok(Prompt {
-            tokens: chat.out.encode(self, context)?,
+            tokens: chat.out.finish()?,
             reply,
             images: chat.images,
-            grammar: rules::of_chat(self, &request, is_k3)?,
+            grammar: rules::of_chat(self, conversation, is_k3)?,
         })
     }
 }
 
-struct Chat {
-    out: Writer,
-    /// `None` when thinking is off.
-    effort: Option<&'static str>,
+struct Chat<'a> {
+    out: Writer<'a>,
+    thinks: bool,
     images: Vec<Arc<Image>>,
 }
 
-fn fenced(json: &RawValue) -> Result<String> {
-    Ok(format!("```json\n{}\n```", python_json::write(json).map_err(invalid)?))
+fn fenced(json: &str) -> String {
+    format!("```json\n{json}\n```")
 }
 
-impl Chat {
-    fn k3(&mut self, request: &ChatRequest) -> Result<ReplyForm> {
-        if let Some(tools) = request.tools()? {
-            self.note("tool-declare", format!("{DECLARE_TOOLS}{}", fenced(tools)?));
+fn listed(tools: &[Tool]) -> Result<String> {
+    let tools = tools.iter().map(|tool| python_json::write(&tool.json).map_err(invalid));
+    Ok(fenced(&format!("[{}]", tools.collect::<Result<Vec<_>>>()?.join(","))))
+}
+
+impl Conversation {
+    /// The messages that are whole, and the one that the reply goes on from.
+    fn split_open(&self) -> (&[Message], Option<&Message>) {
+        let (closed, open) = self.messages.split_at(self.messages.len() - usize::from(self.continues_last));
+        (closed, open.first())
+    }
+}
+
+impl Chat<'_> {
+    fn k3(&mut self, conversation: &Conversation) -> Result<ReplyForm> {
+        if !conversation.tools.is_empty() {
+            self.note("tool-declare", &format!("{DECLARE_TOOLS}{}", listed(&conversation.tools)?));
         }
-        if let Some(effort) = self.effort {
-            self.note("thinking-effort", format!("{EFFORT} `thinking_effort={effort}`."));
+        if let Some(effort) = conversation.thinking {
+            self.note("thinking-effort", &format!("{EFFORT} `thinking_effort={}`.", effort.name()));
         }
-        self.messages(&request.messages)?;
-        match request.tool_choice.as_ref().and_then(|choice| choice.as_str()) {
-            Some("required") => self.note("tool-choice", MUST_CALL.into()),
-            Some("none") => self.note("tool-choice", MUST_NOT_CALL.into()),
+        let (closed, open) = conversation.split_open();
+        self.messages(closed)?;
+        match conversation.tool_choice {
+            ToolChoice::Required => self.note("tool-choice", MUST_CALL),
+            ToolChoice::None => self.note("tool-choice", MUST_NOT_CALL),
             _ => {}
         }
-        if let Some(format) = request.response_format.as_ref().filter(|format| format.kind != "text") {
-            let schema = match (&format.kind[..], &format.json_schema) {
-                ("json_object", _) => String::new(),
-                ("json_schema", Some(json)) => {
-                    format!("\nThe JSON data must match the following schema:\n{}", fenced(json.schema)?)
-                }
-                _ => return Err(invalid("response_format must be text, json_object, or json_schema with a schema")),
-            };
-            let kind = &format.kind;
-            self.note(
-                "response-format",
-                format!("The system is invoked with `response_format={kind}`.\n{RAW_JSON}{schema}"),
-            );
+        let invoked = |kind| format!("The system is invoked with `response_format={kind}`.\n{RAW_JSON}");
+        match &conversation.format {
+            ResponseFormat::Text => {}
+            ResponseFormat::JsonObject => self.note("response-format", &invoked("json_object")),
+            ResponseFormat::JsonSchema(schema) => {
+                let (start, schema) = (invoked("json_schema"), fenced(&python_json::write(schema).map_err(invalid)?));
+                self.note(
+                    "response-format",
+                    &format!("{start}\nThe JSON data must match the following schema:\n{schema}"),
+                );
+            }
         }
-        let thinking = self.effort.is_some();
-        self.out.open("message", &[("role", "assistant")]).open(if thinking { "think" } else { "response" }, &[]);
-        Ok(ReplyForm::Chat { thinking })
+        Ok(self.open_reply(open.unwrap_or(&Message { role: Role::Assistant, ..Message::default() })))
+    }
+
+    /// An assistant's message as far as it goes: into its answer if it has begun one, and else into its thinking.
+    fn open_reply(&mut self, start: &Message) -> ReplyForm {
+        let thinking = self.thinks && start.is_empty();
+        if thinking {
+            self.begin(start).out.open("think", &[]).text(&start.reasoning);
+        } else {
+            self.answer(start);
+        }
+        ReplyForm::Chat { thinking }
     }
 
     fn messages(&mut self, messages: &[Message]) -> Result<()> {
-        let (mut calls, mut answered) = (&[][..], 0);
+        let mut calls = Calls::default();
         for run in messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
             let message = &run[0];
-            match (message.role, message.tools()?) {
-                (Role::Tool, _) => {
-                    self.results(run, calls, answered)?;
-                    answered += run.len();
-                }
-                (Role::Assistant, _) => {
+            match message.role {
+                Role::Tool => self.results(run, &mut calls)?,
+                Role::Assistant => {
                     self.assistant(message)?;
-                    (calls, answered) = (message.calls(), 0);
+                    calls = Calls::of(&message.calls);
                 }
-                (Role::System, Some(tools)) => self.note("tool-declare", format!("{ADD_TOOLS}{}", fenced(tools)?)),
-                (Role::System | Role::User, _) => self.begin(message).body(message)?.end(),
+                _ if !message.tools.is_empty() => {
+                    self.note("tool-declare", &format!("{ADD_TOOLS}{}", listed(&message.tools)?))
+                }
+                Role::System | Role::User => self.begin(message).body(message).end(),
             }
         }
         Ok(())
     }
 
-    fn assistant(&mut self, message: &Message) -> Result<()> {
+    /// Up to the end of its text.
+    fn answer(&mut self, message: &Message) -> &mut Self {
         self.begin(message);
-        if self.effort.is_some() {
-            self.out.open("think", &[]).text(message.reasoning()).close("think");
+        if self.thinks {
+            self.out.open("think", &[]).text(&message.reasoning).close("think");
         }
         self.out.open("response", &[]);
-        self.body(message)?.out.close("response");
-        if !message.calls().is_empty() {
+        self.body(message)
+    }
+
+    fn assistant(&mut self, message: &Message) -> Result<()> {
+        self.answer(message).out.close("response");
+        if !message.calls.is_empty() {
             self.out.open("tools", &[]);
-            for (call, index) in message.calls().iter().zip(1usize..) {
-                self.out.open("call", &[("tool", &call.function.name), ("index", &index.to_string())]);
-                self.arguments(&call.function.arguments()?)?;
+            for (call, index) in message.calls.iter().zip(1usize..) {
+                self.out.open("call", &[("tool", &call.name), ("index", &index.to_string())]);
+                self.arguments(&call.arguments)?;
                 self.out.close("call");
             }
             self.out.close("tools");
@@ -141,58 +167,57 @@ impl Chat {
         };
         for (key, value) in members {
             let kind = xtml::kind_of(value.get());
-            let text =
+            let text: String =
                 if kind == "string" { serde_json::from_str(value.get()).map_err(invalid)? } else { value.to_string() };
             self.out.open("argument", &[("key", &key), ("type", kind)]).text(text).close("argument");
         }
         Ok(())
     }
 
-    /// Consecutive tool messages, after `answered` others, put in the order of the calls if their ids allow it.
-    fn results(&mut self, run: &[Message], calls: &[Call], answered: usize) -> Result<()> {
-        let call_of =
-            |message: &Message| calls.iter().position(|call| call.id.is_some() && call.id == message.tool_call_id);
+    /// Consecutive tool messages, put in the order of the calls if their ids allow it.
+    fn results(&mut self, run: &[Message], calls: &mut Calls) -> Result<()> {
+        let call_of = |message: &Message| calls.by_id.get(message.call_id.as_deref()?).copied();
         let are_matched = run.iter().all(|message| call_of(message).is_some());
         let mut run: Vec<_> = run.iter().map(|message| (call_of(message).filter(|_| are_matched), message)).collect();
         run.sort_by_key(|(call, _)| *call);
-        for ((call, message), index) in run.into_iter().zip(answered..) {
-            let called = |call: usize| Some(&calls.get(call)?.function.name[..]);
-            let name = call.and_then(called).or(message.name()).or(called(index));
+        for (call, message) in run {
+            let called = |call: usize| Some(&calls.all.get(call)?.name[..]);
+            let name = call.and_then(called).or(message.name.as_deref()).or(called(calls.answered));
             let name =
                 name.ok_or_else(|| invalid("a tool message answers no call: give it a tool_call_id or a name"))?;
             if name.len() > LONGEST_TOOL_NAME {
                 return Err(invalid(format!("a tool's name is over {LONGEST_TOOL_NAME} bytes long")));
             }
-            self.out.open("message", &[("role", "tool"), ("tool", name), ("index", &(index + 1).to_string())]);
-            self.body(message)?.end();
+            calls.answered += 1;
+            self.out.open("message", &[("role", "tool"), ("tool", name), ("index", &calls.answered.to_string())]);
+            self.body(message).end();
         }
         Ok(())
     }
 
-    fn note(&mut self, kind: &str, text: String) {
+    fn note(&mut self, kind: &str, text: &str) {
         self.out.open("message", &[("role", "system"), ("type", kind)]).text(text);
         self.end();
     }
 
     fn begin(&mut self, message: &Message) -> &mut Self {
-        let attributes = [Some(("role", message.role_name())), message.name().map(|name| ("name", name))];
+        let attributes = [Some(("role", message.role.name())), message.name.as_deref().map(|name| ("name", name))];
         self.out.open("message", &attributes.into_iter().flatten().collect::<Vec<_>>());
         self
     }
 
-    fn body(&mut self, message: &Message) -> Result<&mut Self> {
-        for part in message.parts()? {
+    fn body(&mut self, message: &Message) -> &mut Self {
+        for part in &message.content {
             match part {
-                Part::Text(text) => self.out.text(text),
-                Part::Image { url } => {
-                    let image = Image::from_url(url)?;
+                Content::Text(text) => self.out.text(text),
+                Content::Image(image) => {
+                    self.images.push(image.clone());
                     self.out.control("<|media_begin|>").text(format!("image {}x{}", image.width, image.height));
-                    self.images.push(image.into());
                     self.out.control("<|media_content|>").control(xtml::PAD).control("<|media_end|>")
                 }
             };
         }
-        Ok(self)
+        self
     }
 
     fn end(&mut self) {
@@ -200,21 +225,43 @@ impl Chat {
     }
 
     /// Kimi-Linear's plainer format. It has no thinking, and its form for tools is not published.
-    fn linear(&mut self, request: &ChatRequest) -> Result<ReplyForm> {
-        let uses_tools = |message: &Message| message.role == Role::Tool || !message.calls().is_empty();
-        if request.tools()?.is_some() || request.messages.iter().any(uses_tools) {
+    fn linear(&mut self, conversation: &Conversation) -> Result<ReplyForm> {
+        let uses_tools = |message: &Message| message.role == Role::Tool || !message.calls.is_empty();
+        let must_call = matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Function(_));
+        if must_call || conversation.all_tools().next().is_some() || conversation.messages.iter().any(uses_tools) {
             return Err(Error::Request("tools are not supported with Kimi-Linear; leave them out".into()));
         }
-        for message in &request.messages {
-            let opener = match message.role {
-                Role::User => "<|im_user|>",
-                Role::Assistant => "<|im_assistant|>",
-                Role::System | Role::Tool => "<|im_system|>",
-            };
-            self.out.control(opener).text(message.role_name()).control(LINEAR_MIDDLE);
-            self.body(message)?.out.control("<|im_end|>");
+        let (closed, open) = conversation.split_open();
+        for message in closed {
+            self.linear_message(message).out.control("<|im_end|>");
         }
-        self.out.control("<|im_assistant|>").text("assistant").control(LINEAR_MIDDLE);
+        self.linear_message(open.unwrap_or(&Message { role: Role::Assistant, ..Message::default() }));
         Ok(ReplyForm::Chat { thinking: false })
+    }
+
+    fn linear_message(&mut self, message: &Message) -> &mut Self {
+        let opener = match message.role {
+            Role::User => "<|im_user|>",
+            Role::Assistant => "<|im_assistant|>",
+            Role::System | Role::Tool => "<|im_system|>",
+        };
+        self.out.control(opener).text(message.role.name()).control(LINEAR_MIDDLE);
+        self.body(message)
+    }
+}
+
+/// The calls of the latest assistant's message.
+#[derive(Default)]
+struct Calls<'a> {
+    all: &'a [Call],
+    /// The first with each id.
+    by_id: HashMap<&'a str, usize>,
+    answered: usize,
+}
+
+impl<'a> Calls<'a> {
+    fn of(all: &'a [Call]) -> Self {
+        let by_id = all.iter().enumerate().rev().filter_map(|(index, call)| Some((call.id.as_deref()?, index)));
+        Self { all, by_id: by_id.collect(), answered: 0 }
     }
 }

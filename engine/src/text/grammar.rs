@@ -1,24 +1,34 @@
 //! Holding a reply to a grammar, with llguidance.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::toktrie::{InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Logger, ParserFactory, TokenParser};
 
 use super::Tokenizer;
+use crate::allowance::{Allowance, Lease};
 use crate::error::{Error, Result};
-use crate::open::Model;
 
 /// llguidance follows references by recursion, as deep as the 50,000 parts that it allows a schema.
 const STACK: usize = 512 << 20;
+/// About what llguidance takes, in bytes: for a byte of a grammar, a unit of its fuel, a state of its lexer, a
+/// remainder that `multipleOf` may leave, and a token of the vocabulary.
+const SOURCE_BYTE: usize = 60;
+const FUEL: usize = 80;
+const STATE: usize = 1600;
+const REMAINDER: usize = 400;
+const WORD: usize = 200;
+/// More take seconds.
+const MOST_REMAINDERS: usize = 200_000;
 
 /// For all of a reply after its thinking, but the stop token.
 pub struct Grammar {
     /// In Lark. The first that compiles is used. A fault waits here, as rendering a prompt needs no grammar.
     sources: Result<Vec<String>>,
-    compiled: OnceLock<Result<Mutex<Matcher>>>,
+    compiled: OnceLock<Mutex<Matcher>>,
 }
 
 impl fmt::Debug for Grammar {
@@ -31,33 +41,183 @@ impl Grammar {
     pub fn new(sources: Result<Vec<String>>) -> Arc<Self> {
         Arc::new(Self { sources, compiled: OnceLock::new() })
     }
+}
+
+/// Compiles grammars for one vocabulary, within a part of the memory plan.
+pub struct Grammars {
+    tokenizer: Arc<Tokenizer>,
+    vocab_size: usize,
+    stop: Option<u32>,
+    /// Built for the first grammar. Held while one is compiled, as there is room for one at a time.
+    factory: Mutex<Option<(ParserFactory, Lease)>>,
+    most_bytes: usize,
+    allowance: Allowance,
+}
+
+impl Grammars {
+    /// Compiling takes up to `most_bytes`, and what is compiled comes out of the allowance.
+    pub fn new(
+        tokenizer: Arc<Tokenizer>,
+        vocab_size: usize,
+        stop: Option<u32>,
+        most_bytes: usize,
+        allowance: Allowance,
+    ) -> Self {
+        Self { tokenizer, vocab_size, stop, factory: Mutex::default(), most_bytes, allowance }
+    }
+
+    /// What the first grammar takes, whatever it is.
+    pub fn fixed_bytes(vocab_size: usize) -> usize {
+        WORD * vocab_size
+    }
+
+    pub fn compile<'a>(&self, grammar: &'a Grammar) -> Result<&'a Mutex<Matcher>> {
+        if let Some(compiled) = grammar.compiled.get() {
+            return Ok(compiled);
+        }
+        let sources = grammar.sources.as_ref().map_err(Error::clone)?;
+        let mut factory = self.factory.lock().unwrap_or_else(PoisonError::into_inner);
+        if factory.is_none() {
+            let mut lease = self.allowance.lease();
+            lease.resize(Self::fixed_bytes(self.vocab_size))?;
+            *factory = Some((self.factory()?, lease));
+        }
+        let (factory, _) = factory.as_ref().expect("it has just been built");
+        let mut attempts = sources.iter().map(|lark| self.parser(factory, lark));
+        let first = attempts.next().expect("there is a source");
+        let parser = first.or_else(|error| attempts.next().unwrap_or(Err(error)))?;
+        let mut matcher = Matcher { parser, lease: self.allowance.lease() };
+        matcher.lease.resize(matcher.bytes())?;
+        Ok(grammar.compiled.get_or_init(|| matcher.into()))
+    }
 
     /// At the start of a reply.
-    pub fn matcher(&self, model: &Model) -> Result<Matcher> {
-        let compiled = self.compiled.get_or_init(|| {
-            let factory = model.parsers.get_or_init(|| factory(model)).as_ref().map_err(Error::clone)?;
-            let mut attempts = self.sources.as_ref().map_err(Error::clone)?.iter().map(|lark| compile(factory, lark));
-            let first = attempts.next().expect("there is a source");
-            first.or_else(|error| attempts.next().unwrap_or(Err(error))).map(Mutex::new)
-        });
-        Ok(compiled.as_ref().map_err(Error::clone)?.lock().expect("cloning does not panic").deep_clone())
+    pub fn matcher(&self, grammar: &Grammar) -> Result<Matcher> {
+        let parser = self.compile(grammar)?.lock().expect("cloning does not panic").parser.deep_clone();
+        let mut matcher = Matcher { parser, lease: self.allowance.lease() };
+        matcher.run(|_| Ok::<_, Error>(())).map(|()| matcher)
+    }
+
+    fn parser(&self, factory: &ParserFactory, lark: &str) -> Result<TokenParser> {
+        if lark.len() > self.most_bytes / SOURCE_BYTE {
+            return Err(unenforceable("it is too large for --memory"));
+        } else if remainders(lark) > MOST_REMAINDERS.min(self.most_bytes / REMAINDER) {
+            return Err(unenforceable("its multipleOf is too large"));
+        }
+        let usual = ParserLimits::default();
+        let limits = ParserLimits {
+            initial_lexer_fuel: usual.initial_lexer_fuel.min((self.most_bytes / FUEL) as u64),
+            max_lexer_states: usual.max_lexer_states.min(self.most_bytes / STATE),
+            ..usual
+        };
+        let compile = || {
+            let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.into()));
+            let mut parser = factory.create_parser_from_init_ext(
+                grammar,
+                Logger::new(0, 0),
+                InferenceCapabilities::default(),
+                limits,
+            )?;
+            parser.start_without_prompt();
+            parser.compute_mask().map(|_| parser)
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, compile);
+            let thread =
+                thread.map_err(|cause| Error::Device(format!("cannot start a thread ({cause}); try again")))?;
+            thread.join().map_err(|_| unenforceable(PANICKED))?.map_err(unenforceable)
+        })
+    }
+
+    fn factory(&self) -> Result<ParserFactory> {
+        let (tokenizer, count) = (self.tokenizer.clone(), self.vocab_size as u32);
+        let stop = self.stop.filter(|&stop| stop < count).ok_or_else(|| {
+            Error::Unsupported("this model has no stop token, so no reply can be held to a schema".into())
+        })?;
+        let marker = |id| if tokenizer.is_control(id) { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] };
+        let words: Vec<_> = (0..count).map(|id| [marker(id), tokenizer.bytes(id)].concat()).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(count, stop), &words);
+        let vocabulary: TokEnv = Arc::new(Vocabulary { trie, tokenizer });
+        ParserFactory::new_simple(&vocabulary).map_err(unenforceable)
     }
 }
 
-fn compile(factory: &ParserFactory, lark: &str) -> Result<Matcher> {
-    let compile = || {
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark.into())));
-        matcher.compute_mask().map(|_| matcher).map_err(unenforceable)
-    };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, compile);
-        let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread ({cause}); try again")))?;
-        thread.join().unwrap_or_else(|_| Err(unenforceable("llguidance failed on it")))
-    })
+/// How many remainders llguidance may search, with no limit of its own, for a grammar's `multipleOf`s.
+fn remainders(lark: &str) -> usize {
+    let divisors = lark.split("\"multipleOf\":").skip(1).map(|rest| {
+        let number = rest.split([',', '}', 'e']).next().unwrap_or_default();
+        let digits: String = number.chars().filter(char::is_ascii_digit).collect();
+        // A power of ten is quick.
+        if ["", "1"].contains(&digits.trim_matches('0')) {
+            return 1;
+        }
+        number.strip_suffix(".0").map_or(&digits[..], |whole| whole).parse().unwrap_or(usize::MAX)
+    });
+    let divisors: std::collections::BTreeSet<usize> = divisors.collect();
+    // Where schemas are combined, several may meet in one number.
+    match ["allOf", "$ref", "anyOf", "oneOf"].iter().any(|keyword| lark.contains(keyword)) {
+        true => divisors
+            .into_iter()
+            .fold(1, |multiple, divisor| (multiple / gcd(multiple, divisor)).saturating_mul(divisor)),
+        false => divisors.last().copied().unwrap_or(1),
+    }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a.max(1) } else { gcd(b, a % b) }
+}
+
+const PANICKED: &str = "llguidance failed on it";
+
+/// Where a reply is in its grammar. Its lexer grows as it goes.
+pub struct Matcher {
+    parser: TokenParser,
+    lease: Lease,
+}
+
+impl Matcher {
+    fn bytes(&self) -> usize {
+        // The lexer does not count its tables' spare room, nor the parser's rows.
+        2 * self.parser.parser.lexer_stats().num_bytes + 100 * self.parser.parser.stats().definitive_bytes
+    }
+
+    fn run<T, E: fmt::Display>(
+        &mut self,
+        step: impl FnOnce(&mut TokenParser) -> std::result::Result<T, E>,
+    ) -> Result<T> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| step(&mut self.parser)));
+        let value = outcome.map_err(|_| unenforceable(PANICKED))?.map_err(unenforceable)?;
+        if self.lease.grow_to(self.bytes()) { Ok(value) } else { Err(Error::Busy) }
+    }
+
+    /// The tokens that may come next.
+    pub fn mask(&mut self) -> Result<SimpleVob> {
+        self.run(
+            |parser| {
+                if parser.stopped() { Ok(parser.token_env.tok_trie().eos_token_set()) } else { parser.compute_mask() }
+            },
+        )
+    }
+
+    pub fn consume(&mut self, token: u32) -> Result<()> {
+        self.run(|parser| {
+            if parser.stopped() {
+                Ok(())
+            } else {
+                parser.consume_token(token).and_then(|_| parser.check_stop()).map(drop)
+            }
+        })
+    }
+
+    /// The tokens that are bound to come next.
+    pub fn forced(&mut self) -> Vec<u32> {
+        self.run(|parser| Ok::<_, Error>(if parser.stopped() { Vec::new() } else { parser.compute_ff_tokens() }))
+            .unwrap_or_default()
+    }
 }
 
 /// llguidance goes on to quote our grammar, which would mean nothing to the user.
-pub fn unenforceable(cause: impl fmt::Display) -> Error {
+fn unenforceable(cause: impl fmt::Display) -> Error {
     let cause = cause.to_string();
     let first = cause.lines().next().unwrap_or_default();
     let cause = match cause.lines().find_map(|line| line.strip_prefix("error: ")) {
@@ -67,21 +227,6 @@ pub fn unenforceable(cause: impl fmt::Display) -> Error {
         }
     };
     Error::Request(format!("the schema cannot be enforced ({cause}); remove or simplify that part"))
-}
-
-fn factory(model: &Model) -> Result<ParserFactory> {
-    let (tokenizer, count) = (model.tokenizer.clone(), model.config.vocab_size as u32);
-    let stop = model.config.stop_tokens.first().copied().filter(|&stop| stop < count);
-    let stop = stop.ok_or_else(|| {
-        Error::Unsupported("this model has no stop token, so no reply can be held to a schema".into())
-    })?;
-    let marker = |id| if tokenizer.is_control(id) { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] };
-    let words: Vec<_> = (0..count).map(|id| [marker(id), tokenizer.bytes(id)].concat()).collect();
-    let vocabulary: TokEnv =
-        Arc::new(Vocabulary { trie: TokTrie::from(&TokRxInfo::new(count, stop), &words), tokenizer });
-    let mut factory = ParserFactory::new_simple(&vocabulary).map_err(unenforceable)?;
-    factory.quiet();
-    Ok(factory)
 }
 
 struct Vocabulary {

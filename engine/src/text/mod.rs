@@ -2,11 +2,12 @@
 
 mod arguments;
 mod chat;
+pub mod conversation;
 mod encoding;
 mod grammar;
+mod openai;
 mod python_json;
 mod reply;
-mod request;
 mod rules;
 mod schema;
 #[cfg(test)]
@@ -17,13 +18,13 @@ pub(crate) mod xtml;
 use std::sync::Arc;
 
 pub use encoding::decode_file;
-pub use grammar::unenforceable;
+pub use grammar::{Grammars, Matcher};
 pub use reply::{Part, Piece, ReplyForm, ReplyParser, ToolCall};
 pub use rules::end_of_thinking;
 pub use tokenizer::Tokenizer;
 
 use self::grammar::Grammar;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::image::Image;
 
 /// Tokens for the model to continue, and how to read what it adds.
@@ -50,9 +51,23 @@ impl Prompt {
 
     /// For raw text that must go on as JSON that follows a schema. A chat says so with its `response_format`.
     pub fn with_schema(self, schema: &str) -> Result<Self> {
-        let schema =
-            serde_json::from_str(schema).map_err(|cause| Error::Request(format!("the schema is not JSON: {cause}")))?;
-        Ok(Self { grammar: Some(rules::of_text(&schema::json(&schema))), ..self })
+        self.with_format(&conversation::ResponseFormat::from_file(schema)?)
+    }
+
+    #[doc(hidden)]
+    pub fn with_format(self, format: &conversation::ResponseFormat) -> Result<Self> {
+        Ok(Self { grammar: format.lark()?.map(|answer| rules::of_text(&answer)), ..self })
+    }
+
+    #[doc(hidden)]
+    pub fn with_tokens(self, tokens: Vec<u32>) -> Self {
+        Self { tokens, ..self }
+    }
+
+    /// Whether the reply begins with thinking.
+    #[doc(hidden)]
+    pub fn is_thinking(&self) -> bool {
+        self.reply == ReplyForm::Chat { thinking: true }
     }
 
     /// An image is one token here.

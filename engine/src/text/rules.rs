@@ -7,8 +7,8 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::arguments::{self, Argument};
+use super::conversation::{Conversation, ToolChoice, invalid};
 use super::grammar::Grammar;
-use super::request::{ChatRequest, Role, invalid};
 use super::xtml::{self, Writer};
 use super::{ReplyForm, Tokenizer, schema};
 use crate::error::Result;
@@ -20,30 +20,19 @@ const MOST_TOOLS: usize = 1024;
 const LATER_CALLS: std::ops::RangeInclusive<usize> = 2..=64;
 
 /// `None` if the reply is free. `has_markup` is false for a model whose replies are bare text.
-pub fn of_chat(tokenizer: &Tokenizer, request: &ChatRequest, has_markup: bool) -> Result<Option<Arc<Grammar>>> {
-    let answer = match request.response_format.as_ref().filter(|format| format.kind != "text") {
-        None => None,
-        Some(format) => Some(match format.json_schema.as_ref().filter(|_| format.kind == "json_schema") {
-            Some(given) => schema::json(&serde_json::from_str(given.schema.get()).map_err(invalid)?),
-            None => schema::json(&json!({"type": "object"})),
-        }),
-    };
+pub fn of_chat(tokenizer: &Tokenizer, conversation: &Conversation, has_markup: bool) -> Result<Option<Arc<Grammar>>> {
+    let answer = conversation.format.lark()?;
     if !has_markup {
         return Ok(answer.map(|answer| of_text(&answer)));
     }
-    let mut tools = Vec::new();
-    let systems = request.messages.iter().filter(|message| message.role == Role::System);
-    for list in systems.map(|message| message.tools()).chain([request.tools()]) {
-        let list: Vec<Value> =
-            list?.map_or(Ok(Vec::new()), |list| serde_json::from_str(list.get())).map_err(invalid)?;
-        tools.extend(list.into_iter().filter_map(|mut tool| Some(tool.get_mut("function")?.take())));
-    }
-    let choice =
-        request.tool_choice.clone().filter(|choice| choice != "auto" && (choice != "none" || !tools.is_empty()));
-    let is_held = answer.is_some() || choice.is_some() || tools.iter().any(|tool| tool["strict"] == true);
+    let tools =
+        conversation.all_tools().map(|tool| Ok(serde_json::from_str::<Value>(tool.json.get())?["function"].take()));
+    let tools = tools.collect::<serde_json::Result<Vec<_>>>().map_err(invalid)?;
+    let choice = &conversation.tool_choice;
+    let is_free = *choice == ToolChoice::Auto || (*choice == ToolChoice::None && tools.is_empty());
+    let is_held = answer.is_some() || !is_free || tools.iter().any(|tool| tool["strict"] == true);
     // Tools that are not strict are held to their schemas only if all of them can be.
-    let source =
-        |holds_all| Rules { tokenizer, rules: Vec::new() }.reply(answer.as_deref(), &tools, choice.as_ref(), holds_all);
+    let source = |holds_all| Rules { tokenizer, rules: Vec::new() }.reply(answer.as_deref(), &tools, choice, holds_all);
     Ok(is_held.then(|| Grammar::new([true, false].into_iter().map(source).collect())))
 }
 
@@ -56,7 +45,7 @@ pub fn end_of_thinking(tokenizer: &Tokenizer, form: ReplyForm) -> Result<Vec<u32
     if form != (ReplyForm::Chat { thinking: true }) {
         return Ok(Vec::new());
     }
-    Writer::default().close("think").open("response", &[]).encode(tokenizer, usize::MAX)
+    Writer::new(tokenizer).close("think").open("response", &[]).finish()
 }
 
 struct Rules<'a> {
@@ -64,15 +53,15 @@ struct Rules<'a> {
     rules: Vec<String>,
 }
 
-impl Rules<'_> {
+impl<'a> Rules<'a> {
     /// Returns the new rule's name.
     fn rule(&mut self, body: &str) -> String {
         self.rules.push(format!("r{}: {body}\n", self.rules.len()));
         format!("r{}", self.rules.len() - 1)
     }
 
-    fn markup(&self, write: impl FnOnce(&mut Writer) -> &mut Writer) -> Result<String> {
-        let tokens = write(&mut Writer::default()).encode(self.tokenizer, usize::MAX)?;
+    fn markup(&self, write: impl for<'w> FnOnce(&'w mut Writer<'a>) -> &'w mut Writer<'a>) -> Result<String> {
+        let tokens = write(&mut Writer::new(self.tokenizer)).finish()?;
         Ok(tokens.iter().map(|id| format!("<[{id}]>")).collect::<Vec<_>>().join(" "))
     }
 
@@ -81,29 +70,18 @@ impl Rules<'_> {
         Ok(format!("{open} {} {close}", self.rule(content)))
     }
 
-    fn reply(
-        mut self,
-        answer: Option<&str>,
-        tools: &[Value],
-        choice: Option<&Value>,
-        holds_all: bool,
-    ) -> Result<String> {
-        let named = choice.map(|choice| &choice["function"]["name"]).filter(|name| name.is_string());
-        let is_forced = named.is_some() || choice.is_some_and(|choice| choice == "required");
-        let tools =
-            tools.iter().filter(|tool| named.map_or(choice.is_none() || is_forced, |name| tool["name"] == *name));
-        let tools: Vec<_> = tools.collect();
-        match choice {
-            Some(choice) if !is_forced && choice != "none" => {
-                return Err(invalid("tool_choice must be auto, none, required or a function"));
-            }
-            Some(_) if is_forced && tools.is_empty() => {
-                return Err(invalid("tool_choice asks for a call of a tool that is not in tools"));
-            }
-            _ if tools.len() > MOST_TOOLS => {
-                return Err(invalid(format!("calls are enforced among at most {MOST_TOOLS} tools")));
-            }
-            _ => {}
+    fn reply(mut self, answer: Option<&str>, tools: &[Value], choice: &ToolChoice, holds_all: bool) -> Result<String> {
+        let is_named = matches!(choice, ToolChoice::Function(_));
+        let is_forced = is_named || *choice == ToolChoice::Required;
+        let may_call = |tool: &&Value| match choice {
+            ToolChoice::Function(name) => tool["name"] == *name,
+            other => *other != ToolChoice::None,
+        };
+        let tools: Vec<_> = tools.iter().filter(may_call).collect();
+        if is_forced && tools.is_empty() {
+            return Err(invalid("tool_choice asks for a call of a tool that is not in tools"));
+        } else if tools.len() > MOST_TOOLS {
+            return Err(invalid(format!("calls are enforced among at most {MOST_TOOLS} tools")));
         }
 
         let after_answer = self.markup(|out| out.close("response"))?;
@@ -114,7 +92,7 @@ impl Rules<'_> {
             ways.push(format!("{} {after_answer} {end}", self.rule(answer.unwrap_or(&text))));
         }
         if !tools.is_empty() {
-            let calls = self.calls(&tools, is_forced && holds_all, named.is_some())?;
+            let calls = self.calls(&tools, is_forced && holds_all, is_named)?;
             let preface = if is_forced || answer.is_some() { "" } else { &text };
             ways.push(format!("{preface} {after_answer} {} {end}", self.element("tools", &[], &calls)?));
         }

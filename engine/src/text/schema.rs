@@ -5,6 +5,40 @@ use serde_json::{Map, Value, json};
 /// Formats that say what a string means, and that any string has.
 const MEANINGS: [&str; 5] = ["path", "file-path", "directory-path", "password", "binary"];
 
+/// Keywords that constrain nothing.
+pub const NOTES: [&str; 7] = ["title", "description", "default", "examples", "$schema", "$comment", "deprecated"];
+const TYPES: [&str; 7] = ["object", "array", "string", "number", "integer", "boolean", "null"];
+/// These make a schema of an object, whatever else it has.
+const DECISIVE: [&str; 6] = ["$ref", "enum", "const", "anyOf", "oneOf", "allOf"];
+/// These do so only if it has nothing but keywords, as examples have `items` and a `format` too.
+const CONSTRAINTS: &str = "properties required additionalProperties patternProperties propertyNames minProperties \
+    maxProperties dependentRequired items prefixItems minItems maxItems uniqueItems contains pattern minLength maxLength \
+    minimum maximum exclusiveMinimum exclusiveMaximum multipleOf not if then else";
+
+fn is_constraint(key: &str) -> bool {
+    CONSTRAINTS.split(' ').any(|known| known == key)
+}
+
+/// Whether it reads as a schema, if only as one that anything fits.
+pub fn is_schema(schema: &Value) -> bool {
+    let Some(keys) = schema.as_object().map(Map::keys) else { return schema.is_boolean() };
+    let is_keyword =
+        |key: &String| is_constraint(key) || NOTES.contains(&&key[..]) || key.starts_with('$') || key == "definitions";
+    is_decided(schema) || keys.into_iter().all(is_keyword)
+}
+
+fn is_decided(schema: &Value) -> bool {
+    let types = schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+    types.iter().any(|kind| TYPES.iter().any(|known| kind == known))
+        || DECISIVE.iter().any(|key| schema.get(key).is_some())
+}
+
+/// Whether it is a schema that some JSON does not fit.
+pub fn constrains(schema: &Value) -> bool {
+    is_decided(schema)
+        || (is_schema(schema) && schema.as_object().is_some_and(|keys| keys.keys().any(|key| is_constraint(key))))
+}
+
 /// JSON that follows a schema, with at most one space between its tokens.
 pub fn json(schema: &Value) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({"anyOf": [schema]}) };

@@ -94,9 +94,10 @@ fn every_real_reply_case_parses() {
 
 #[test]
 fn no_marker_leaks_wherever_a_reply_is_cut() {
-    let (tokenizer, mut reply) = (tiny(), Writer::default());
+    let tokenizer = tiny();
+    let mut reply = Writer::new(&tokenizer);
     reply.text("hm 月").close("think").open("response", &[]).text("so 🌙").close("response").close("message");
-    let tokens = reply.encode(&tokenizer, usize::MAX).unwrap();
+    let tokens = reply.finish().unwrap();
     for cut in 0..=tokens.len() {
         let message = parse(&tokenizer, true, &tokens[..cut]);
         for (field, whole) in [("reasoning_content", "hm 月"), ("content", "so 🌙")] {
@@ -109,7 +110,8 @@ fn no_marker_leaks_wherever_a_reply_is_cut() {
 
 #[test]
 fn calls_are_delivered_even_if_thinking_was_never_closed() {
-    let (tokenizer, mut reply, long) = (tiny(), Writer::default(), "\"é\n".repeat(5000));
+    let (tokenizer, long) = (tiny(), "\"é\n".repeat(5000));
+    let mut reply = Writer::new(&tokenizer);
     reply.text("go").open("tools", &[]);
     for (name, value) in [("a b=\"", &long[..]), ("second", "x")] {
         reply.open("call", &[("tool", name), ("index", "7")]).text("dropped");
@@ -117,7 +119,7 @@ fn calls_are_delivered_even_if_thinking_was_never_closed() {
     }
     let call = |name, value| json!({"type": "function", "function": {"name": name, "arguments": json!({"k": value}).to_string()}});
     let calls = [call("a b=\"", &long[..]), call("second", "x")];
-    let message = parse(&tokenizer, true, &reply.encode(&tokenizer, usize::MAX).unwrap());
+    let message = parse(&tokenizer, true, &reply.finish().unwrap());
     assert!(message == json!({"reasoning_content": "go", "content": "", "tool_calls": calls}));
 }
 
@@ -189,13 +191,14 @@ fn files_are_decoded_as_they_were_saved() {
 
 #[test]
 fn a_mutated_reply_gives_calls_whose_arguments_are_json() {
-    let (tokenizer, mut reply) = (tiny(), Writer::default());
+    let tokenizer = tiny();
+    let mut reply = Writer::new(&tokenizer);
     reply.text("é🌙").close("think").open("response", &[]).text("So.").close("response").open("tools", &[]);
     reply.open("call", &[("tool", "a&\"b"), ("index", "1")]);
     for (kind, value) in [("string", "x\n"), ("array", "[1.5, {}]")] {
         reply.open("argument", &[("key", kind), ("type", kind)]).text(value).close("argument");
     }
-    let tokens = reply.close("call").close("tools").close("message").encode(&tokenizer, usize::MAX).unwrap();
+    let tokens = reply.close("call").close("tools").close("message").finish().unwrap();
     // A byte is its own token, and the three last stand for the markup's.
     let markup = [xtml::OPEN, xtml::CLOSE, xtml::SEPARATOR].map(|name| tokenizer.control(name).unwrap());
     let spell = |id: &u32| {

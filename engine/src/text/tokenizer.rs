@@ -20,6 +20,7 @@ const CONTROL_TOKENS: u32 = 256;
 /// Moonshot cuts text after this many characters, and a run of spaces or of other characters after that many.
 const LONGEST_CHUNK: usize = 400_000;
 const LONGEST_RUN: usize = 25_000;
+const LONGEST_TOKEN: usize = 1024;
 
 const PATTERN: &str = concat!(
     r"[\p{Han}]+",
@@ -85,6 +86,11 @@ impl Tokenizer {
 
     pub(super) fn append(&self, text: &str, ids: &mut Vec<u32>, context: usize) -> Result<()> {
         let fail = |cause| Error::Request(format!("cannot tokenize the text: {cause}"));
+        // No token is longer, so a huge text need not be looked at.
+        let least = ids.len() + text.len() / LONGEST_TOKEN;
+        if least > context {
+            return Err(Error::TooLong { tokens: least, context });
+        }
         for chunk in chunks(text) {
             for ((start, end), _) in (&self.split.regex).find_matches(chunk).map_err(fail)? {
                 let tokens = self.bpe.tokenize(&spell(&chunk.as_bytes()[start..end])).map_err(fail)?;
@@ -119,7 +125,7 @@ fn parse_ranks(file: &[u8]) -> std::result::Result<Vec<Vec<u8>>, String> {
     let tokens = lines.map(|(rank, line)| {
         let (token, stated) = line.trim().split_once(' ').unwrap_or_default();
         let token = base64::prelude::BASE64_STANDARD.decode(token).ok();
-        let token = token.filter(|token| (1..=1024).contains(&token.len()) && stated.parse() == Ok(rank));
+        let token = token.filter(|token| (1..=LONGEST_TOKEN).contains(&token.len()) && stated.parse() == Ok(rank));
         token.ok_or_else(|| format!("it has no valid line for rank {rank}"))
     });
     tokens.collect()

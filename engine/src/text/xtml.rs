@@ -21,23 +21,42 @@ pub fn kind_of(json: &str) -> &'static str {
     }
 }
 
-enum Segment {
-    Control(&'static str),
-    Text(String),
+/// Encodes as it goes, so that nothing longer than the context is ever held.
+pub struct Writer<'a> {
+    tokenizer: &'a Tokenizer,
+    context: usize,
+    /// After a failure, nothing more is written.
+    tokens: Result<Vec<u32>>,
 }
 
-#[derive(Default)]
-pub struct Writer(Vec<Segment>);
+impl<'a> Writer<'a> {
+    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self::within(tokenizer, usize::MAX)
+    }
 
-impl Writer {
-    pub fn control(&mut self, name: &'static str) -> &mut Self {
-        self.0.push(Segment::Control(name));
+    pub fn within(tokenizer: &'a Tokenizer, context: usize) -> Self {
+        Self { tokenizer, context, tokens: Ok(Vec::new()) }
+    }
+
+    fn append(&mut self, write: impl FnOnce(&mut Vec<u32>) -> Result<()>) -> &mut Self {
+        if let Ok(tokens) = &mut self.tokens
+            && let Err(error) = write(tokens)
+        {
+            self.tokens = Err(error);
+        }
         self
     }
 
-    pub fn text(&mut self, text: impl Into<String>) -> &mut Self {
-        self.0.push(Segment::Text(text.into()));
-        self
+    pub fn control(&mut self, name: &str) -> &mut Self {
+        let tokenizer = self.tokenizer;
+        let lacking =
+            || Error::Unsupported(format!("this model's tokenizer has no {name}, so it can only complete raw text"));
+        self.append(|tokens| tokenizer.control(name).map(|id| tokens.push(id)).ok_or_else(lacking))
+    }
+
+    pub fn text(&mut self, text: impl AsRef<str>) -> &mut Self {
+        let Self { tokenizer, context, .. } = *self;
+        self.append(|tokens| tokenizer.append(text.as_ref(), tokens, context))
     }
 
     pub fn open(&mut self, tag: &str, attributes: &[(&str, &str)]) -> &mut Self {
@@ -53,19 +72,8 @@ impl Writer {
         self.control(CLOSE).text(tag).control(SEPARATOR)
     }
 
-    pub fn encode(&self, tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
-        let mut tokens = Vec::new();
-        for segment in &self.0 {
-            match segment {
-                Segment::Text(text) => tokenizer.append(text, &mut tokens, context)?,
-                Segment::Control(name) => tokens.push(tokenizer.control(name).ok_or_else(|| {
-                    Error::Unsupported(format!(
-                        "this model's tokenizer has no {name}, so it can only complete raw text"
-                    ))
-                })?),
-            }
-        }
-        Ok(tokens)
+    pub fn finish(&mut self) -> Result<Vec<u32>> {
+        std::mem::replace(&mut self.tokens, Ok(Vec::new()))
     }
 }
 

@@ -22,7 +22,7 @@ pub use experts::Batch;
 pub use machine::Machine;
 use moonwell_storage::{Source, parallel};
 pub use movers::Traffic;
-pub use plan::Plan;
+pub use plan::{Plan, RequestMemory};
 #[cfg(test)]
 pub use supply::room_for;
 pub use work::Footprint;

@@ -25,6 +25,42 @@ const WIDE_SWEEP: usize = 1024;
 /// Once the host has this many times the card's experts, a few more would spare storage next to nothing.
 const HOST_TO_CARD: usize = 5;
 
+/// Requests get a part in so many of the host's memory, within these bounds, and so does decoding images.
+const REQUEST_SHARE: u64 = 64;
+const REQUEST_BYTES: (u64, u64) = (24 << 20, 512 << 20);
+
+/// What is set aside on the host for requests, beside their state.
+#[derive(Clone, Copy, Debug)]
+pub struct RequestMemory {
+    /// For their bodies, tokens, grammars and replies.
+    pub held: usize,
+    /// For decoding one image.
+    pub decoding: usize,
+}
+
+impl RequestMemory {
+    fn reserve(host: &mut Pool, footprint: &Footprint, settings: &Settings) -> Self {
+        let usual = (host.budget / REQUEST_SHARE).clamp(REQUEST_BYTES.0, REQUEST_BYTES.1) as usize;
+        let with_grammars = usual + 2 * footprint.grammar;
+        let memory = match settings.workload {
+            Some(workload) => {
+                Self { held: if workload.is_guided { with_grammars } else { 0 }, decoding: workload.decoding_bytes }
+            }
+            None if settings.is_typed => Self { held: 0, decoding: 0 },
+            None => Self { held: with_grammars, decoding: if footprint.image_token > 0 { usual } else { 0 } },
+        };
+        host.taken += (memory.held + memory.decoding) as u64;
+        memory
+    }
+
+    /// With what the weights have left, less a quarter for what the allocator keeps of it.
+    fn with_spare(self, spare: u64) -> Self {
+        let spare = spare as usize / 4 * 3;
+        let for_images = if self.decoding > 0 { spare / 2 } else { 0 };
+        Self { held: self.held + spare - for_images, decoding: self.decoding + for_images }
+    }
+}
+
 /// Whole rows of one matrix of the spine.
 #[derive(Clone, Debug)]
 pub struct SpineTile {
@@ -50,6 +86,7 @@ pub struct Plan {
     pub warnings: Vec<String>,
     pub footprint: Footprint,
     pub work: Work,
+    pub requests: RequestMemory,
     /// What a second row adds to a sweep's time, as a share of it.
     pub row_cost: f32,
 
@@ -82,6 +119,9 @@ impl Plan {
         let least_slots = SPINE_SLOTS.0 * tile_room as u64 + EXPERT_SLOTS.0 * expert_room as u64;
         let margin = HOST_MARGIN + machine.threads as u64 * THREAD_MARGIN + (tiles.len() * BLOCK) as u64;
         let mut host = Pool { budget: host_budget, taken: machine.in_use + margin + least_slots };
+        // The checksums of blocks, should they have to be kept in memory.
+        host.taken += catalog.bytes() as u64 >> 15;
+        let requests = RequestMemory::reserve(&mut host, footprint, settings);
         let mut device = device_budget.map(|budget| Pool { budget, taken: DEVICE_MARGIN + least_slots });
         let work = Work::reserve(device.as_mut().unwrap_or(&mut host), catalog, footprint, machine, settings);
         if device.is_some() {
@@ -140,6 +180,7 @@ impl Plan {
             warnings,
             footprint: *footprint,
             work,
+            requests: requests.with_spare(pools[1].1 - (experts_on_host * expert_room) as u64),
             row_cost: 0.0,
             tiles,
             tile_bytes,

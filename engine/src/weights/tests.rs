@@ -18,6 +18,7 @@ fn machine(gib: u64, memory: Memory) -> Machine {
         arithmetic: String::new(),
         largest_buffer: (1 << 31) - 8192,
         alignment: 16,
+        self_check: Default::default(),
         memory,
     };
     Machine { ram: gib << 30, available: None, cgroup: None, in_use: GB / 5, threads: 8, device }

@@ -37,6 +37,8 @@ pub struct Footprint {
     /// What the vision tower needs for each token of an image, in all and of the largest single buffer.
     pub image_token: usize,
     pub widest_image_token: usize,
+    /// What the first grammar takes of the host's memory.
+    pub grammar: usize,
 }
 
 impl Footprint {

@@ -1,135 +1,133 @@
-//! A request for a response, as the chat request that it stands for.
+//! A response's input, as the messages of a conversation.
 
-use std::collections::HashMap;
-
+use moonwell_engine::Image;
+use moonwell_engine::conversation::{Call, Content, Message, Role};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::tools::flat_name;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
 
-const LONGEST_NAME: usize = 256;
-
-/// The model knows only functions, each by one name. This is what the client declared under that name.
-#[derive(Clone, Default)]
-pub struct Declared {
-    pub name: Value,
-    pub namespace: Value,
-    /// It takes free text, which the model gives as the one argument `input`.
-    pub is_custom: bool,
+/// An assistant's reasoning, text and calls are separate items here, and one message in a conversation.
+enum Item {
+    Whole(Message),
+    Reasoning(String),
+    Answer(Vec<Content>),
+    Call(Call),
 }
 
-fn flat_name(namespace: &Value, name: &Value) -> String {
-    [namespace, name].map(Value::as_str).into_iter().flatten().collect::<Vec<_>>().join("__")
-}
-
-/// Tools that OpenAI itself would run, such as web search, are left out: the model then never calls them.
-pub fn tools(fields: &Fields) -> Result<(Vec<Value>, HashMap<String, Declared>)> {
-    let (mut functions, mut declared) = (Vec::new(), HashMap::new());
-    fields.get::<Vec<serde::de::IgnoredAny>>("tools", "a list")?;
-    let grouped = list(fields.at("tools")).iter().flat_map(|tool| match tool["type"] == "namespace" {
-        true => list(&tool["tools"]).iter().map(|inner| (&tool["name"], inner)).collect(),
-        false => vec![(&Value::Null, tool)],
-    });
-    for (namespace, tool) in grouped.filter(|(_, tool)| tool["type"] == "function" || tool["type"] == "custom") {
-        if tool["name"].as_str().is_none_or(|name| name.len() + namespace.as_str().map_or(0, str::len) > LONGEST_NAME) {
-            return Err(ApiError::field("tools", format!("must each have a name, of at most {LONGEST_NAME} bytes")));
-        }
-        let (name, is_custom) = (flat_name(namespace, &tool["name"]), tool["type"] == "custom");
-        let given = ["description", "parameters", "strict"].into_iter().filter(|key| !tool[key].is_null());
-        let mut function = Value::from_iter(given.map(|key| (key, tool[key].clone())).chain([("name", json!(name))]));
-        if is_custom {
-            let grammar =
-                tool["format"]["definition"].as_str().map(|grammar| format!("It follows this grammar:\n{grammar}"));
-            let input = json!({"type": "string", "description": grammar.unwrap_or("Free text.".into())});
-            function["parameters"] = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
-        }
-        functions.push(json!({"type": "function", "function": function}));
-        declared.insert(name, Declared { name: tool["name"].clone(), namespace: namespace.clone(), is_custom });
-    }
-    Ok((functions, declared))
-}
-
-pub fn tool_choice(fields: &Fields) -> Value {
-    match fields.at("tool_choice") {
-        named if named["name"].is_string() => {
-            json!({"function": {"name": flat_name(&named["namespace"], &named["name"])}})
-        }
-        other => other.clone(),
-    }
-}
-
-/// As a chat's `response_format`.
-pub fn format(fields: &Fields) -> Option<Value> {
-    let format = Some(fields.at("text.format")).filter(|format| !format.is_null())?;
-    Some(json!({"type": format["type"], "json_schema": format.get("schema").map(|schema| json!({"schema": schema}))}))
-}
-
-fn content(value: &Value) -> Result<Value> {
-    let parts = match value {
-        Value::String(text) => return Ok(json!([{"type": "text", "text": text}])),
-        Value::Array(parts) => parts,
-        other => return Ok(other.clone()),
-    };
-    let parts = parts.iter().map(|part| match part["type"].as_str() {
-        Some("input_text" | "output_text" | "text") => Ok(json!({"type": "text", "text": part["text"]})),
-        Some("refusal") => Ok(json!({"type": "text", "text": part["refusal"]})),
-        Some("input_image") => Ok(json!({"type": "image_url", "image_url": part["image_url"]})),
-        _ => Err(ApiError::field("input", format!("has a part of type {}, which is not supported", part["type"]))),
-    });
-    parts.collect()
-}
-
-/// Reasoning, text and calls are separate items here, and one message in a chat.
-pub fn messages(fields: &Fields) -> Result<Vec<Value>> {
+pub fn messages(fields: &Fields) -> Result<Vec<Message>> {
     let instructions = fields.get::<&str>("instructions", "a text")?;
-    let mut messages: Vec<_> = instructions.iter().map(|text| json!({"role": "system", "content": text})).collect();
-    let items = match fields.at("input") {
-        text @ Value::String(_) => &[json!({"role": "user", "content": text})][..],
-        Value::Array(items) if !items.is_empty() => items,
-        _ => return Err(ApiError::field("input", "must be a text, or a list of at least one item")),
-    };
-    for item in items {
-        let call = |arguments: Value| {
-            let function = json!({"name": flat_name(&item["namespace"], &item["name"]), "arguments": arguments});
-            json!([{"id": item["call_id"], "function": function}])
-        };
-        let (field, value) = match item["type"].as_str().unwrap_or("message") {
-            "message" if item["role"] == "assistant" => ("content", content(&item["content"])?),
-            "reasoning" => {
-                let parts =
-                    Some(list(&item["content"])).filter(|parts| !parts.is_empty()).unwrap_or(list(&item["summary"]));
-                ("reasoning_content", json!(parts.iter().filter_map(|part| part["text"].as_str()).collect::<String>()))
-            }
-            "function_call" => ("tool_calls", call(item["arguments"].clone())),
-            "custom_tool_call" => ("tool_calls", call(json!({"input": item["input"]}))),
-            "message" => {
-                messages.push(json!({"role": item["role"], "content": content(&item["content"])?}));
-                continue;
-            }
-            "function_call_output" | "custom_tool_call_output" => {
-                messages.push(
-                    json!({"role": "tool", "tool_call_id": item["call_id"], "content": content(&item["output"])?}),
-                );
-                continue;
-            }
-            other => {
-                return Err(ApiError::field("input", format!("has an item of type {other:?}, which is not supported")));
-            }
-        };
-        // Results answer the calls of the message before them, so nothing may come between.
-        let fits = |last: &Value| {
-            let is_open = field == "tool_calls" || (field == "content" && last["content"].is_null());
-            last["role"] == "assistant" && (is_open || !list(&last["tool_calls"]).is_empty())
-        };
-        if !messages.last().is_some_and(fits) {
-            messages.push(json!({"role": "assistant"}));
+    let mut messages: Vec<_> = instructions.into_iter().map(|text| Message::new(Role::System, text)).collect();
+    match fields.at("input") {
+        Value::String(text) => messages.push(Message::new(Role::User, text)),
+        Value::Array(items) if !items.is_empty() => {
+            items.iter().try_for_each(|item| Item::read(item).map(|item| item.add_to(&mut messages)))?
         }
-        let last = messages.len() - 1;
-        match (&mut messages[last][field], value) {
-            (Value::Array(known), Value::Array(more)) => known.extend(more),
-            (Value::String(known), Value::String(more)) => *known += &more,
-            (place, value) => *place = value,
-        }
+        _ => return Err(invalid("must be a text, or a list of at least one item")),
     }
     Ok(messages)
+}
+
+fn invalid(fault: impl std::fmt::Display) -> ApiError {
+    ApiError::field("input", fault)
+}
+
+impl Item {
+    fn read(item: &Value) -> Result<Self> {
+        Ok(match item["type"].as_str().unwrap_or("message") {
+            "message" => message(item)?,
+            "reasoning" => Self::Reasoning(reasoning(item)),
+            "function_call" => Self::Call(call(item, &item["arguments"])?),
+            "custom_tool_call" => Self::Call(call(item, &json!({"input": item["input"]}))?),
+            "function_call_output" | "custom_tool_call_output" => {
+                let (call_id, content) =
+                    (item["call_id"].as_str().map(String::from), content(&item["output"], "output")?);
+                Self::Whole(Message { role: Role::Tool, call_id, content, ..Message::default() })
+            }
+            other => return Err(invalid(format!("has an item of type {other:?}, which is not supported"))),
+        })
+    }
+
+    fn add_to(self, messages: &mut Vec<Message>) {
+        match self {
+            Self::Whole(message) => messages.push(message),
+            Self::Reasoning(text) => open_message(messages, |_| false).reasoning += &text,
+            Self::Answer(content) => open_message(messages, |last| last.content.is_empty()).content.extend(content),
+            Self::Call(call) => open_message(messages, |_| true).calls.push(call),
+        }
+    }
+}
+
+/// The assistant's message that an item joins: the last one if it `has_room`, or else a new one. Results answer the
+/// calls of the message before them, so one with calls takes everything.
+fn open_message(messages: &mut Vec<Message>, has_room: fn(&Message) -> bool) -> &mut Message {
+    if !messages.last().is_some_and(|last| last.role == Role::Assistant && (has_room(last) || !last.calls.is_empty())) {
+        messages.push(Message { role: Role::Assistant, ..Message::default() });
+    }
+    messages.last_mut().expect("there is one now")
+}
+
+fn message(item: &Value) -> Result<Item> {
+    let role =
+        Role::deserialize(&item["role"]).map_err(|cause| invalid(format!("has a message with a bad role: {cause}")))?;
+    if let Some(field) = ["tools", "tool_calls", "partial", "prefix"]
+        .into_iter()
+        .find(|field| !item[field].is_null() && item[field] != false)
+    {
+        return Err(invalid(format!("has a message with `{field}`, which only /v1/chat/completions takes")));
+    }
+    let content = content(&item["content"], "content")?;
+    Ok(if role == Role::Assistant {
+        Item::Answer(content)
+    } else {
+        Item::Whole(Message { role, content, ..Message::default() })
+    })
+}
+
+fn reasoning(item: &Value) -> String {
+    let parts = Some(list(&item["content"])).filter(|parts| !parts.is_empty()).unwrap_or(list(&item["summary"]));
+    parts.iter().filter_map(|part| part["text"].as_str()).collect()
+}
+
+fn call(item: &Value, arguments: &Value) -> Result<Call> {
+    if !item["name"].is_string() {
+        return Err(invalid("has a call with no name"));
+    }
+    let arguments = match arguments {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        object => object.to_string(),
+    };
+    Ok(Call {
+        id: item["call_id"].as_str().map(String::from),
+        name: flat_name(&item["namespace"], &item["name"]),
+        arguments,
+    })
+}
+
+fn content(value: &Value, field: &str) -> Result<Vec<Content>> {
+    match value {
+        Value::String(text) => Ok(vec![Content::Text(text.clone())]),
+        Value::Array(parts) => parts.iter().map(part).collect(),
+        _ => Err(invalid(format!("has an item whose {field} is missing, or neither a text nor a list of parts"))),
+    }
+}
+
+fn part(part: &Value) -> Result<Content> {
+    let text = |value: &Value| {
+        value
+            .as_str()
+            .map(String::from)
+            .ok_or_else(|| invalid(format!("has a part of type {} with nothing in it", part["type"])))
+    };
+    Ok(match part["type"].as_str() {
+        Some("input_text" | "output_text" | "text") => Content::Text(text(&part["text"])?),
+        Some("refusal") => Content::Text(text(&part["refusal"])?),
+        Some("input_image") => {
+            Content::Image(Image::from_url(&text(part["image_url"].get("url").unwrap_or(&part["image_url"]))?)?.into())
+        }
+        _ => return Err(invalid(format!("has a part of type {}, which is not supported", part["type"]))),
+    })
 }

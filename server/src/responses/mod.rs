@@ -1,20 +1,23 @@
 //! `/v1/responses`, with no state: each request carries its whole conversation.
 
 mod input;
+mod tools;
 
 use std::collections::HashMap;
 
-use moonwell_engine::{Event, Finish, Piece, Request, Tokenizer, ToolCall};
+use moonwell_engine::conversation::{Conversation, ResponseFormat, ThinkingFields};
+use moonwell_engine::{Event, Finish, Piece, Tokenizer, ToolCall};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::input::Declared;
-use crate::Server;
-use crate::chat;
+use self::tools::{Declared, Tools};
 use crate::choice::{Choice, Usage, number};
 use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
 use crate::random::new_id;
+use crate::requests::Choices;
+use crate::{Server, memory};
 
 const STATELESS: &str = "this server stores nothing, so send the whole conversation in `input`";
 
@@ -150,8 +153,9 @@ impl Responses {
 impl Dialect for Responses {
     const ROUTE: &str = "/v1/responses";
     const NAME: &str = "response";
+    const FORMAT: &str = "text.format";
 
-    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Vec<Request>)> {
+    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)> {
         fields.refuse(&[
             ("previous_response_id", &[], STATELESS),
             ("conversation", &[], STATELESS),
@@ -161,30 +165,50 @@ impl Dialect for Responses {
             ("truncation", &[json!("disabled")], "shorten the input yourself"),
             ("moderation", &[], "leave it out"),
             ("n", &[json!(1)], "send several requests"),
+            ("messages", &[], "use `input`"),
+            ("system", &[], "use `instructions`"),
+            ("continue_final_message", &[], "use /v1/chat/completions"),
         ])?;
-        let (functions, tools) = input::tools(fields)?;
+        let Tools { functions, declared: tools, active } = Tools::read(fields)?;
+        let conversation = Conversation {
+            messages: input::messages(fields)?,
+            tools: functions,
+            tool_choice: tools::choice(fields)?,
+            format: fields
+                .raw(Self::FORMAT)
+                .map_or(Ok(ResponseFormat::Text), |format| ResponseFormat::from_openai(&format))?,
+            thinking: ThinkingFields::deserialize(fields.all())
+                .unwrap_or_default()
+                .effort(server.options.defaults.thinking)?,
+            continues_last: false,
+        };
+        let choices = Choices::of_chat(fields, server, &conversation)?;
+        let request = &choices.each[0];
         let given = |name| fields.at(name);
-        let body = json!({
-            "messages": input::messages(fields)?, "tools": functions,
-            "tool_choice": input::tool_choice(fields), "response_format": input::format(fields),
-            "reasoning_effort": given("reasoning.effort"),
-        });
-        let requests = chat::requests_for(&body.to_string(), &functions, fields, server)?;
-        let request = &requests[0];
         let included: Vec<&str> = fields.get("include", "a list of texts")?.unwrap_or_default();
         let logprobs = (request.top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);
 
         let or = |name, default| if given(name).is_null() { default } else { given(name).clone() };
         let response = json!({
-            "id": new_id("resp_"), "object": "response", "created_at": crate::now(), "model": server.engine.model().name(),
+            "id": new_id("resp_"), "object": "response", "created_at": crate::now(), "model": server.engine.model().public_name(),
+            "system_fingerprint": server.engine.setup().fingerprint,
             "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null, "store": false,
             "instructions": given("instructions"), "metadata": given("metadata"), "reasoning": given("reasoning"),
             "text": or("text", json!({"format": {"type": "text"}})),
-            "tools": or("tools", json!([])), "tool_choice": or("tool_choice", json!("auto")),
+            "tools": active, "tool_choice": or("tool_choice", json!("auto")),
             "parallel_tool_calls": or("parallel_tool_calls", json!(true)), "max_output_tokens": request.max_tokens,
             "temperature": number(request.sampling.temperature), "top_p": number(request.sampling.top_p),
         });
-        Ok((Self { response, tools, open: None, logprobs, frames: Vec::new(), sequence: 0 }, requests))
+        Ok((Self { response, tools, open: None, logprobs, frames: Vec::new(), sequence: 0 }, choices))
+    }
+
+    /// The last frames repeat them several times.
+    fn logprob_bytes(&self) -> usize {
+        if self.logprobs.is_some() { 8000 } else { 0 }
+    }
+
+    fn echo_bytes(&self) -> usize {
+        memory::of_parsing(&self.response.to_string())
     }
 
     fn first_frames(&mut self, _: &[Choice]) -> Vec<Value> {

@@ -14,11 +14,11 @@ use bytes::Bytes;
 pub use cloud::Cloud;
 use futures_util::{Stream, StreamExt};
 pub use hub::Hub;
-pub use repository::Repository;
+pub use repository::{Repository, is_hexadecimal};
 use reqwest::Url;
 pub use site::Served;
 use tokio::runtime::{Builder, Runtime};
-pub use web::Web;
+pub use web::{Web, without_query};
 
 use crate::{Error, Result};
 

@@ -36,6 +36,11 @@ pub trait Site: Send + Sync {
 
     fn locate(&self, file: &str) -> Result<Located>;
 
+    /// See [`Source::key`].
+    fn key(&self) -> String {
+        self.http().place.clone()
+    }
+
     /// Why an answer about a file was not a success.
     fn explain(&self, file: &str, answer: &Response) -> Error {
         self.http().explain(file, answer)
@@ -177,5 +182,9 @@ impl<S: Site> Source for Served<S> {
 
     fn pinned(&self) -> Result<Option<String>> {
         self.site.pinned()
+    }
+
+    fn key(&self) -> String {
+        self.site.key()
     }
 }

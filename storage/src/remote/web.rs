@@ -1,11 +1,12 @@
 use base64::Engine as _;
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
+use sha2::{Digest, Sha256};
 
 use super::http::{Http, joined};
 use super::site::{Located, Site};
 use crate::variables::Variables;
-use crate::{Error, Result};
+use crate::{Error, Result, hexadecimal, without_secrets};
 
 /// Files under an address on any HTTP server that serves ranges. It needs no listing.
 ///
@@ -13,6 +14,15 @@ use crate::{Error, Result};
 pub struct Web {
     base: Url,
     http: Http,
+    key: String,
+}
+
+/// Comes before a hash of an address's query, which may be a secret.
+const QUERY: &str = " with query ";
+
+/// A source's [key](crate::Source::key), less what its query adds.
+pub fn without_query(key: &str) -> &str {
+    key.split_once(QUERY).map_or(key, |(address, _)| address)
 }
 
 impl Web {
@@ -23,13 +33,24 @@ impl Web {
         let credential = login.map(|login| format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(login)));
         let _ = (base.set_username(""), base.set_password(None));
         let place = format!("{}{}", base.origin().ascii_serialization(), base.path().trim_end_matches('/'));
-        Ok(Self { http: Http::new(place, base.clone(), credential, variables)?, base })
+        let key = match base.query().filter(|query| !query.is_empty()) {
+            Some(query) => format!("{place}{QUERY}{}", hexadecimal(&Sha256::digest(query)[..8])),
+            None => place.clone(),
+        };
+        // In `user:123/abc@host`, the start of a password has been taken for a port.
+        let is_misread = credential.is_none() && base.port().is_some() && address.contains('@');
+        let place = if is_misread { without_secrets(address) } else { place };
+        Ok(Self { http: Http::new(place, base.clone(), credential, variables)?, base, key })
     }
 }
 
 impl Site for Web {
     fn http(&self) -> &Http {
         &self.http
+    }
+
+    fn key(&self) -> String {
+        self.key.clone()
     }
 
     fn locate(&self, file: &str) -> Result<Located> {

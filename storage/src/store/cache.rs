@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use super::CACHE;
 use super::disk::{self, Drive};
+use super::{CACHE, CACHE_LOCK};
 use crate::{Result, lock};
 
 const HALF_LIFE: Duration = Duration::from_secs(6 * 3600);
@@ -26,6 +26,11 @@ pub struct Limits {
 fn after_use(worth: SystemTime, now: SystemTime) -> SystemTime {
     let gap = worth.duration_since(now).unwrap_or_else(|past| past.duration());
     worth.max(now) + HALF_LIFE.mul_f64((1.0 + (-gap.div_duration_f64(HALF_LIFE)).exp2()).log2())
+}
+
+/// Whether a name is `FILE/START-END`.
+pub fn is_piece(name: &str) -> bool {
+    name.rsplit_once('/').is_some_and(|(_, range)| disk::is_pair(range, 10))
 }
 
 /// If it cannot be counted, the piece is only evicted sooner.
@@ -45,7 +50,8 @@ impl Ranking {
     pub fn of(stores: impl IntoIterator<Item = PathBuf>) -> Self {
         let mut ranking = Self::default();
         for cache in stores.into_iter().map(|store| store.join(CACHE)) {
-            disk::files_under(&cache).into_iter().for_each(|name| ranking.add(cache.join(name)));
+            let pieces = disk::files_under(&cache).into_iter().filter(|name| is_piece(name));
+            pieces.for_each(|name| ranking.add(cache.join(name)));
         }
         ranking
     }
@@ -150,7 +156,7 @@ impl Cache {
             return Ok(true);
         }
         if state.turn.is_none() {
-            let turn = disk::try_turn(&self.store.join("cache.lock"))?;
+            let turn = disk::try_turn(&self.store.join(CACHE_LOCK))?;
             state.turn = turn.map(|turn| (turn, Ranking::of([self.store.clone()])));
         }
         let Some((_, ranking)) = &mut state.turn else { return Ok(false) };
@@ -185,12 +191,13 @@ mod tests {
         let limits = Limits { cache_size: Some(300), keep_free: Some(0) };
         let (cache, rival) = (Cache::new(store.path().into(), limits), Cache::new(store.path().into(), limits));
         let add = |cache: &Cache, name: &str, size: usize| {
-            let write = || fs::write(folder.join(name), vec![0; size]).map(|()| folder.join(name));
-            cache.admit(size as u64, true, || Ok(write().unwrap())).unwrap();
-            disk::files_under(&folder).concat()
+            let piece = folder.join(name).join("0-1");
+            let write = || fs::create_dir(folder.join(name)).and_then(|()| fs::write(&piece, vec![0; size]));
+            cache.admit(size as u64, true, || Ok(write().map(|()| piece.clone()).unwrap())).unwrap();
+            disk::files_under(&folder).concat().replace("/0-1", "")
         };
         assert_eq!(["a", "b", "c"].map(|name| add(&cache, name, 100)), ["a", "ab", "abc"]);
-        count_use(&folder.join("a"));
+        count_use(&folder.join("a/0-1"));
         assert_eq!(add(&cache, "d", 100), "acd");
         assert_eq!(add(&cache, "e", 301), "acd");
         assert_eq!(add(&rival, "f", 1), "acd");

@@ -7,22 +7,18 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
-use twox_hash::XxHash3_64;
 
-use crate::ranges::{len, part, steps};
+use super::blocks::{Blocks, CHECKED};
+use crate::ranges::{self, len, steps};
 use crate::{BLOCK, Error, Result, hexadecimal, uncached};
 
-/// A read takes in whole blocks, which at this size adds 1.5% to an expert.
-pub const CHECKED: u64 = 256 << 10;
 pub const SUM: u64 = 8;
 /// Whole blocks, of a size that is quick to read.
 const STRIDE: u64 = 32 * CHECKED;
 
-/// The sums of bytes that lie at `offset` in a file. Name and place are the seed, so a misplaced block fails too.
+/// The sums of bytes that lie at `offset` in a file, in blocks from there on.
 pub fn sums(file: &str, offset: u64, bytes: &[u8]) -> Vec<u8> {
-    let name = XxHash3_64::oneshot(file.as_bytes());
-    let blocks = bytes.chunks(CHECKED as usize).zip((offset..).step_by(CHECKED as usize));
-    blocks.flat_map(|(block, at)| XxHash3_64::oneshot_with_seed(name ^ at, block).to_le_bytes()).collect()
+    Blocks::even(ranges::of(offset, bytes)).sums(file, offset, bytes)
 }
 
 /// Before a piece's bytes, so that they lie in a disk block as they do in their file, and a direct read needs no copy.
@@ -48,29 +44,11 @@ pub struct Piece {
 impl Piece {
     /// `offset` counts from the start of `file`. Returns whether the page cache was bypassed.
     pub fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<bool> {
-        let stop = offset + into.len() as u64;
-        let whole_blocks_end = if stop == self.range.end { stop } else { self.block_at(stop).start };
-        let (mut is_direct, mut at) = (true, offset);
-        while at < stop {
-            let block = self.block_at(at);
-            if at == block.start && at < whole_blocks_end {
-                is_direct &= self.read_blocks(file, at, part(into, offset, &(at..whole_blocks_end)))?;
-                at = whole_blocks_end;
-            } else {
-                // A block can only be checked whole, so one that is wanted in part is read to the side.
-                let mut bytes = vec![0; len(&block) as usize];
-                is_direct &= self.read_blocks(file, block.start, &mut bytes)?;
-                let wanted = at..block.end.min(stop);
-                part(into, offset, &wanted).copy_from_slice(part(&mut bytes, block.start, &wanted));
-                at = wanted.end;
-            }
-        }
+        let mut is_direct = true;
+        Blocks::even(self.range.clone()).read(offset, into, |offset, blocks| {
+            self.read_blocks(file, offset, blocks).map(|was_direct| is_direct &= was_direct)
+        })?;
         Ok(is_direct)
-    }
-
-    fn block_at(&self, offset: u64) -> Range<u64> {
-        let start = offset - (offset - self.range.start) % CHECKED;
-        start..self.range.end.min(start + CHECKED)
     }
 
     fn read_blocks(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<bool> {

@@ -10,10 +10,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::is_absent;
+use crate::remote::is_hexadecimal;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
 const DRAFTS: &str = "tmp";
+const UNINDEXED: &str = ".metadata_never_index";
+pub const LOCK: &str = "lock";
 /// Permissions, where the drive has them.
 pub const FOR_ALL: u32 = 0o666;
 pub const FOR_OWNER: u32 = 0o600;
@@ -68,15 +71,40 @@ pub fn write(root: &Path, path: &Path, mode: u32, bytes: &[u8]) -> Result<()> {
 /// Where downloads will go. Without the mark, macOS would read every shard to index it.
 pub fn create_unindexed(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(Error::writing(folder))?;
-    let _ = fs::write(folder.join(".metadata_never_index"), "");
+    let _ = fs::write(folder.join(UNINDEXED), "");
     Ok(())
 }
 
-pub fn remove_folder(folder: &Path) -> Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::writing(folder)(cause)),
-        _ => Ok(()),
+/// Whether a name is two numbers with a hyphen between them, the second in this radix.
+pub fn is_pair(name: &str, radix: u32) -> bool {
+    let is_number = |text: &str, radix| !text.is_empty() && text.chars().all(|digit| digit.is_digit(radix));
+    name.split_once('-').is_some_and(|(first, second)| is_number(first, 10) && is_number(second, radix))
+}
+
+fn is_draft(name: &str) -> bool {
+    name.strip_prefix(DRAFTS).and_then(|rest| rest.strip_prefix('/')).is_some_and(|name| is_hexadecimal(name, 16))
+}
+
+/// Deletes the files under a folder whose relative names pass a test, and the folders that this leaves empty. What
+/// somebody else has put there stays, and no link is followed.
+pub fn remove_files(folder: &Path, is_ours: impl Fn(&str) -> bool) -> Result<()> {
+    for path in files_under(folder).into_iter().filter(|name| is_ours(name)).map(|name| folder.join(name)) {
+        fs::remove_file(&path)
+            .or_else(|cause| if is_absent(&cause) { Ok(()) } else { Err(Error::writing(&path)(cause)) })?;
     }
+    remove_empty(folder);
+    Ok(())
+}
+
+/// Like [`remove_files`], with the files that any folder of ours may have.
+pub fn remove_own(folder: &Path, is_ours: impl Fn(&str) -> bool) -> Result<()> {
+    remove_files(folder, |name| is_ours(name) || is_draft(name) || [UNINDEXED, LOCK].contains(&name))
+}
+
+fn remove_empty(folder: &Path) {
+    let inner = entries(folder).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    inner.for_each(|entry| remove_empty(&entry.path()));
+    let _ = fs::remove_dir(folder);
 }
 
 /// A folder that cannot be read has none.
@@ -91,7 +119,8 @@ pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
 
 /// Removes the drafts of writers that were killed. An empty one may be just about to be locked.
 pub fn sweep(root: &Path) {
-    for path in entries(&root.join(DRAFTS)).map(|entry| entry.path()) {
+    let drafts = entries(&root.join(DRAFTS)).filter(|entry| is_hexadecimal(&entry.file_name().to_string_lossy(), 16));
+    for path in drafts.map(|entry| entry.path()) {
         let Ok((metadata, file)) = File::open(&path).and_then(|file| Ok((file.metadata()?, file))) else { continue };
         let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60));
         if (metadata.len() > 0 || is_old) && file.try_lock().is_ok() {

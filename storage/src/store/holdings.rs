@@ -130,6 +130,7 @@ impl Store {
                 }
             }
         }
+        self.check_unchanged(file)?;
         Ok([gaps, unsound].concat())
     }
 
@@ -193,7 +194,7 @@ impl Store {
     pub(super) fn drop_pieces(&self, file: &str) {
         for root in self.roots() {
             for kind in [PIECES, CACHE] {
-                let _ = fs::remove_dir_all(root.join(kind).join(file));
+                let _ = disk::remove_files(&root.join(kind).join(file), |name| disk::is_pair(name, 10));
             }
         }
         self.forget(file);

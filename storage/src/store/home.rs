@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::disk::{self, Draft, FOR_ALL, FOR_OWNER};
 use super::{Model, Shelf, Store};
+use crate::remote::without_query;
 use crate::{Error, Result, Source, hexadecimal};
 
 const DEFAULT: &str = "default.json";
@@ -22,6 +23,19 @@ pub struct Home(PathBuf);
 pub struct Choice {
     pub model: String,
     pub mirrors: Vec<String>,
+    /// The form of the spine to take when none is named.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spine: Option<String>,
+}
+
+impl Choice {
+    pub fn of(model: &str) -> Self {
+        Self { model: model.into(), mirrors: Vec::new(), spine: None }
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &str> {
+        [&self.model].into_iter().chain(&self.mirrors).map(String::as_str)
+    }
 }
 
 /// A folder's name: the end of an identity for people to read, and a hash of it all.
@@ -93,16 +107,43 @@ impl Home {
 
     /// The store that a source's address has led to before.
     pub fn find(&self, source: &dyn Source) -> Result<Option<Store>> {
-        let address = source.to_string();
+        let address = source.key();
         Ok(self.stores()?.into_iter().find(|store| store.answers_to(&address)))
     }
 
-    /// Only the first time does this use the network, to pin the source unless `pinned` does.
-    pub fn store_for(&self, source: &dyn Source, pinned: Option<String>) -> Result<Arc<Store>> {
-        if let Some(store) = self.find(source)? {
+    /// Like [`find`](Self::find), for a source that has one of a choice's addresses. The first release left queries out
+    /// of what it stored, so only the default choice can say that such a store is this source's.
+    pub fn find_stored(&self, source: &dyn Source, choice: &Choice) -> Result<Option<Store>> {
+        let default = self.default_choice().ok().flatten();
+        let is_default = default
+            .is_some_and(|default| choice.addresses().all(|own| default.addresses().any(|known| known == own.trim())));
+        let is_unqualified = |store: &Store| store.addresses().iter().all(|known| known == without_query(known));
+        let adopted = || Ok(self.twins(source)?.into_iter().find(|store| is_default && is_unqualified(store)));
+        self.find(source)?.map_or_else(adopted, |store| Ok(Some(store)))
+    }
+
+    /// The stores whose addresses differ from a source's in their queries at most.
+    fn twins(&self, source: &dyn Source) -> Result<Vec<Store>> {
+        let is_twin = |store: &Store| without_query(&store.identity()) == without_query(&source.key());
+        Ok(self.stores()?.into_iter().filter(is_twin).collect())
+    }
+
+    /// For the source at an address. Only the first time does this use the network, to pin the source unless `pinned`
+    /// does, and to compare it with its twins: a signature that is renewed must not cost a second download.
+    pub fn store_for(&self, source: &dyn Source, address: &str, pinned: Option<String>) -> Result<Arc<Store>> {
+        let mut found = self.find_stored(source, &Choice::of(address))?;
+        for twin in self.twins(source)? {
+            if found.is_none() && twin.is_served_by(source)? {
+                found = Some(twin);
+            }
+        }
+        if let Some(store) = found {
+            if !store.answers_to(&source.key()) {
+                store.add_address(source.key())?;
+            }
             return Ok(store.into());
         }
-        let address = source.to_string();
+        let address = source.key();
         let pinned = if pinned.is_some() { pinned } else { source.pinned()? };
         let model =
             Model { is_pinned: pinned.is_some(), identity: pinned.unwrap_or(address.clone()), ..Model::default() };
@@ -111,11 +152,7 @@ impl Home {
         disk::create_unindexed(&folder)?;
         // If another address has led here, the update starts from the description that it left.
         let store = Store::new(folder, model);
-        store.update(|model| {
-            if !model.addresses.contains(&address) {
-                model.addresses.push(address);
-            }
-        })?;
+        store.add_address(address)?;
         Ok(store.into())
     }
 

@@ -3,39 +3,51 @@
 //! Everything is published by a rename and never changed afterwards, so any number of processes can share a store, and
 //! any of them can be killed.
 
+mod blocks;
 mod cache;
+mod checked;
 mod checksums;
 mod disk;
 mod holdings;
 mod home;
+mod ledger;
 mod pull;
 mod recorded;
 mod records;
+mod seen;
 mod shelf;
 mod stored;
 mod verify;
 mod witness;
+mod zeros;
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+pub use blocks::Blocks;
 pub use cache::Limits;
+pub use checked::Checked;
 pub use home::{Choice, Home};
+pub use ledger::Ledger;
 pub use pull::{Cost, Want};
 pub use recorded::Recorded;
+pub use seen::Seen;
 use serde::{Deserialize, Serialize};
-pub use shelf::Shelf;
+pub use shelf::{Shelf, Stamp};
 pub use stored::Stored;
-pub use verify::Report;
+pub use verify::{FolderFiles, Report};
 
-use self::disk::{FOR_ALL, remove_folder};
+use self::disk::FOR_ALL;
 use self::holdings::Holding;
-use self::records::Record;
+use self::records::{RECORDS, Record};
 use crate::{Error, Result, lock};
 
 const MODEL: &str = "model.json";
+const MODEL_LOCK: &str = "model.lock";
+const PULL_LOCK: &str = "pull.lock";
+const CACHE_LOCK: &str = "cache.lock";
 /// The folders that hold data.
 const CHECKPOINT: &str = "checkpoint";
 const SUMS: &str = "sums";
@@ -91,7 +103,7 @@ impl Store {
 
     fn update(&self, change: impl FnOnce(&mut Model)) -> Result<()> {
         let mut model = lock(&self.model);
-        let _turn = disk::take_turn(&self.folder.join("model.lock"))?;
+        let _turn = disk::take_turn(&self.folder.join(MODEL_LOCK))?;
         let mut changed = self.latest_model()?.unwrap_or_else(|| model.clone());
         change(&mut changed);
         disk::write_json(&self.folder, &self.folder.join(MODEL), FOR_ALL, &changed)?;
@@ -109,9 +121,22 @@ impl Store {
         model.is_pinned.then(|| model.identity.clone())
     }
 
-    fn answers_to(&self, address: &str) -> bool {
+    /// Its addresses, as [`Source::key`](crate::Source::key) gives them.
+    pub fn addresses(&self) -> Vec<String> {
         let model = lock(&self.model);
-        model.identity == address || model.addresses.iter().any(|known| known == address)
+        model.addresses.iter().cloned().chain([model.identity.clone()]).collect()
+    }
+
+    fn add_address(&self, address: String) -> Result<()> {
+        self.update(|model| {
+            if !model.addresses.contains(&address) {
+                model.addresses.push(address);
+            }
+        })
+    }
+
+    fn answers_to(&self, address: &str) -> bool {
+        self.addresses().iter().any(|known| known == address)
     }
 
     /// Every folder that may hold data.
@@ -150,25 +175,54 @@ impl Store {
         Ok(usage)
     }
 
-    pub fn clear_cache(&self) -> Result<()> {
-        remove_folder(&self.folder.join(CACHE))
-    }
-
-    /// The description goes last, so that a removal that is cut short can be run again.
-    pub fn remove(&self) -> Result<()> {
-        self.check_drives()?;
-        let _pulling = self.lock_for_pull()?;
-        for root in self.roots() {
-            [CHECKPOINT, SUMS, PIECES, CACHE].iter().try_for_each(|data| remove_folder(&root.join(data)))?;
-        }
-        let drives = lock(&self.model).drives.clone();
-        self.update(|model| (model.drives, model.target) = (Vec::new(), None))?;
-        drives.iter().chain([&self.folder]).try_for_each(|root| remove_folder(root))
+    /// Keeps away any process that would add to the store. Fails if there is one.
+    pub fn lock(&self) -> Result<Locked<'_>> {
+        let turns = [self.lock_for_pull()?, self.turn(CACHE_LOCK, "adding to the cache of")?];
+        Ok(Locked { store: self, _turns: turns })
     }
 
     fn lock_for_pull(&self) -> Result<fs::File> {
+        self.turn(PULL_LOCK, "pulling")
+    }
+
+    fn turn(&self, lock: &str, work: &str) -> Result<fs::File> {
         let busy =
-            || Error::Store(format!("another moonwell is pulling {}; let it finish, or stop it", self.identity()));
-        disk::try_turn(&self.folder.join("pull.lock"))?.ok_or_else(busy)
+            || Error::Store(format!("another moonwell is {work} {}; let it finish, or stop it", self.identity()));
+        disk::try_turn(&self.folder.join(lock))?.ok_or_else(busy)
+    }
+}
+
+pub struct Locked<'a> {
+    store: &'a Store,
+    _turns: [fs::File; 2],
+}
+
+impl Locked<'_> {
+    pub fn clear_cache(&self) -> Result<()> {
+        disk::remove_files(&self.store.folder.join(CACHE), cache::is_piece)
+    }
+
+    /// The descriptions go last, so that a removal that is cut short can be run again.
+    pub fn remove(self) -> Result<()> {
+        let store = self.store;
+        store.check_drives()?;
+        // A record that is damaged still names its file.
+        let files = store.recorded_names();
+        let is_data = |name: &str| match name.split_once('/') {
+            Some((CHECKPOINT | SUMS, file)) => files.iter().any(|known| known == file),
+            Some((PIECES | CACHE, piece)) => cache::is_piece(piece),
+            _ => false,
+        };
+        let drives = lock(&store.model).drives.clone();
+        for drive in drives {
+            disk::remove_own(&drive, is_data)?;
+            store.update(|model| {
+                model.drives.retain(|other| *other != drive);
+                model.target = None;
+            })?;
+        }
+        disk::remove_files(&store.folder, is_data)?;
+        disk::remove_files(&store.folder.join(RECORDS), |name| name.ends_with(".json"))?;
+        disk::remove_own(&store.folder, |name| [MODEL, MODEL_LOCK, PULL_LOCK, CACHE_LOCK].contains(&name))
     }
 }

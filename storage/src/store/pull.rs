@@ -200,6 +200,7 @@ impl Stored {
             return Ok(());
         }
         log::warn!("{file} does not have its published sha256; fetching it whole, leaving out local copies");
+        self.ledger.forget(file);
         if self.store.assemble(target, file, info, afresh)? {
             return Ok(());
         }

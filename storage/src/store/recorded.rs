@@ -1,126 +1,110 @@
-//! Checksums for a user's own folder, kept in the home so that the folder is only ever read.
+//! Checksums of the whole files in a user's own folder, kept in the home so that the folder is only ever read.
 
-use std::fmt;
-use std::fs;
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
-use super::checksums::{self, Piece};
+use serde::{Deserialize, Serialize};
+
 use super::disk::{self, FOR_ALL};
-use super::{Home, Report, SUMS, home};
-use crate::{Error, FileInfo, Folder, Result, Source, uncached};
+use super::{Home, SUMS, checksums, home};
+use crate::remote::is_hexadecimal;
+use crate::{Error, FileInfo, Folder, Result, Source};
 
-const FOLDER: &str = "folder.json";
+const FOLDERS: &str = "folders";
+const LABEL: &str = "folder.json";
 
-/// A folder whose files are checked as they are read, if their checksums have been recorded.
+/// What has been recorded of a folder, which may be nothing.
 pub struct Recorded {
-    folder: Folder,
+    /// With no links in it.
     path: PathBuf,
     home: Home,
-    /// In the home.
     records: PathBuf,
-    has_records: bool,
-    method: uncached::Method,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Label {
+    path: String,
+    /// Each file's sample hash, by which the folder's copies are known.
+    #[serde(default)]
+    fingerprints: BTreeMap<String, u64>,
 }
 
 impl Recorded {
-    pub fn open(home: &Home, path: PathBuf) -> Result<Self> {
-        let folder = Folder::open(&path)?;
-        let path = path.canonicalize().map_err(Error::reading(&path))?;
-        let records = home.path().join("folders").join(home::key(&path.to_string_lossy()));
-        let has_records = match disk::read_json::<serde_json::Value>(&records.join(FOLDER)) {
+    pub fn of(home: &Home, path: &Path) -> Result<Self> {
+        // A folder that has gone can still be forgotten.
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(Error::reading(path))?;
+        let records = home.path().join(FOLDERS).join(home::key(&path.to_string_lossy()));
+        let recorded = Self { path, home: home.clone(), records };
+        match recorded.label() {
             // A folder needs no home.
-            Err(Error::Io { .. }) => false,
-            description => description?.is_some(),
-        };
-        Ok(Self { folder, path, home: home.clone(), records, has_records, method: Default::default() })
-    }
-
-    fn piece(&self, file: &str) -> Result<Option<Piece>> {
-        let (size, sums) = (self.describe(file)?.size, self.records.join(SUMS).join(file));
-        Ok(sums.is_file().then(|| Piece {
-            range: 0..size,
-            path: self.path.join(file),
-            side_file: Some(sums),
-            is_cached: false,
-        }))
-    }
-
-    /// Checks files against their recorded checksums, or with `records` takes new ones. Either way they are held to
-    /// any sha256 that is given.
-    pub fn verify(
-        &self,
-        files: &[(String, FileInfo)],
-        records: bool,
-        on_progress: impl Fn(u64) + Sync,
-    ) -> Result<Report> {
-        if records {
-            self.home.create()?;
-            fs::create_dir_all(&self.records).map_err(Error::writing(&self.records))?;
-            let description = serde_json::json!({"path": self.path.to_string_lossy()});
-            disk::write_json(&self.records, &self.records.join(FOLDER), FOR_ALL, &description)?;
+            Ok(_) | Err(Error::Io { .. }) => Ok(recorded),
+            Err(error) => Err(error),
         }
-        Ok(Report::of(files, |file, info| {
-            let piece = self.piece(file)?.filter(|_| !records);
-            if piece.is_none() && !records && info.sha256.is_none() {
-                on_progress(info.size);
-                return Ok(Report { unchecked: vec![file.into()], ..Report::default() });
-            }
-            let digest = checksums::digest(file, info.size, |offset, into| {
-                on_progress(into.len() as u64);
-                match &piece {
-                    Some(piece) => piece.read(file, offset, into).map(drop),
-                    None => self.folder.read(file, offset, into),
-                }
-            });
-            let fault = |what| Err(Error::Store(format!("{what}; copy or download it into {self} again")));
-            let (sums, sha256) = match digest {
-                Err(Error::Damaged { .. }) => return fault("it has changed since `verify --record`"),
-                digest => digest?,
-            };
-            if !info.admits(&sha256) {
-                return fault("it does not have its published sha256");
-            } else if records {
-                disk::write(&self.records, &self.records.join(SUMS).join(file), FOR_ALL, &sums)?;
-            }
-            let mut report = Report { checked: info.size, ..Report::default() };
-            report.add_sound(file, info.sha256.is_some());
-            Ok(report)
-        }))
     }
 
-    /// Drops the checksums. Returns whether there were any.
-    pub fn forget(&self) -> Result<bool> {
-        disk::remove_folder(&self.records).map(|()| self.has_records)
+    pub(super) fn all(home: &Home) -> impl Iterator<Item = Self> {
+        home.folders(FOLDERS).into_iter().filter_map(|records| {
+            let label: Label = disk::read_json(&records.join(LABEL)).ok()??;
+            Some(Self { path: label.path.into(), home: home.clone(), records })
+        })
+    }
+
+    fn label(&self) -> Result<Option<Label>> {
+        disk::read_json(&self.records.join(LABEL))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.records.join(LABEL).exists()
+    }
+
+    pub(super) fn sums(&self) -> PathBuf {
+        self.records.join(SUMS)
+    }
+
+    pub(super) fn is_copy_of(&self, model: &dyn Source, files: &[&str]) -> Result<bool> {
+        let label = self.label()?.unwrap_or_default();
+        for file in files {
+            if label.fingerprints.get(*file) != Some(&model.fingerprint(file)?) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// In Hugging Face's cache, a large file is a link to a blob that is named by its published sha256.
+    pub(super) fn linked_sha256(&self, file: &str) -> Option<String> {
+        let blob = fs::read_link(self.path.join(file)).ok()?;
+        blob.file_name()?.to_str().filter(|name| is_hexadecimal(name, 64)).map(String::from)
+    }
+
+    /// Takes a file's checksums, and returns its sha256. If that is not the published one, nothing is recorded.
+    pub(super) fn record(&self, file: &str, info: &FileInfo, on_progress: impl Fn(u64)) -> Result<Option<String>> {
+        let folder = Folder::open(&self.path)?;
+        let (sums, sha256) = checksums::digest(file, info.size, |offset, into| {
+            on_progress(into.len() as u64);
+            folder.read(file, offset, into)
+        })?;
+        if !info.admits(&sha256) {
+            return Ok(None);
+        }
+        self.home.create()?;
+        fs::create_dir_all(&self.records).map_err(Error::writing(&self.records))?;
+        let _turn = disk::take_turn(&self.records.join(disk::LOCK))?;
+        let mut label = Label { path: self.to_string(), ..self.label()?.unwrap_or_default() };
+        label.fingerprints.insert(file.into(), folder.fingerprint(file)?);
+        disk::write_json(&self.records, &self.records.join(LABEL), FOR_ALL, &label)?;
+        disk::write(&self.records, &self.sums().join(file), FOR_ALL, &sums)?;
+        Ok(Some(sha256))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        disk::remove_own(&self.records, |name| name == LABEL || name.starts_with(&format!("{SUMS}/")))
     }
 }
 
 impl fmt::Display for Recorded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.folder.fmt(f)
-    }
-}
-
-impl Source for Recorded {
-    fn describe(&self, file: &str) -> Result<FileInfo> {
-        self.folder.describe(file)
-    }
-
-    fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        let piece = if self.has_records { self.piece(file)? } else { None };
-        let Some(piece) = piece else { return self.folder.read(file, offset, into) };
-        FileInfo::new(piece.range.end).range(file, offset, into.len())?;
-        piece.read(file, offset, into).map(|is_direct| self.method.note(is_direct))
-    }
-
-    fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        if self.has_records { self.read(file, offset, into) } else { self.folder.read_hot(file, offset, into) }
-    }
-
-    fn inner(&self) -> Option<&dyn Source> {
-        Some(&self.folder)
-    }
-
-    fn method(&self) -> Option<String> {
-        if self.has_records { Some(format!("checked {}", self.method.name())) } else { self.folder.method() }
+        self.path.display().fmt(f)
     }
 }

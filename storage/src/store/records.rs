@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::disk::{self, FOR_ALL};
-use crate::{Error, FileInfo, Result, check_name, lock};
+use crate::{Error, FileInfo, Result, Source, check_name, lock, parallel};
 
-const RECORDS: &str = "files";
+pub const RECORDS: &str = "files";
 /// A petabyte, so that sums of sizes never overflow.
 const LARGEST_FILE: u64 = 1 << 50;
 
@@ -29,6 +29,10 @@ impl Record {
     pub fn info(&self) -> Option<FileInfo> {
         Some(FileInfo { sha256: self.sha256.clone(), ..FileInfo::new(self.size?) })
     }
+}
+
+fn could_be_equal<T: PartialEq>([a, b]: [Option<T>; 2]) -> bool {
+    a.is_none() || b.is_none() || a == b
 }
 
 impl Store {
@@ -61,13 +65,50 @@ impl Store {
         Ok(self.record(file)?.map_or(0, |record| record.fingerprint))
     }
 
+    pub(super) fn recorded_names(&self) -> Vec<String> {
+        let names = disk::files_under(&self.folder.join(RECORDS));
+        let files = names.iter().filter_map(|name| name.strip_suffix(".json"));
+        files.filter(|file| check_name(file).is_ok()).map(String::from).collect()
+    }
+
     fn all_records(&self) -> Result<Vec<(String, Arc<Record>)>> {
         let mut records = Vec::new();
-        for name in disk::files_under(&self.folder.join(RECORDS)) {
-            let Some(file) = name.strip_suffix(".json").filter(|file| check_name(file).is_ok()) else { continue };
-            records.extend(self.record(file)?.map(|record| (file.to_owned(), record)));
+        for file in self.recorded_names() {
+            records.extend(self.record(&file)?.map(|record| (file, record)));
         }
         Ok(records)
+    }
+
+    /// Fails if the model has been removed, and perhaps pulled again, since this process first saw the file.
+    pub(super) fn check_unchanged(&self, file: &str) -> Result<()> {
+        let Some(known) = self.record(file)? else { return Ok(()) };
+        let identity = self.identity();
+        let is_same = |now: &Record| {
+            let versions = [now, &known].map(|record| record.versions.get(&identity));
+            let hashes = [now, &known].map(|record| record.sha256.as_ref());
+            (now.size, now.fingerprint) == (known.size, known.fingerprint)
+                && could_be_equal(versions)
+                && could_be_equal(hashes)
+        };
+        match disk::read_json::<Record>(&self.record_path(file))? {
+            Some(now) if is_same(&now) => Ok(()),
+            _ => Err(Error::changed_in_use(file, identity)),
+        }
+    }
+
+    /// Whether a source has the very files that were recorded: the same samples, in the same versions.
+    pub(super) fn is_served_by(&self, source: &dyn Source) -> Result<bool> {
+        let identity = self.identity();
+        let mut records = self.all_records()?;
+        records.retain(|(_, record)| record.size.is_some());
+        let verdicts = parallel::map(source.parallelism(), &records, |(file, record)| match source.describe(file) {
+            Err(Error::NotFound { .. }) => Ok(!record.versions.contains_key(&identity)),
+            Err(error) => Err(error),
+            Ok(info) => Ok(Some(info.size) == record.size
+                && could_be_equal([record.versions.get(&identity), Some(&info.version)])
+                && source.fingerprint(file)? == record.fingerprint),
+        })?;
+        Ok(!verdicts.is_empty() && !verdicts.contains(&false))
     }
 
     /// The files that some source has had.

@@ -2,15 +2,17 @@
 
 use std::fmt;
 use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::blocks::CHECKED;
 use super::cache::Ranking;
-use super::checksums::{self, CHECKED, Piece, SUM};
-use super::disk::{self, Draft, Drive, FOR_ALL};
+use super::checksums::{self, Piece, SUM};
+use super::disk::{self, Draft, Drive, FOR_ALL, FOR_OWNER};
 use super::home::{self, Home};
 use crate::error::is_absent;
 use crate::{Error, FileInfo, Result, Source, check_name, size, uncached};
@@ -25,11 +27,18 @@ pub struct Shelf {
     folder: PathBuf,
 }
 
+pub type Stamp = (u64, u64, Option<SystemTime>);
+
 pub struct Shelved {
     pub name: String,
     /// On disk.
     pub size: u64,
     pub used: SystemTime,
+}
+
+/// Each of our files ends in a place or a length, a hyphen, and another place or a hash.
+fn is_shelved(name: &str) -> bool {
+    name.rsplit('/').next().is_some_and(|name| disk::is_pair(name, 16))
 }
 
 impl Shelf {
@@ -58,6 +67,10 @@ impl Shelf {
     ) -> std::result::Result<(), E> {
         let path = self.path(name)?;
         let mut draft = Draft::new(self.create()?, mode)?;
+        if mode == FOR_OWNER {
+            // Their names say something of them too. Some drives have no permissions.
+            let _ = fs::set_permissions(&self.folder, fs::Permissions::from_mode(0o700));
+        }
         let (mut block, mut sums) = (Vec::new(), Vec::new());
         let mut end_block = |block: &mut Vec<u8>| {
             sums.extend(checksums::sums(name, sums.len() as u64 / SUM * CHECKED, block));
@@ -85,7 +98,7 @@ impl Shelf {
     }
 
     pub fn names(&self) -> Vec<String> {
-        disk::files_under(&self.folder.join(FILES))
+        disk::files_under(&self.folder.join(FILES)).into_iter().filter(|name| is_shelved(name)).collect()
     }
 
     /// Marks a file as just used, if it is there. Returns whether it is.
@@ -99,15 +112,30 @@ impl Shelf {
     }
 
     pub fn empty(&self) -> Result<()> {
-        disk::remove_folder(&self.folder.join(FILES))
+        disk::remove_files(&self.folder.join(FILES), is_shelved)
+    }
+
+    /// Also removes what killed writers have left, which may be part of any file.
+    pub fn remove_some(&self, is_unwanted: impl Fn(&str) -> bool) -> Result<()> {
+        disk::sweep(&self.folder);
+        disk::remove_files(&self.folder.join(FILES), is_unwanted)
     }
 
     pub fn remove(&self) -> Result<()> {
-        disk::remove_folder(&self.folder)
+        // The label first, so that none is left that lists files that are gone.
+        disk::remove_files(&self.folder, |name| name == LABEL)?;
+        self.empty()?;
+        disk::remove_own(&self.folder, |_| false)
     }
 
     pub fn label<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         disk::read_json(&self.folder.join(LABEL))
+    }
+
+    /// Changes whenever the label does.
+    pub fn label_stamp(&self) -> Option<Stamp> {
+        let metadata = self.folder.join(LABEL).metadata().ok()?;
+        Some((metadata.ino(), metadata.len(), metadata.modified().ok()))
     }
 
     pub fn set_label(&self, label: &impl Serialize) -> Result<()> {
@@ -117,7 +145,7 @@ impl Shelf {
     /// Keeps other writers away for as long as the file is open.
     pub fn take_turn(&self) -> Result<File> {
         let busy = || Error::Store(format!("another moonwell is writing to {self}; let it finish, or stop it"));
-        disk::try_turn(&self.create()?.join("lock"))?.ok_or_else(busy)
+        disk::try_turn(&self.create()?.join(disk::LOCK))?.ok_or_else(busy)
     }
 
     /// What the drive has free, once what killed writers left is gone, and its size.

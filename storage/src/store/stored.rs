@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::cache::{Cache, Limits};
 use super::records::Record;
 use super::witness::Witness;
-use super::{CACHE, CHECKPOINT, PIECES, Store, checksums, disk};
+use super::{CACHE, CHECKPOINT, Checked, Ledger, PIECES, Store, checksums, disk};
 use crate::ranges::{self, part};
 use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
 
@@ -20,8 +20,9 @@ const LARGEST_OPENING: u64 = 500_000_000;
 pub struct Stored {
     pub store: Arc<Store>,
     remote: Arc<dyn Source>,
-    /// The same with retries, for work that is too long to start over.
+    /// The same with retries, and held to no checksums, for fetching a whole file that those have failed to protect.
     pub(super) patient: Arc<dyn Source>,
+    pub(super) ledger: Arc<Ledger>,
     pub cache: Cache,
     /// By file, in order.
     experts: OnceLock<HashMap<String, Vec<Range<u64>>>>,
@@ -31,14 +32,23 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn new(store: Arc<Store>, copies: Vec<Arc<dyn Source>>, limits: Limits, first_pause: Duration) -> Result<Self> {
+    pub fn new(
+        store: Arc<Store>,
+        copies: Vec<Arc<dyn Source>>,
+        ledger: &Arc<Ledger>,
+        limits: Limits,
+        first_pause: Duration,
+    ) -> Result<Self> {
         store.check_drives()?;
         store.roots().iter().for_each(|root| disk::sweep(root));
+        ledger.add_store(&store);
         let witness = |source| Arc::new(Witness { source, store: store.clone() }) as Arc<dyn Source>;
-        let remote = Mirrors::of(copies.into_iter().map(witness).collect());
+        let copies: Vec<_> = copies.into_iter().map(witness).collect();
+        let checked = copies.iter().map(|copy| Arc::new(Checked::new(ledger, copy.clone(), false)) as _);
         Ok(Self {
-            patient: retrying(remote.clone(), first_pause),
-            remote,
+            remote: Mirrors::of(checked.collect()),
+            patient: retrying(Mirrors::of(copies), first_pause),
+            ledger: ledger.clone(),
             cache: Cache::new(store.folder.clone(), limits),
             store,
             experts: OnceLock::new(),
@@ -64,7 +74,8 @@ impl Stored {
         if has_more || model.is_none_or(|model| model.has_opened) {
             self.forget_absences()
         } else {
-            self.store.remove()
+            self.ledger.forget_all()?;
+            self.store.lock()?.remove()
         }
     }
 
@@ -126,7 +137,11 @@ impl fmt::Display for Stored {
 impl Source for Stored {
     fn describe(&self, file: &str) -> Result<FileInfo> {
         match self.store.record(file)? {
-            Some(record) => record.info().ok_or_else(|| Error::not_found(file, self)),
+            Some(record) => {
+                let info = record.info().ok_or_else(|| Error::not_found(file, self))?;
+                self.ledger.note_published(file, &info);
+                Ok(info)
+            }
             None => self.remote.describe(file).inspect_err(|error| {
                 if matches!(error, Error::NotFound { .. }) {
                     let _ = self.store.write_record(file, Record::default());
@@ -144,6 +159,12 @@ impl Source for Stored {
             }
             Ok(())
         })
+    }
+
+    /// Nothing is kept, as a piece's name would show which bytes were wanted.
+    fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.describe(file)?.range(file, offset, into.len())?;
+        self.fill(file, offset, into, |offset, bytes| self.remote.read(file, offset, bytes))
     }
 
     fn list(&self) -> Result<Vec<String>> {

@@ -1,13 +1,15 @@
 //! Reading all that is stored, and mending what is damaged.
 
+use std::collections::HashMap;
 use std::fs;
+use std::sync::Mutex;
 
 use serde::Serialize;
 
-use super::Stored;
 use super::checksums::{self, Piece};
+use super::{Checked, Ledger, Stored};
 use crate::ranges::len;
-use crate::{Error, FileInfo, Result, Source, parallel, uncached};
+use crate::{Error, FileInfo, Result, Source, lock, parallel, uncached};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -20,6 +22,8 @@ pub struct Report {
     /// Those of which there is nothing to check against.
     pub unchecked: Vec<String>,
     pub repaired: Vec<String>,
+    /// Those that were recorded although they look like an unfinished download.
+    pub zeroed: Vec<String>,
     /// Why each of the others is damaged still.
     pub faults: Vec<String>,
 }
@@ -31,30 +35,94 @@ impl Report {
         self.unproved.extend(other.unproved);
         self.unchecked.extend(other.unchecked);
         self.repaired.extend(other.repaired);
+        self.zeroed.extend(other.zeroed);
         self.faults.extend(other.faults);
     }
 
-    pub(super) fn add_sound(&mut self, file: &str, is_proved: bool) {
+    fn add_sound(&mut self, file: &str, is_proved: bool) {
         let list = if is_proved { &mut self.proved } else { &mut self.unproved };
         list.push(file.into());
     }
 
-    /// Checks several files at once.
-    pub(super) fn of(files: &[(String, FileInfo)], check: impl Fn(&str, &FileInfo) -> Result<Self> + Sync) -> Self {
-        let Ok(reports) = parallel::map(uncached::READERS, files, |(file, info)| {
-            let fault = |error| Self { faults: vec![format!("{file}: {error}")], ..Self::default() };
-            Ok::<_, std::convert::Infallible>(check(file, info).unwrap_or_else(fault))
-        });
+    /// Checks several files at once. A failure to write is no fault of theirs, and ends the work.
+    fn of(files: &[(String, FileInfo)], check: impl Fn(&str, &FileInfo) -> Result<Self> + Sync) -> Result<Self> {
+        let reports = parallel::map(uncached::READERS, files, |(file, info)| match check(file, info) {
+            Err(error @ Error::Unsound { .. }) => Ok(Self { faults: vec![error.to_string()], ..Self::default() }),
+            Err(error) if !matches!(error, Error::Write { .. }) => {
+                Ok(Self { faults: vec![format!("{file}: {error}")], ..Self::default() })
+            }
+            outcome => outcome,
+        })?;
         let mut all = Self::default();
         reports.into_iter().for_each(|report| all.add(report));
-        all
+        Ok(all)
     }
+}
+
+/// A user's folder, and its files, each with its sha256 if any copy publishes that.
+pub type FolderFiles<'a> = (&'a Checked, Vec<(String, FileInfo)>);
+
+impl Ledger {
+    /// Holds folders to the sums of whole files and to published hashes.
+    pub fn verify(&self, folders: &[FolderFiles], on_progress: impl Fn(u64) + Sync) -> Result<Report> {
+        let mut all = Report::default();
+        for (folder, files) in folders {
+            all.add(Report::of(files, |file, info| {
+                if self.whole(file).is_none() && info.sha256.is_none() {
+                    on_progress(info.size);
+                    return Ok(Report { unchecked: vec![file.into()], ..Report::default() });
+                }
+                let (_, sha256) = checksums::digest(file, info.size, |offset, into| {
+                    on_progress(into.len() as u64);
+                    folder.read(file, offset, into)
+                })?;
+                sound(folder, file, info, info.admits(&sha256))
+            })?);
+        }
+        Ok(all)
+    }
+
+    /// Takes folders' files as they now are, unless a published hash or an earlier folder says otherwise.
+    pub fn record(&self, folders: &[FolderFiles], on_progress: impl Fn(u64) + Sync) -> Result<Report> {
+        self.forget_all()?;
+        let mut all = Report::default();
+        let firsts = Mutex::new(HashMap::<String, (String, String)>::new());
+        for (folder, files) in folders {
+            let Some(records) = &folder.folder else { continue };
+            all.add(Report::of(files, |file, info| {
+                let first = lock(&firsts).get(file).cloned();
+                let sha256 = info.sha256.clone().or(first.clone().map(|(sha256, _)| sha256));
+                match (records.record(file, &FileInfo { sha256, ..info.clone() }, &on_progress)?, first) {
+                    (Some(sha256), _) => _ = lock(&firsts).insert(file.into(), (sha256, folder.to_string())),
+                    (None, Some((_, other))) => {
+                        return Err(Error::CopiesDiffer { file: file.into(), place: folder.to_string(), other });
+                    }
+                    (None, None) => return sound(folder, file, info, false),
+                }
+                let mut report = sound(folder, file, info, true)?;
+                if info.sha256.is_none() && folder.has_hole(file)? {
+                    report.zeroed.push(file.into());
+                }
+                Ok(report)
+            })?);
+        }
+        Ok(all)
+    }
+}
+
+fn sound(folder: &Checked, file: &str, info: &FileInfo, is_admitted: bool) -> Result<Report> {
+    if !is_admitted {
+        return Err(Error::unsound(file, folder, "does not have its published sha256; copy or download it again"));
+    }
+    let mut report = Report { checked: info.size, ..Report::default() };
+    report.add_sound(file, info.sha256.is_some());
+    Ok(report)
 }
 
 impl Stored {
     /// `from` is the model with all its copies. `on_progress` hears of each number of bytes checked.
     pub fn verify(&self, from: &dyn Source, on_progress: impl Fn(u64) + Sync) -> Result<Report> {
-        Ok(Report::of(&self.store.files()?, |file, info| {
+        Report::of(&self.store.files()?, |file, info| {
             let holding = self.store.rescan(file)?;
             let mut report = Report::default();
             for piece in &holding.pieces {
@@ -73,7 +141,7 @@ impl Stored {
                 report.add_sound(file, holding.whole().is_some() && info.sha256.is_some());
             }
             Ok(report)
-        }))
+        })
     }
 
     fn repair(&self, file: &str, info: &FileInfo, piece: &Piece, from: &dyn Source) -> Result<()> {
@@ -90,7 +158,7 @@ impl Stored {
         let mended = |offset, into: &mut [u8]| from.read(file, offset, into);
         let afresh = |offset, into: &mut [u8]| self.patient.read(file, offset, into);
         if (info.sha256.is_some() && self.store.assemble(&root, file, info, as_it_is).unwrap_or(false))
-            || self.store.assemble(&root, file, info, mended)?
+            || self.store.assemble(&root, file, info, mended).unwrap_or(false)
             || self.store.assemble(&root, file, info, afresh)?
         {
             return Ok(());

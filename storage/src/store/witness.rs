@@ -21,24 +21,26 @@ impl fmt::Display for Witness {
 
 impl Source for Witness {
     fn describe(&self, file: &str) -> Result<FileInfo> {
-        let (info, place) = (self.source.describe(file)?, self.to_string());
+        let info = self.source.describe(file)?;
+        let is_model = self.store.answers_to(&self.key());
+        let key = if is_model { self.store.identity() } else { self.key() };
         let known = self.store.record(file)?.filter(|record| record.size.is_some());
         let is_alike = known.as_ref().and_then(|record| record.info()).is_none_or(|known| agree(&known, &info));
-        let version = known.as_ref().and_then(|record| record.versions.get(&place));
+        let version = known.as_ref().and_then(|record| record.versions.get(&key));
         if is_alike && version == Some(&info.version) {
             return Ok(info);
-        } else if version.is_some() && place == self.store.identity() {
+        } else if version.is_some() && is_model {
             // Its versions are all that identifies such a model. A mirror's file may just have been copied anew.
-            return Err(Error::changed(place, file));
+            return Err(Error::changed(self, file));
         }
         let fingerprint = self.source.fingerprint(file)?;
         let mut record =
             known.map_or(Record { size: Some(info.size), fingerprint, ..Record::default() }, Arc::unwrap_or_clone);
         if !is_alike || fingerprint != record.fingerprint {
-            return Err(Error::OtherModel { place, file: file.into(), other: self.store.identity() });
+            return Err(Error::OtherModel { place: self.to_string(), file: file.into(), other: self.store.identity() });
         }
         record.sha256 = record.sha256.or(info.sha256.clone());
-        record.versions.insert(place, info.version.clone());
+        record.versions.insert(key, info.version.clone());
         self.store.write_record(file, record)?;
         Ok(info)
     }

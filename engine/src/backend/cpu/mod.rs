@@ -100,8 +100,14 @@ impl<S: Simd, const R: usize> Cpu<S, R> {
     fn boxed(simd: S, pool: &Arc<ThreadPool>) -> Box<dyn Backend> {
         let threads = pool.current_num_threads();
         let name = format!("CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" });
-        let info =
-            Info { name, arithmetic: S::NAME.into(), largest_buffer: 1 << 32, alignment: 1, memory: Memory::Host };
+        let info = Info {
+            name,
+            arithmetic: S::NAME.into(),
+            largest_buffer: 1 << 32,
+            alignment: 1,
+            memory: Memory::Host,
+            self_check: Default::default(),
+        };
         Box::new(Self { simd, pool: pool.clone(), info })
     }
 

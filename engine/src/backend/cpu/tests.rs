@@ -43,13 +43,14 @@ impl Simd for Faulty {
 
 #[test]
 fn the_self_check_catches_planted_faults() {
-    let config = crate::support::json(crate::support::fixture("k3-tiny").join("config.json"));
-    let shapes = crate::engine::shapes(&crate::checkpoint::Config::parse(&config).unwrap(), Default::default());
+    let model = crate::Model::open(crate::registry().open(crate::DEMO).unwrap()).unwrap();
+    let shapes = crate::model::shapes(&model.config, &model.catalog, 8);
     let (pool, twin) = (super::pool(2).unwrap(), open(2).unwrap());
     for (fault, report) in [
-        (Faulty::LosesHalves, "the MXFP4 product into an expert differs from its CPU twin"),
-        (Faulty::RoundsByPlace, "the BF16 product gives a row other bits in other company"),
+        (Faulty::LosesHalves, ["the MXFP4 product", "differs from its CPU twin"]),
+        (Faulty::RoundsByPlace, ["", "gives a row other bits in another batch"]),
     ] {
-        assert_eq!(check(&*Cpu::<_, 2>::boxed(fault, &pool), &*twin, &shapes, 1).unwrap().as_deref(), Some(report));
+        let found = check(&*Cpu::<_, 2>::boxed(fault, &pool), &*twin, &shapes, 1).unwrap().unwrap();
+        assert!(found.starts_with(report[0]) && found.ends_with(report[1]), "{found}");
     }
 }

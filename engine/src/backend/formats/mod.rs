@@ -31,6 +31,11 @@ impl Format {
         (format.bytes(weights) == bytes).then_some(format)
     }
 
+    /// Without what differs from one matrix to the next.
+    pub fn kind(self) -> Self {
+        if matches!(self, Self::Packed { .. }) { Self::Packed { escapes: 0 } } else { self }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Bf16 => "BF16",

@@ -5,11 +5,12 @@ use std::sync::{Arc, OnceLock};
 
 use moonwell_shaders::{APPROXIMATE_8, APPROXIMATE_16, Shader};
 use wgpu::CooperativeScalarType::{F16, F32};
-use wgpu::{DeviceType, Features};
+use wgpu::{BufferUsages, DeviceType, Features};
 
 #[cfg(not(target_vendor = "apple"))]
 use super::link::Link;
-use super::native;
+use super::native::{self, Mapping};
+use super::pipelines::Compiled;
 use crate::backend::{Info, Memory, Tier};
 use crate::error::{Error, Result};
 
@@ -24,6 +25,7 @@ pub struct Device {
     pub approximation: Option<&'static Shader>,
     #[cfg(not(target_vendor = "apple"))]
     link: Option<Arc<Link>>,
+    pub compiled: Arc<Compiled>,
     /// The first thing that went wrong. Nothing computed after it can be trusted.
     failure: Arc<OnceLock<String>>,
 }
@@ -64,11 +66,12 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
         largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
         alignment: 16,
         memory,
+        self_check: Default::default(),
     }
 }
 
 /// `None` unless it has matrix units that multiply f16 into f32.
-fn approximation(adapter: &wgpu::Adapter) -> Option<&'static Shader> {
+pub fn approximation(adapter: &wgpu::Adapter) -> Option<&'static Shader> {
     let units = adapter.cooperative_matrix_properties();
     let has_side = |side| {
         let wanted = ([side; 3], [F16, F32], false);
@@ -85,7 +88,7 @@ fn failure(cause: &str) -> Error {
 }
 
 impl Device {
-    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool) -> Result<Self> {
+    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool, _wants_link: bool) -> Result<Self> {
         let approximation = approximation(adapter).filter(|_| wants_matrix_units);
         let more = if approximation.is_some() { MATRIX_UNITS } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
@@ -96,7 +99,8 @@ impl Device {
             ..Default::default()
         };
         #[cfg(not(target_vendor = "apple"))]
-        if adapter.get_info().device_type == DeviceType::DiscreteGpu
+        if _wants_link
+            && adapter.get_info().device_type == DeviceType::DiscreteGpu
             && let Some((raw, queue, link)) = Link::open(adapter, &descriptor)
         {
             return Ok(Self { link: Some(Arc::new(link)), ..Self::watching(raw, queue, approximation) });
@@ -124,6 +128,7 @@ impl Device {
             approximation,
             #[cfg(not(target_vendor = "apple"))]
             link: None,
+            compiled: Arc::default(),
             failure,
         }
     }
@@ -133,13 +138,19 @@ impl Device {
         self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
     }
 
-    /// One that [`upload`](Self::upload) can write.
-    pub fn buffer_for_uploads(&self, bytes: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+    /// A buffer for weights, which [`upload`](Self::upload) can use. One on the host has a page to spare.
+    pub fn slab(&self, bytes: usize, tier: Tier) -> Result<(wgpu::Buffer, Option<Mapping>)> {
+        let bytes = bytes + if tier == Tier::Host { moonwell_storage::BLOCK } else { 0 };
         #[cfg(not(target_vendor = "apple"))]
         if let Some(link) = &self.link {
-            return link.buffer(bytes.max(1).next_multiple_of(16) as u64).map_err(|_| failure(OUT_OF_MEMORY));
+            return link.buffer(bytes.max(1).next_multiple_of(16) as u64, tier).map_err(|_| failure(OUT_OF_MEMORY));
         }
-        Ok(self.buffer(bytes, usage))
+        // MAP_READ is cached host memory everywhere. MAP_WRITE may be the card's, which refuses direct reads.
+        let mappable = if tier == Tier::Host { BufferUsages::MAP_READ } else { BufferUsages::empty() };
+        Ok((
+            self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | mappable),
+            None,
+        ))
     }
 
     /// Copies from a host buffer, and waits.
@@ -157,6 +168,11 @@ impl Device {
 
     pub fn fail(&self, cause: impl ToString) {
         self.failure.get_or_init(|| cause.to_string());
+    }
+
+    /// On one line, as a compiler's has many.
+    pub fn failure(&self) -> Option<String> {
+        self.failure.get().map(|cause| cause.split_whitespace().take(40).collect::<Vec<_>>().join(" "))
     }
 
     pub fn check(&self) -> Result<()> {

@@ -2,11 +2,15 @@
 //! take turns; on this one a copy runs beside them.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use ash::prelude::VkResult;
-use ash::vk;
+use ash::vk::{self, MemoryPropertyFlags as Flags};
 use wgpu::hal::api::Vulkan;
+
+use super::native::Mapping;
+use crate::backend::Tier;
 
 /// wgpu's own.
 const MAIN_FAMILY: u32 = 0;
@@ -16,8 +20,9 @@ pub struct Link {
     family: u32,
     queue: Mutex<vk::Queue>,
     idle: Mutex<Vec<Courier>>,
-    /// Bit for each type of memory that is on the card and no more than that.
+    /// A bit for each type of memory that is only on the card, and for each that is the host's and cached.
     card_memory: u32,
+    host_memory: u32,
     device: wgpu::Device,
 }
 
@@ -44,9 +49,12 @@ impl Link {
         let others = families.iter().map(|family| family.queue_flags).zip(0..).skip(1);
         let copiers = others.filter(|(flags, _)| flags.contains(vk::QueueFlags::TRANSFER));
         let (_, family) = copiers.min_by_key(|(flags, _)| flags.as_raw().count_ones())?;
-        let types = memory.memory_types_as_slice().iter().zip(0..);
-        let on_card = types.filter(|(kind, _)| kind.property_flags == vk::MemoryPropertyFlags::DEVICE_LOCAL);
-        let card_memory = Some(on_card.map(|(_, index)| 1 << index).sum()).filter(|bits| *bits != 0)?;
+        let types = |fits: fn(Flags) -> bool| {
+            let fitting = memory.memory_types_as_slice().iter().zip(0..).filter(|(kind, _)| fits(kind.property_flags));
+            Some(fitting.map(|(_, index)| 1 << index).sum::<u32>()).filter(|bits| *bits != 0)
+        };
+        let card_memory = types(|flags| flags == Flags::DEVICE_LOCAL)?;
+        let host_memory = types(|flags| flags == Flags::HOST_VISIBLE | Flags::HOST_COHERENT | Flags::HOST_CACHED)?;
 
         let queue = vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
         let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = wanted;
@@ -63,12 +71,13 @@ impl Link {
             let raw = open.device.raw_device().clone();
             let (device, main_queue) = adapter.create_device_from_hal(open, wanted).ok()?;
             let (queue, idle) = (Mutex::new(raw.get_device_queue(family, 0)), Mutex::default());
-            Some((device.clone(), main_queue, Self { raw, family, queue, idle, card_memory, device }))
+            Some((device.clone(), main_queue, Self { raw, family, queue, idle, card_memory, host_memory, device }))
         }
     }
 
-    /// A buffer on the card that both queues may use. Those that wgpu makes belong to one queue at a time.
-    pub fn buffer(&self, size: u64) -> VkResult<wgpu::Buffer> {
+    /// A buffer that both queues may use, with its mapping if it is on the host. Those that wgpu makes belong to one
+    /// family of queues at a time, and Vulkan does not define what another reads from them.
+    pub fn buffer(&self, size: u64, tier: Tier) -> VkResult<(wgpu::Buffer, Option<Mapping>)> {
         let families = [MAIN_FAMILY, self.family];
         let info = vk::BufferCreateInfo::default()
             .size(size)
@@ -82,26 +91,31 @@ impl Link {
         let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         // SAFETY: the buffer is this device's, matches the descriptor, and has memory of its own, which wgpu takes
-        // over. The host never maps it, so what it holds at first is only arbitrary numbers.
+        // over. Freeing that memory is what unmaps it, and the host's types are all coherent.
         unsafe {
             let buffer = self.raw.create_buffer(&info, None)?;
             let needs = self.raw.get_buffer_memory_requirements(buffer);
-            let kind = Some(needs.memory_type_bits & self.card_memory).filter(|bits| *bits != 0);
-            let kind = kind.unwrap_or(needs.memory_type_bits).trailing_zeros();
+            let kinds = needs.memory_type_bits & if tier == Tier::Host { self.host_memory } else { self.card_memory };
+            if kinds == 0 {
+                self.raw.destroy_buffer(buffer, None);
+                return Err(vk::Result::ERROR_FEATURE_NOT_PRESENT);
+            }
+            let kind = kinds.trailing_zeros();
             let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(kind);
             let memory =
                 self.raw.allocate_memory(&info, None).inspect_err(|_| self.raw.destroy_buffer(buffer, None))?;
             let bound = self.raw.bind_buffer_memory(buffer, memory, 0);
             let buffer = wgpu::hal::vulkan::Buffer::from_raw_managed(buffer, memory, 0, needs.size);
             let buffer = self.device.create_buffer_from_hal::<Vulkan>(buffer, &descriptor);
-            bound.map(|()| buffer)
+            bound?;
+            let map = || self.raw.map_memory(memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty());
+            let start = (tier == Tier::Host).then(map).transpose()?.and_then(|start| NonNull::new(start.cast()));
+            Ok((buffer, start.map(|start| Mapping::at(start))))
         }
     }
 
-    /// Copies to one of [its own](Self::buffer) buffers, and waits. Work submitted after that sees the bytes.
-    ///
-    /// The source is wgpu's, so it belongs to the main queue, and Vulkan does not promise that another reads the same
-    /// bytes from it. NVIDIA's driver does; the self-check holds every other to it.
+    /// Copies between two of [its own](Self::buffer) buffers, and waits. The fence makes the bytes available, and any
+    /// later submission, to either queue, makes them visible.
     pub fn copy(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> VkResult<()> {
         assert!([from, to].iter().all(|(buffer, offset)| offset + bytes <= buffer.size()));
         // SAFETY: the handles are not destroyed, and are used only while the buffers are borrowed.

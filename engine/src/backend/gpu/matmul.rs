@@ -2,7 +2,7 @@
 
 use moonwell_shaders as shaders;
 
-use super::{Gpu, MOST_GROUPS, THREADS, buffer, fold, parameters, weights};
+use super::{Gpu, MOST_GROUPS, THREADS, buffer, parameters, weights};
 use crate::backend::{Format, Job, Rows, Slab};
 
 pub const TILE: usize = 128;
@@ -40,7 +40,7 @@ impl Gpu {
                 let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
                 let parameters = [&pieces[0][..], &parameters![x, y, y.width, x.width, first]].concat();
                 let inputs = [buffer(x), slab, slab, slab, &recorder.table_buffer.clone()];
-                let [along, across] = fold(y.width.div_ceil(group_outputs));
+                let [along, across] = self.fold(y.width.div_ceil(group_outputs));
                 let groups = [pieces.len(), along, across];
                 recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, groups);
                 recorder.count_work(pieces.len() * x.width * y.width);
@@ -59,7 +59,7 @@ impl Gpu {
         let decoder = ("F16_SUBNORMALS", usize::from(self.paths.f16_subnormals));
         let is_packed = matches!(format, Format::Packed { .. });
         let form = [("PACKED", usize::from(is_packed)), ("INT8", usize::from(format == Format::Int8))];
-        if let Some(shader) = self.device.approximation.filter(|_| height > FEW && self.info.is_approximate()) {
+        if let Some(shader) = self.device.approximation.filter(|_| height > FEW) {
             let mxfp4 = ("MXFP4", usize::from(format == Format::Mxfp4));
             return (shader, [&[tall, decoder, mxfp4][..], &form].concat(), TILE);
         }

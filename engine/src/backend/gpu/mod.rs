@@ -10,12 +10,13 @@ mod pool;
 mod read_back;
 mod recorder;
 mod start;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
 use moonwell_shaders as shaders;
-use wgpu::BufferUsages;
 
 use self::device::Device;
 use self::matmul::TILE;
@@ -33,22 +34,20 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
+    /// Uses both axes even for a short list of workgroups, so that the self-check covers what long ones need.
+    always_folds: bool,
     pool: Pool,
     recorder: RefCell<Recorder>,
-}
-
-#[cfg(test)]
-impl Gpu {
-    pub fn raw_device(&self) -> wgpu::Device {
-        self.device.raw.clone()
-    }
 }
 
 /// The fast paths that the self-check can turn off.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Paths {
+    /// Multiplies many rows in 16 bits.
+    matrix_units: bool,
     f16_subnormals: bool,
     many_rows: bool,
+    copy_queue: bool,
 }
 
 /// A field of a kernel's `Params`.
@@ -98,16 +97,16 @@ fn address(place: &Place) -> (wgpu::Buffer, u64) {
     (buffer.clone(), (origin + place.offset) as u64)
 }
 
-/// Two axes of a dispatch that together hold at least this many workgroups.
-fn fold(groups: usize) -> [usize; 2] {
-    let across = groups.div_ceil(MOST_GROUPS).max(1);
-    [groups.div_ceil(across), across]
-}
-
 impl Gpu {
+    /// Two axes of a dispatch that together hold at least this many workgroups.
+    fn fold(&self, groups: usize) -> [usize; 2] {
+        let across = groups.div_ceil(MOST_GROUPS).max(1 + usize::from(self.always_folds && groups > 2));
+        [groups.div_ceil(across), across]
+    }
+
     /// Runs a kernel whose workgroups form one list.
     fn run(&self, kernel: Kernel, inputs: &[&wgpu::Buffer], outputs: &[&Rows], parameters: &[u32], groups: usize) {
-        let [along, across] = fold(groups);
+        let [along, across] = self.fold(groups);
         let outputs: Vec<_> = outputs.iter().copied().map(buffer).collect();
         self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, [along, across, 1]);
     }
@@ -149,18 +148,13 @@ impl Backend for Gpu {
     fn slab(&self, bytes: usize, tier: Tier) -> Result<Slab> {
         // This one may be replacing others.
         self.recorder.borrow_mut().pipelines.forget_buffers();
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let buffer = match tier {
-            Tier::Device => self.device.buffer_for_uploads(bytes, usage)?,
-            // MAP_READ is cached host memory everywhere. MAP_WRITE may be the card's, which refuses direct reads.
-            Tier::Host => self.device.buffer(bytes + moonwell_storage::BLOCK, usage | BufferUsages::MAP_READ),
-        };
+        let (buffer, mapping) = self.device.slab(bytes, tier)?;
         self.recorder.borrow_mut().encoder().clear_buffer(&buffer, 0, None);
         (self as &dyn Backend).finish()?;
         if tier == Tier::Device {
             return Ok(Slab { host: None, handle: Box::new((buffer, 0usize)) });
         }
-        let (host, origin) = native::map(&self.device.raw, &buffer).ok_or_else(|| {
+        let (host, origin) = native::map(&self.device.raw, &buffer, mapping).ok_or_else(|| {
             crate::Error::Device("the GPU cannot share memory with the host; --device cpu runs without it".into())
         })?;
         Ok(Slab { host: Some(Arc::new(host)), handle: Box::new((buffer, origin)) })

@@ -1,6 +1,8 @@
 //! What wgpu does not offer safely, taken from the driver beneath it.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
+
 use moonwell_storage::BLOCK;
 use wgpu::hal::Device as _;
 
@@ -18,13 +20,11 @@ pub const BACKENDS: wgpu::Backends = wgpu::Backends::VULKAN;
 
 /// Compiles a kernel without the counter that wgpu adds to every loop, which costs time and stops compilers
 /// unrolling. Bounds checks stay on.
-pub fn compile(device: &wgpu::Device, shader: &moonwell_shaders::Shader) -> wgpu::ShaderModule {
-    let source = wgpu::ShaderSource::Wgsl(shader.source.into());
+pub fn compile(device: &wgpu::Device, name: &str, source: &'static str) -> wgpu::ShaderModule {
+    let source = wgpu::ShaderSource::Wgsl(source.into());
     let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
     // SAFETY: every loop in our kernels counts up to a bound, so each one ends.
-    unsafe {
-        device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label: Some(shader.name), source }, checks)
-    }
+    unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label: Some(name), source }, checks) }
 }
 
 /// Leave to ask for matrix units, which wgpu still calls an experiment.
@@ -34,20 +34,38 @@ pub fn experiments() -> wgpu::ExperimentalFeatures {
     unsafe { wgpu::ExperimentalFeatures::enabled() }
 }
 
+/// Where the driver has mapped all of a buffer, coherently and for as long as it lives.
+pub struct Mapping(NonNull<u8>);
+
+impl Mapping {
+    /// # Safety
+    /// That is so of this address, and of the buffer that it will be passed to [`map`] with.
+    #[cfg(not(target_vendor = "apple"))]
+    pub unsafe fn at(start: NonNull<u8>) -> Self {
+        Self(start)
+    }
+
+    fn of(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<Self> {
+        assert!(buffer.usage().contains(wgpu::BufferUsages::MAP_READ));
+        // SAFETY: the buffer is mappable and belongs to the device. Both of wgpu's back ends keep such a buffer mapped
+        // for its whole life, and this call only asks for the address.
+        let mapping = unsafe { device.as_hal::<Api>()?.map_buffer(&*buffer.as_hal::<Api>()?, 0..buffer.size()).ok()? };
+        mapping.is_coherent.then_some(Self(mapping.ptr))
+    }
+}
+
 /// The lasting host address of a mappable buffer, from its first page boundary on, and that boundary's offset.
 /// wgpu refuses to run kernels on a buffer that it knows to be mapped, so it is not told.
 ///
 /// The buffer must have been cleared already, or wgpu would clear it at its first use, over what we wrote.
-pub fn map(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<(HostMemory, usize)> {
-    assert!(buffer.usage().contains(wgpu::BufferUsages::MAP_READ) && buffer.size() >= BLOCK as u64);
-    // SAFETY: the buffer is mappable and belongs to the device. Both of wgpu's back ends keep such a buffer mapped
-    // for its whole life, and this call only asks for the address.
-    let mapping = unsafe { device.as_hal::<Api>()?.map_buffer(&*buffer.as_hal::<Api>()?, 0..buffer.size()).ok()? };
-    let origin = mapping.ptr.align_offset(BLOCK);
+pub fn map(device: &wgpu::Device, buffer: &wgpu::Buffer, mapping: Option<Mapping>) -> Option<(HostMemory, usize)> {
+    assert!(buffer.size() >= BLOCK as u64);
+    let Mapping(start) = mapping.or_else(|| Mapping::of(device, buffer))?;
+    let origin = start.align_offset(BLOCK);
     let len = buffer.size() as usize - origin;
     // SAFETY: the range is inside the buffer, which the clone keeps alive, and only kernels and copies read it.
-    let memory = unsafe { HostMemory::adopt(mapping.ptr.add(origin), len, Box::new(buffer.clone())) };
-    (mapping.is_coherent && origin.is_multiple_of(16)).then_some((memory, origin))
+    let memory = unsafe { HostMemory::adopt(start.add(origin), len, Box::new(buffer.clone())) };
+    origin.is_multiple_of(16).then_some((memory, origin))
 }
 
 /// How much memory the GPU should be given.

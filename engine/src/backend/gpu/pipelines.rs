@@ -1,10 +1,12 @@
 //! Kernels are compiled at their first use, and bound once to each set of buffers.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use moonwell_shaders::Shader;
 use wgpu::{BindGroup, BindGroupLayout, Buffer, ComputePipeline};
 
+use super::device::Device;
 use super::native;
 
 /// Well above what a sweep of decoding binds.
@@ -12,6 +14,28 @@ const MOST_BIND_GROUPS: usize = 50_000;
 
 /// A shader and the values of its overrides.
 pub type Kernel<'a> = (&'static Shader, &'a [(&'static str, usize)]);
+
+/// A shader's name, and the values of its overrides.
+pub type Key = (&'static str, Vec<(&'static str, usize)>);
+type Pipeline = (ComputePipeline, BindGroupLayout);
+
+/// A device's pipelines. The model runs the very ones that the self-check's threads have compiled.
+#[derive(Default)]
+pub struct Compiled {
+    pub(super) pipelines: Mutex<HashMap<Key, Arc<OnceLock<Pipeline>>>>,
+    #[cfg(test)]
+    pub(super) fault: super::tests::Fault,
+}
+
+impl Compiled {
+    fn get(&self, (shader, overrides): Kernel, compile: impl FnOnce(&'static str) -> Pipeline) -> Pipeline {
+        let key = (shader.name, overrides.to_vec());
+        #[cfg(test)]
+        let shader = self.fault.plant(&key, shader);
+        let slot = self.pipelines.lock().expect("nothing panics under this lock").entry(key).or_default().clone();
+        slot.get_or_init(|| compile(shader.source)).clone()
+    }
+}
 
 #[derive(Default)]
 pub struct Pipelines {
@@ -35,7 +59,7 @@ pub struct Bindings {
 impl Pipelines {
     pub fn bind(
         &mut self,
-        device: &wgpu::Device,
+        Device { raw: device, compiled, .. }: &Device,
         kernel @ (shader, overrides): Kernel,
         bindings: Bindings,
         parameter_bytes: usize,
@@ -45,7 +69,9 @@ impl Pipelines {
         }
         let variants = self.variants.entry(shader.name).or_default();
         let index = variants.iter().position(|variant| variant.overrides == overrides).unwrap_or_else(|| {
-            variants.push(compile(device, kernel, &bindings, parameter_bytes));
+            let (pipeline, layout) =
+                compiled.get(kernel, |source| compile(device, source, kernel, &bindings, parameter_bytes));
+            variants.push(Variant { overrides: overrides.to_vec(), pipeline, layout, bound: HashMap::new() });
             variants.len() - 1
         });
         let Variant { pipeline, layout, bound, .. } = &mut variants[index];
@@ -66,7 +92,13 @@ impl Pipelines {
     }
 }
 
-fn compile(device: &wgpu::Device, (shader, overrides): Kernel, bindings: &Bindings, parameter_bytes: usize) -> Variant {
+fn compile(
+    device: &wgpu::Device,
+    source: &'static str,
+    (shader, overrides): Kernel,
+    bindings: &Bindings,
+    parameter_bytes: usize,
+) -> Pipeline {
     let entries = (0..bindings.buffers.len()).map(|index| wgpu::BindGroupLayoutEntry {
         binding: index as u32,
         visibility: wgpu::ShaderStages::COMPUTE,
@@ -88,7 +120,7 @@ fn compile(device: &wgpu::Device, (shader, overrides): Kernel, bindings: &Bindin
     let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label: Some(shader.name),
         layout: Some(&pipeline_layout),
-        module: &native::compile(device, shader),
+        module: &native::compile(device, shader.name, source),
         entry_point: Some("main"),
         compilation_options: wgpu::PipelineCompilationOptions {
             constants: &constants,
@@ -96,5 +128,5 @@ fn compile(device: &wgpu::Device, (shader, overrides): Kernel, bindings: &Bindin
         },
         cache: None,
     });
-    Variant { overrides: overrides.to_vec(), pipeline, layout, bound: HashMap::new() }
+    (pipeline, layout)
 }

@@ -81,7 +81,7 @@ impl Recorder {
         let mut pass = pass.unwrap_or_else(|| self.encoder().begin_compute_pass(&Default::default()).forget_lifetime());
         let buffers = inputs.iter().chain(outputs).map(|&buffer| buffer.clone()).collect();
         let bindings = Bindings { buffers, written: outputs.len() };
-        let (pipeline, group) = self.pipelines.bind(&self.device.raw, kernel, bindings, size_of_val(parameters));
+        let (pipeline, group) = self.pipelines.bind(&self.device, kernel, bindings, size_of_val(parameters));
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, group, &[]);
         if !parameters.is_empty() {

@@ -1,104 +1,108 @@
 //! Opening a GPU, and trusting it only as far as it passes the self-check.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use moonwell_storage::parallel;
 
 use super::device::{self, Device};
 use super::pool::Pool;
 use super::recorder::Recorder;
 use super::{Gpu, Paths};
-use crate::backend::{APPROXIMATE, Backend, Shapes, check};
+use crate::backend::{APPROXIMATE, Info, Shapes, cpu};
 use crate::error::{Error, Result};
 
-/// From the fastest to the safest, each with what to tell the user.
-const LADDER: [(Paths, &str); 4] = [
-    (Paths { f16_subnormals: true, many_rows: true }, ""),
-    (Paths { f16_subnormals: false, many_rows: true }, "decoding experts by slower arithmetic"),
-    (Paths { f16_subnormals: true, many_rows: false }, "using only the one-row kernels, which read prompts slowly"),
-    (Paths { f16_subnormals: false, many_rows: false }, "using only the plainest kernels, which are slow"),
-];
+/// Most of the check is compiling, which drivers do on the calling thread.
+const MOST_THREADS: usize = 16;
 
-impl Gpu {
-    /// `None` if there is no GPU. Nothing has been checked yet.
-    pub fn find(allow_software: bool, wants_matrix_units: bool) -> Result<Option<Self>> {
-        let Some(adapter) = device::find_adapter(allow_software) else { return Ok(None) };
-        let device = Device::open(&adapter, wants_matrix_units)?;
-        let (info, recorder) = (device::describe(&adapter), RefCell::new(Recorder::new(&device)));
-        Ok(Some(Self { device, info, paths: LADDER[0].0, pool: Pool::default(), recorder }))
-    }
+impl Paths {
+    pub(super) const EXACT: Self =
+        Self { matrix_units: false, f16_subnormals: true, many_rows: true, copy_queue: true };
 
-    /// Takes the fastest paths that pass, and returns a warning if those are not the fastest of all.
-    pub fn self_check(&mut self, twin: &dyn Backend, shapes: &Shapes) -> Result<Option<String>> {
-        climb_down(|paths| {
-            self.paths = paths;
-            check(self, twin, shapes, 1)
+    /// From the fastest to the safest.
+    pub(super) fn fallbacks() -> impl DoubleEndedIterator<Item = Self> {
+        (0..8).map(|off| Self {
+            f16_subnormals: off & 1 == 0,
+            copy_queue: off & 2 == 0,
+            many_rows: off & 4 == 0,
+            ..Self::EXACT
         })
     }
 
-    /// From now on, multiplies many rows at once in 16 bits, if it was opened with matrix units and they pass the check.
-    pub fn approximate(&mut self, twin: &dyn Backend, shapes: &Shapes) -> Result<()> {
-        if self.has_matrix_units() && self.paths.many_rows {
-            let exact = self.info.arithmetic.clone();
-            self.info.arithmetic += APPROXIMATE;
-            if check(self, twin, shapes, 1)?.is_some() {
-                self.info.arithmetic = exact;
+    /// What the user loses by them.
+    fn cost(self) -> String {
+        let costs = [
+            (self.f16_subnormals, "decoding experts by slower arithmetic"),
+            (self.many_rows, "using only the one-row kernels, which read prompts slowly"),
+            (self.copy_queue, "copying weights in turn with the kernels"),
+        ];
+        costs.iter().filter(|(is_on, _)| !is_on).map(|(_, cost)| *cost).collect::<Vec<_>>().join(", and ")
+    }
+}
+
+impl Gpu {
+    /// With the fastest paths that pass, and a warning if those are not the fastest exact ones. `None` if there is no GPU.
+    pub fn start(allow_software: bool, approximates: bool, shapes: &Shapes) -> Result<Option<(Self, Option<String>)>> {
+        let Some(adapter) = device::find_adapter(allow_software) else { return Ok(None) };
+        let has_card = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
+        let approximate = Paths { matrix_units: true, ..Paths::EXACT };
+        let first = Some(approximate).filter(|_| approximates && device::approximation(&adapter).is_some());
+        let mut first_fault = None;
+        for paths in first.into_iter().chain(Paths::fallbacks().filter(|paths| has_card || paths.copy_queue)) {
+            // Afresh each time, as nothing can be trusted of a device that has had an error.
+            let mut gpu = Self::open(&adapter, paths)?;
+            let began = Instant::now();
+            let Err(fault) = gpu.self_check(shapes) else {
+                gpu.info.self_check = began.elapsed();
+                let warning = first_fault
+                    .map(|fault| format!("{fault}; {}. Results stay exact; please report this", paths.cost()));
+                return Ok(Some((gpu, warning)));
+            };
+            if !paths.matrix_units {
+                first_fault.get_or_insert(format!("the GPU failed its self-check ({fault})"));
             }
         }
-        Ok(())
+        Err(Error::Device(format!(
+            "{}; please report this, and use --device cpu meanwhile",
+            first_fault.unwrap_or_default()
+        )))
     }
 
-    pub fn has_matrix_units(&self) -> bool {
-        self.device.approximation.is_some()
-    }
-}
-
-fn climb_down(mut fault_with: impl FnMut(Paths) -> Result<Option<String>>) -> Result<Option<String>> {
-    let Some(fault) = fault_with(LADDER[0].0)? else { return Ok(None) };
-    let failure = format!("the GPU failed its self-check ({fault})");
-    for (paths, remedy) in &LADDER[1..] {
-        if fault_with(*paths)?.is_none() {
-            return Ok(Some(format!("{failure}; {remedy}. Results stay exact; please report this")));
-        }
-    }
-    Err(Error::Device(format!("{failure}; please report this, and use --device cpu meanwhile")))
-}
-
-#[cfg(test)]
-impl Gpu {
-    /// Makes the engine treat this GPU as one with this kind of memory.
-    pub fn pretend(mut self, memory: crate::backend::Memory) -> Self {
-        self.info.memory = memory;
-        self
+    /// Nothing has been checked yet.
+    pub(super) fn open(adapter: &wgpu::Adapter, paths: Paths) -> Result<Self> {
+        let device = Device::open(adapter, paths.matrix_units, paths.copy_queue)?;
+        let mut info = device::describe(adapter);
+        info.arithmetic += if paths.matrix_units { APPROXIMATE } else { "" };
+        Ok(Self::on(device, info, paths))
     }
 
-    /// Runs `test` with each choice of paths.
-    pub fn with_each_path(&mut self, mut test: impl FnMut(&Self)) {
-        for (paths, _) in LADDER.iter().rev() {
-            self.paths = *paths;
-            test(self);
-        }
+    fn on(device: Device, info: Info, paths: Paths) -> Self {
+        let recorder = RefCell::new(Recorder::new(&device));
+        Self { device, info, paths, always_folds: false, pool: Pool::default(), recorder }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// Makes back ends on this device, with its pipelines, for any thread to check.
+    pub(super) fn checkers(&self) -> impl Fn() -> Self + Sync + use<> {
+        let (device, info, paths) = (self.device.clone(), self.info.clone(), self.paths);
+        move || Self { always_folds: true, ..Self::on(device.clone(), info.clone(), paths) }
+    }
 
-    fn outcome(is_broken: fn(Paths) -> bool) -> (Paths, Result<Option<String>>) {
-        let mut last = LADDER[0].0;
-        let outcome = climb_down(|paths| {
-            last = paths;
-            Ok(is_broken(paths).then(|| "the fault".into()))
+    /// The first fault: a wrong result, a kernel that does not compile, or any other error of the device.
+    pub(super) fn self_check(&self, shapes: &Shapes) -> std::result::Result<(), String> {
+        let checker = self.checkers();
+        let device = &self.device;
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let outcome = parallel::map(threads, &shapes.operations(), |operation| {
+            let check = || operation.check(&checker(), &*cpu::open(1)?, shapes, 1);
+            // wgpu panics on some failures of a device.
+            match catch_unwind(AssertUnwindSafe(check)) {
+                Ok(Ok(None)) => Ok(()),
+                Ok(Ok(Some(fault))) => Err(fault),
+                Ok(Err(error)) => Err(device.failure().unwrap_or_else(|| error.to_string())),
+                Err(_) => Err("its driver broke down".into()),
+            }
         });
-        (last, outcome)
-    }
-
-    #[test]
-    fn a_failed_check_is_reported_and_only_the_broken_path_is_given_up() {
-        assert!(matches!(outcome(|_| false), (Paths { f16_subnormals: true, many_rows: true }, Ok(None))));
-        let (paths, warning) = outcome(|paths| paths.f16_subnormals);
-        assert_eq!(paths, Paths { f16_subnormals: false, many_rows: true });
-        assert!(warning.unwrap().unwrap().contains("self-check (the fault); decoding experts"));
-        assert_eq!(outcome(|paths| paths.many_rows).0, Paths { f16_subnormals: true, many_rows: false });
-        assert!(outcome(|_| true).1.unwrap_err().to_string().contains("--device cpu"));
+        outcome.map(drop)
     }
 }

@@ -1,0 +1,175 @@
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Mutex;
+
+use moonwell_shaders::Shader;
+
+use super::pipelines::Key;
+use super::*;
+use crate::model::tests::{alone, matches_the_reference};
+use crate::support::{copy_of, fixture, skip};
+use crate::{Install, Location, Model, Settings, SpineForm};
+
+type Edit = Arc<dyn Fn(&Key, &str) -> Option<String> + Send + Sync>;
+
+thread_local!(static NEXT_FAULT: RefCell<Option<Edit>> = const { RefCell::new(None) });
+
+/// A change to the source of some of a device's pipelines. A device starts with its thread's next one.
+pub struct Fault(Mutex<Option<Edit>>);
+
+impl Default for Fault {
+    fn default() -> Self {
+        Self(NEXT_FAULT.with_borrow(Clone::clone).into())
+    }
+}
+
+impl Fault {
+    pub fn plant(&self, key: &Key, shader: &'static Shader) -> &'static Shader {
+        let source = self.0.lock().unwrap().as_ref().and_then(|edit| edit(key, shader.source));
+        source.map_or(shader, |source| Box::leak(Box::new(Shader { name: shader.name, source: source.leak() })))
+    }
+}
+
+impl Gpu {
+    /// Any GPU, unchecked.
+    pub fn any() -> Option<Self> {
+        let adapter = device::find_adapter(true).or_else(|| skip("there is no GPU, and no software Vulkan"))?;
+        Some(Self::open(&adapter, Paths::EXACT).unwrap())
+    }
+
+    pub fn with_matrix_units() -> Option<Self> {
+        let adapter = device::find_adapter(true).filter(|adapter| device::approximation(adapter).is_some());
+        let adapter = adapter.or_else(|| skip("there is no GPU with matrix units"))?;
+        Some(Self::open(&adapter, Paths { matrix_units: true, ..Paths::EXACT }).unwrap())
+    }
+
+    pub fn raw_device(&self) -> wgpu::Device {
+        self.device.raw.clone()
+    }
+
+    /// Makes the engine treat this GPU as one with this kind of memory.
+    pub fn pretend(mut self, memory: Memory) -> Self {
+        self.info.memory = memory;
+        self
+    }
+
+    /// Runs `test` with each choice of kernels.
+    pub fn with_each_path(&mut self, mut test: impl FnMut(&Self)) {
+        for paths in Paths::fallbacks().rev().filter(|paths| paths.copy_queue) {
+            self.paths = paths;
+            test(self);
+        }
+    }
+
+    fn compiled(&self) -> BTreeSet<Key> {
+        self.device.compiled.pipelines.lock().unwrap().keys().cloned().collect()
+    }
+
+    fn plant(&self, key: &Key, edit: Option<Edit>) {
+        self.device.compiled.pipelines.lock().unwrap().remove(key);
+        *self.device.compiled.fault.0.lock().unwrap() = edit;
+    }
+}
+
+fn open(address: &str, home: &std::path::Path, spine: SpineForm) -> Model {
+    let location = Location { home: home.into(), spine, ..Location::new(address) };
+    Install::open(&crate::registry(), &location).unwrap().model().unwrap()
+}
+
+fn shapes_of(model: &Model) -> Shapes {
+    crate::model::shapes(&model.config, &model.catalog, 1024)
+}
+
+fn tiny(preset: &str) -> Model {
+    Model::open(crate::registry().open(fixture(preset).to_str().unwrap()).unwrap()).unwrap()
+}
+
+#[test]
+fn a_model_runs_no_pipeline_that_has_not_been_checked() {
+    let home = copy_of(&fixture("home-1"));
+    let converted = [SpineForm::Packed, SpineForm::Int8].map(|spine| (open("owner/model", home.path(), spine), None));
+    for (model, preset) in
+        ["k3-tiny", "linear-tiny"].map(|preset| (tiny(preset), Some(preset))).into_iter().chain(converted)
+    {
+        let Some(gpu) = Gpu::any().map(Rc::new) else { return };
+        gpu.self_check(&shapes_of(&model)).unwrap();
+        let checked = gpu.compiled();
+        let (mut pass, _) = model.load(gpu.clone(), &Settings::default()).unwrap();
+        for rows in [1, 3, 40, 140] {
+            alone(&mut pass, &model, &Vec::from_iter(0..rows)).unwrap();
+        }
+        preset.into_iter().for_each(|preset| matches_the_reference(preset, gpu.clone(), 1024));
+        assert_eq!(gpu.compiled(), checked);
+    }
+}
+
+/// Workgroups past the first tile of outputs, or past the first at all where there are no tiles, do the first's work.
+fn spoil_later_groups((name, _): &Key, source: &str) -> String {
+    let has_tiles = ["SPINE", "MXFP4", "APPROXIMATE", "PRODUCT"].iter().any(|kind| name.starts_with(kind));
+    let spoiled = match *name {
+        "PRODUCT" => {
+            "vec3(true_group.x * u32(true_group.y == 0u), 0u, true_group.z) * u32(true_group.x + true_group.y == 0u)"
+        }
+        _ if has_tiles => "vec3(true_group.x, 0u, 0u)",
+        _ => "vec3(0u)",
+    };
+    let (before, main) = source.split_once("fn main(").unwrap();
+    let main = main.replacen(") group: vec3u", ") true_group: vec3u", 1).replacen(
+        '{',
+        &format!("{{ let group = {spoiled};"),
+        1,
+    );
+    format!("{before}fn main({main}")
+}
+
+#[test]
+fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
+    let mut shapes = shapes_of(&tiny("k3-tiny"));
+    shapes.matrices =
+        [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8, Format::Mxfp4].map(|format| (format, 96)).into();
+    (shapes.page, shapes.rank, shapes.head_dim) = (160, 136, 136);
+    let twin = cpu::open(1).unwrap();
+    let mut tried = BTreeSet::new();
+    for gpu in [Gpu::any(), Gpu::with_matrix_units()].into_iter().flatten() {
+        let checker = gpu.checkers();
+        for operation in shapes.operations() {
+            let fault = || operation.check(&checker(), &*twin, &shapes, 1).unwrap();
+            assert_eq!(fault(), None);
+            for key in gpu.compiled().into_iter().filter(|key| key.0 != "TALLY" && tried.insert(key.clone())) {
+                let target = key.clone();
+                gpu.plant(
+                    &key,
+                    Some(Arc::new(move |key, source| (*key == target).then(|| spoil_later_groups(key, source)))),
+                );
+                assert!(fault().is_some(), "{key:?}");
+                gpu.plant(&key, None);
+            }
+        }
+    }
+    // All but the tally, and the two that only measure.
+    let shaders: BTreeSet<_> = tried.iter().map(|(name, _)| name).collect();
+    assert!(tried.is_empty() || shaders.len() >= 13, "{shaders:?}");
+}
+
+#[test]
+fn a_kernel_that_is_wrong_or_does_not_compile_is_given_up_and_no_other() {
+    let (Some(_), shapes) = (Gpu::any(), shapes_of(&tiny("linear-tiny"))) else { return };
+    let shapes = Shapes { matrices: vec![(Format::Bf16, 64), (Format::Mxfp4, 64)], page: 8, ..shapes };
+    let start = |is_broken: fn(&Key) -> bool, edit: fn(&Key, &str) -> String| {
+        NEXT_FAULT.set(Some(Arc::new(move |key, source| is_broken(key).then(|| edit(key, source)))));
+        let started = Gpu::start(true, true, &shapes).map(Option::unwrap);
+        started.map(|(gpu, warning)| (gpu.paths, warning.unwrap_or_default()))
+    };
+    let garble = |_: &Key, source: &str| source.replace("fn main", "fn (");
+
+    let (paths, warning) = start(|(name, _)| name.starts_with("APPROXIMATE") || *name == "SPINE_MANY", garble).unwrap();
+    assert_eq!(paths, Paths { many_rows: false, ..Paths::EXACT });
+    assert!(warning.contains("SPINE_MANY") && warning.contains("only the one-row kernels"), "{warning}");
+
+    let (paths, warning) =
+        start(|(_, overrides)| overrides.contains(&("F16_SUBNORMALS", 1)), spoil_later_groups).unwrap();
+    assert_eq!(paths, Paths { f16_subnormals: false, ..Paths::EXACT });
+    assert!(warning.contains("MXFP4 product of depth 64 differs from its CPU twin); decoding experts"), "{warning}");
+
+    assert!(start(|(name, _)| *name == "DELTA_RULE", garble).unwrap_err().to_string().contains("--device cpu"));
+}

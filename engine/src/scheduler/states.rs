@@ -1,0 +1,44 @@
+//! The saved states in a store, for counting and removing.
+
+use moonwell_storage::store::{Home, Shelf};
+use moonwell_storage::{Source, hexadecimal};
+use sha2::{Digest, Sha256};
+
+use super::saved::read_header;
+
+pub struct States {
+    pub(super) shelf: Shelf,
+    /// Their names, and their sizes on disk.
+    files: Vec<(String, u64)>,
+}
+
+/// What a state says of the model with this anchor.
+pub(super) fn owner(anchor: &str) -> String {
+    hexadecimal(&Sha256::digest(anchor)[..8])
+}
+
+impl States {
+    pub fn of(home: &Home) -> Self {
+        let shelf = home.shelf("states");
+        let files = shelf.entries().into_iter().map(|file| (file.name, file.size)).collect();
+        Self { shelf, files }
+    }
+
+    /// Leaves out those that are known to be of no model with one of these addresses.
+    pub fn of_model(mut self, anchors: &[String]) -> Self {
+        let owners: Vec<_> = anchors.iter().map(|anchor| owner(anchor)).collect();
+        let owner_of =
+            |name: &str| read_header(&self.shelf, name, self.shelf.describe(name).ok()?.size, 1 << 18)?.0.model;
+        self.files.retain(|(name, _)| owner_of(name).is_none_or(|owner| owners.contains(&owner)));
+        self
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|(_, size)| size).sum()
+    }
+
+    /// With what killed writers have left.
+    pub fn remove(&self) -> crate::Result<()> {
+        Ok(self.shelf.remove_some(|name| self.files.iter().any(|(file, _)| file == name))?)
+    }
+}
