@@ -11,7 +11,7 @@ rm -rf "$folder"
 mkdir -p "$folder/completions"
 cp "$target/release/moonwell" "$folder"
 # The docs, and what they link to.
-tar -cf - README.md LICENSE-* docs tests/reference/README.md storage/examples/tar.rs | tar -xf - -C "$folder"
+tar -cf - README.md CHANGELOG.md LICENSE-* docs tests/reference/README.md storage/examples/tar.rs | tar -xf - -C "$folder"
 strip "$folder/moonwell"
 for shell in bash fish zsh; do
     "$folder/moonwell" completions $shell >"$folder/completions/moonwell.$shell"
