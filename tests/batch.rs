@@ -170,7 +170,11 @@ fn a_result_is_kept_only_for_the_same_request_model_spine_and_limits() {
     assert!(batch.demo("--max-tokens 2").succeeds().err.contains("3 of the answers were cut short"));
     let tiny = format!("--max-tokens 2 --model {}", fixture("k3-tiny").display());
     assert_eq!(to_do(&tiny), 3);
-    moonwell().env("HOME", batch.folder.path()).args(["convert", "--spine", "int8", "--model"]).arg(fixture("k3-tiny")).succeeds();
+    moonwell()
+        .env("HOME", batch.folder.path())
+        .args(["convert", "--spine", "int8", "--model"])
+        .arg(fixture("k3-tiny"))
+        .succeeds();
     assert_eq!([&tiny, &format!("{tiny} --spine int8")].map(|words| to_do(words)), [0, 3]);
 }
 
@@ -198,7 +202,8 @@ fn it_ends_once_its_reader_has_gone() {
 #[test]
 fn a_large_input_and_output_are_never_held_whole() {
     let padding = "a".repeat(1_000_000);
-    let lines = (0..200).map(|id| json!({"custom_id": id.to_string(), "url": "/", "body": {}, "note": padding}).to_string());
+    let lines =
+        (0..200).map(|id| json!({"custom_id": id.to_string(), "url": "/", "body": {}, "note": padding}).to_string());
     let batch = Batch::new(lines.chain([sum(1)]));
     let result = |id| format!("{}\n", json!({"id": "batch_req_1", "custom_id": format!("old {id}"), "note": padding}));
     fs::write(batch.output(), String::from_iter((0..200).map(result)) + "{\"id\":").unwrap();

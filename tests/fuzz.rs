@@ -155,7 +155,7 @@ fn request_bodies() {
         ),
     ];
     let engine = Arc::new(Engine::start(open(&fixture("k3-tiny")).unwrap(), &settings()).unwrap());
-    let server = Offline::new(engine, Defaults { effort: "low", max_tokens: Some(3), ..Defaults::default() });
+    let server = Offline::new(engine, Defaults { max_tokens: Some(3), ..Defaults::default() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let accepts = |index: usize, body: &[u8]| {
         let (route, body) = (format!("/v1/{}", bodies[index].0), String::from_utf8_lossy(body));

@@ -17,7 +17,9 @@ fn piped_text_or_a_file_joins_the_question() {
     fs::write(&file, "A text.\n").unwrap();
     let ask = || tiny("--json --max-new 0");
     let expected = prompt_of(&ask().arg("A text.\n\nWhy?").succeeds());
-    for outcome in [ask().arg("Why?").with_input(b"A text."), ask().args(["Why?", "--prompt-file"]).arg(file.path()).succeeds()] {
+    for outcome in
+        [ask().arg("Why?").with_input(b"A text."), ask().args(["Why?", "--prompt-file"]).arg(file.path()).succeeds()]
+    {
         assert!(prompt_of(&outcome) == expected && outcome.err.contains("joining"), "{}", outcome.err);
     }
     assert!(!ask().arg("Why?").succeeds().err.contains("joining"));
@@ -27,7 +29,8 @@ fn piped_text_or_a_file_joins_the_question() {
 fn waiting_for_a_pipe_is_said() {
     let mut process = Process::spawn(tiny("Why? --max-new 0").stdin(std::process::Stdio::piped()));
     let mut said = String::new();
-    std::io::BufRead::read_line(&mut std::io::BufReader::new(process.child.stderr.as_mut().unwrap()), &mut said).unwrap();
+    std::io::BufRead::read_line(&mut std::io::BufReader::new(process.child.stderr.as_mut().unwrap()), &mut said)
+        .unwrap();
     assert!(said.contains("waiting") && said.contains("</dev/null"), "{said}");
 }
 
@@ -92,7 +95,8 @@ fn a_photo_is_turned_by_its_exif() {
 #[test]
 fn a_tilde_is_the_home_in_every_path() {
     let home = crate::harness::copy_of_tiny();
-    let files = [("p", "Hi".into()), ("s", br#"{"type": "null"}"#.into()), ("i", png([28, 28, 3], vec![0; 28 * 28 * 3]))];
+    let files =
+        [("p", "Hi".into()), ("s", br#"{"type": "null"}"#.into()), ("i", png([28, 28, 3], vec![0; 28 * 28 * 3]))];
     let line = json!({"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [1], "max_tokens": 1}});
     for (name, bytes) in files.into_iter().chain([("in", line.to_string().into())]) {
         fs::write(home.path().join(name), bytes).unwrap();
@@ -144,7 +148,8 @@ fn a_trace_has_every_token_though_a_saved_state_has_them() {
 
 #[test]
 fn a_closed_or_full_output_is_no_success_and_a_closed_log_is_no_failure() {
-    let ask = |redirection: &str, words| in_shell(&format!("exec \"$@\" {redirection}"), &run("demo", words)).with_input(b"");
+    let ask =
+        |redirection: &str, words| in_shell(&format!("exec \"$@\" {redirection}"), &run("demo", words)).with_input(b"");
     for words in ["--chat Hello!", "--chat Hello! --json"] {
         assert_eq!(ask(">&-", words).code, Some(1));
         assert!(cfg!(not(target_os = "linux")) || ask(">/dev/full", words).code == Some(1));

@@ -22,7 +22,9 @@ fn it_asks_first_and_takes_only_the_models_own_files_and_states() {
     let saving = format!("run --max-new 1 --tokens {}", list(&[7; 40]));
     at(&home, &saving, "demo").succeeds();
     let others = files_under(&home.path().join("states/files"));
-    ["pull --stream", "convert", &format!("{saving} --keep-free 0")].iter().for_each(|words| drop(at(&home, words, &model).succeeds()));
+    ["pull --stream", "convert", &format!("{saving} --keep-free 0")]
+        .iter()
+        .for_each(|words| drop(at(&home, words, &model).succeeds()));
     assert!(files_under(&home.path().join("states/files")).len() > others.len());
 
     let store = fs::read_dir(home.path().join("models")).unwrap().next().unwrap().unwrap().path();
@@ -44,7 +46,9 @@ fn it_asks_first_and_takes_only_the_models_own_files_and_states() {
 #[test]
 fn it_leaves_alone_what_is_being_pulled_or_converted() {
     let model = Mock::serve(fixture("k3-tiny")).plain();
-    for (words, folder, removal) in [("pull --full", "pieces", "remove --yes"), ("convert", "files/packed", "remove --spines --yes")] {
+    for (words, folder, removal) in
+        [("pull --full", "pieces", "remove --yes"), ("convert", "files/packed", "remove --spines --yes")]
+    {
         let home = tempfile::tempdir().unwrap();
         at(&home, if words == "convert" { "pull --full" } else { "use" }, &model).succeeds();
         let count = || files_under(home.path()).iter().filter(|file| file.to_string_lossy().contains(folder)).count();

@@ -145,7 +145,8 @@ fn bench_gives_each_result_beside_its_limit() {
 /// The drive is emulated and slow, so that no load on the machine can lift a result over its limit.
 #[test]
 fn no_result_of_bench_is_over_its_limit() {
-    let words = "bench --json --only model --rounds 1 --prefill 8 --decode 4 --weight-memory 0 --limit-rate 5MB/s --model";
+    let words =
+        "bench --json --only model --rounds 1 --prefill 8 --decode 4 --weight-memory 0 --limit-rate 5MB/s --model";
     let output = moonwell().args(words.split(' ')).arg(fixture("k3-tiny")).json();
     let rows = output["measurements"].as_array().unwrap();
     assert_eq!(rows.len(), 2);

@@ -14,7 +14,8 @@ fn function(name: &str) -> Value {
 fn other_servers_fields_that_would_change_a_reply_are_refused_unless_they_ask_for_nothing() {
     let server = serve("");
     let schema = json!({"type": "integer"});
-    let routes = [(CHAT, ask("Hi", json!({}))), (COMPLETIONS, json!({"prompt": "Hi"})), (RESPONSES, json!({"input": "Hi"}))];
+    let routes =
+        [(CHAT, ask("Hi", json!({}))), (COMPLETIONS, json!({"prompt": "Hi"})), (RESPONSES, json!({"input": "Hi"}))];
     for (route, body) in routes {
         let body = with(body, json!({"max_tokens": 1, "max_output_tokens": 1}));
         for (field, value) in [
@@ -135,7 +136,9 @@ fn replies_name_the_model_and_its_spine_and_never_its_folder() {
 #[test]
 fn store_false_writes_nothing() {
     let long = QUESTION.repeat(8);
-    for (route, body) in [(CHAT, ask(&long, json!({"max_tokens": 1}))), (RESPONSES, json!({"input": long, "max_output_tokens": 1}))] {
+    for (route, body) in
+        [(CHAT, ask(&long, json!({"max_tokens": 1}))), (RESPONSES, json!({"input": long, "max_output_tokens": 1}))]
+    {
         let writes = |more| {
             let home = tempfile::tempdir().unwrap();
             let server = Served::start(moonwell().arg("serve").env("HOME", home.path()));

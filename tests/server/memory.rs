@@ -88,6 +88,7 @@ fn scoring_a_prompt_reads_the_output_head_at_most_twice() {
         bytes() - before
     };
     let config = crate::support::json(fixture("demo").join("config.json"));
-    let head: u64 = ["vocab_size", "hidden_size"].iter().map(|key| config["text_config"][key].as_u64().unwrap()).product();
+    let head: u64 =
+        ["vocab_size", "hidden_size"].iter().map(|key| config["text_config"][key].as_u64().unwrap()).product();
     assert!(read_by(json!({"echo": true, "logprobs": 1})) <= read_by(json!({})) + 2 * head);
 }

@@ -43,7 +43,8 @@ fn a_mirror_is_held_to_the_checksums_of_any_copy_and_a_mismatch_names_both() {
         user.command(words).arg("--model").arg(model.path()).succeeds();
         rot(&mirror.path().join(THIRD));
         let mock = Mock::serve(mirror.path());
-        let with_mirror = |mirror: &str| user.run("--mirror").arg(mirror).arg("--model").arg(model.path()).with_input(b"");
+        let with_mirror =
+            |mirror: &str| user.run("--mirror").arg(mirror).arg("--model").arg(model.path()).with_input(b"");
         let mirrors = [mirror.path().to_str().unwrap(), &mock.plain()];
         for outcome in mirrors.repeat(3).into_iter().map(with_mirror) {
             if outcome.code == Some(0) { assert_right(&outcome.out) } else { assert_fails(&outcome, &[THIRD]) }

@@ -12,8 +12,8 @@ use crate::backend::tests::{gpu, peak_of_rows};
 use crate::backend::{Backend, Memory, Tier, cpu};
 use crate::image::Pixels;
 use crate::random::noise;
-use crate::support::{self, Case, TOLERANCE};
 use crate::support::deadline::block_on;
+use crate::support::{self, Case, TOLERANCE};
 use crate::{Engine, Event, Finish, Model, Prompt, Reply, Request, Settings};
 
 /// A folder whose reads are logged, and can be slowed, so that they end out of order, or made to fail.
@@ -420,7 +420,8 @@ fn requests_that_share_sweeps_get_what_they_would_alone() {
     let engine = start(4, Some(100));
     let mut leaver = engine.submit(Request::new(Prompt::raw(vec![1]))).unwrap();
     let replies: Vec<_> = requests.iter().map(|request| engine.submit(request.clone()).unwrap()).collect();
-    while !matches!(block_on(leaver.next()).unwrap(), Event::Progress(at) if at.positions.start == 2 && at.layer == 2) {}
+    while !matches!(block_on(leaver.next()).unwrap(), Event::Progress(at) if at.positions.start == 2 && at.layer == 2) {
+    }
     // While this is held no read can begin, so the engine cannot get far ahead of us.
     let stall = meddler.reads.lock().unwrap();
     while leaver.events.try_recv().is_ok() {}
