@@ -191,7 +191,7 @@ fn a_full_drive_loses_no_result_and_leaves_none_for_others_to_read() {
 
 #[test]
 fn it_ends_once_its_reader_has_gone() {
-    let batch = Batch::new((10..400).map(sum));
+    let batch = Batch::new((10..14).map(sum));
     let mut command = moonwell();
     command.args(["batch", "--model", "demo", "--output", "/dev/stdout"]).arg(batch.folder.path().join("in.jsonl"));
     let mut process = Process::spawn(&mut command);

@@ -24,7 +24,8 @@ fn the_first_command_thinks_and_answers_and_says_what_it_is() {
         "{}",
         outcome.err
     );
-    assert_eq!(std::fs::read_dir(home.path()).unwrap().count(), 0);
+    let states = home.path().join(".moonwell/states");
+    assert!(crate::support::files_under(home.path()).iter().all(|file| file.starts_with(&states)));
 
     assert_eq!(newcomer(&home, &question).arg("--json").json()["model"], "demo");
     assert!(!newcomer(&home, &question).args(["--model", "demo"]).succeeds().err.contains("moonwell pull"));

@@ -1,8 +1,11 @@
 //! What earlier releases stored must still open. The saved state's turn is in the engine's tests.
 
+use std::fs;
+
 use serde_json::json;
 
-use crate::harness::{Finish, edit_json, list, moonwell};
+use crate::harness::{Finish, copy_of_tiny, edit_bytes, edit_json, list, moonwell, run};
+use crate::storage::{THIRD, UNSAMPLED};
 use crate::support::{TOLERANCE, copy_of, files_under, fixture};
 
 /// Found by fuzzing.
@@ -37,4 +40,25 @@ fn the_first_format_of_the_store_and_of_each_spine_opens_whole() {
         let output = command(&format!("run --json --max-new 1 --tokens {prompt} --spine {spine}")).json();
         assert!((output["logprobs"][0].as_f64().unwrap() as f32 - expected).abs() < TOLERANCE, "{spine}: {output}");
     }
+}
+
+/// They were taken from a mirror, whose record is kept whatever the times of its files.
+#[test]
+fn the_first_format_of_checksums_taken_in_reading_still_holds() {
+    let (home, model, mirror) = (tempfile::tempdir().unwrap(), copy_of_tiny(), copy_of_tiny());
+    fs::remove_file(model.path().join(THIRD)).unwrap();
+    let run = || {
+        let mut command = run(model.path(), "--tokens 72 --max-new 1 --mirror");
+        command.arg(mirror.path()).env("MOONWELL_HOME", home.path());
+        command
+    };
+    run().succeeds();
+    let record = files_under(home.path()).into_iter().find(|path| path.ends_with(THIRD)).unwrap();
+    let restore = || fs::copy(fixture("seen-1").join(THIRD), &record).unwrap();
+    restore();
+    run().succeeds();
+    edit_bytes(&mirror.path().join(THIRD), |bytes| bytes[UNSAMPLED] ^= 1);
+    restore();
+    let outcome = run().with_input(b"");
+    assert!(outcome.code == Some(1) && outcome.err.contains("when it was first read"), "{}", outcome.err);
 }

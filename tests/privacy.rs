@@ -42,7 +42,11 @@ fn no_address_prints_its_password_even_a_mistyped_one() {
     for start in ["http://", "htp://", "http:/", "http//", "", "hf://", " http://", "ftp://"] {
         for password in ["hunter2", "hun/ter2", "hun@ter2", "hun#ter2"] {
             let address = format!("{start}me:{password}@{host}/k3?token=hunter2");
-            for words in [&["run", "Hi", "--model"][..], &["run", "Hi", "--model", "demo", "--mirror"], &["pull"]] {
+            for words in [
+                &["run", "Hi", "--model"][..],
+                &["run", "Hi", "--max-new", "0", "--model", "demo", "--mirror"],
+                &["pull"],
+            ] {
                 let outcome = moonwell().env("MOONWELL_TIMEOUT", "0.05").args(words).arg(&address).with_input(b"");
                 assert!(!outcome.err.contains("ter2") && !outcome.out.contains("ter2"), "{address}: {}", outcome.err);
             }

@@ -129,7 +129,7 @@ fn bad_requests_and_budgets_are_named() {
         ("--chat", &["the prompt is empty"]),
         ("Hi --temperature -1", &["temperature", "0 or more"]),
         ("Hi --temperature nan", &["temperature"]),
-        ("Hi --top-p 1.5", &["top-p", "0 to 1"]),
+        ("Hi --temperature 1 --top-p 1.5", &["top-p", "0 to 1"]),
         ("Hi --threads 0", &["threads must be at least 1"]),
         ("--tokens 1,2,3 --context 2", &["3 tokens", "raise --context"]),
         ("--prompt-file nowhere.txt", &["cannot read nowhere.txt"]),

@@ -37,7 +37,8 @@ fn every_way_of_giving_a_prompt_keeps_it_exactly() {
         &["--tokens", &ids],
         &[],
     ] {
-        let output = tiny("--json --max-new 0").args(words).with_input(text.as_bytes()).out;
+        let piped = if words.is_empty() { text } else { "" };
+        let output = tiny("--json --max-new 0").args(words).with_input(piped.as_bytes()).out;
         assert!(
             output.starts_with(&format!("{{\"prompt_tokens\":{},\"tokens\":[],", ids.trim())),
             "{words:?}: {output}"

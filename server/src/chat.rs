@@ -1,7 +1,8 @@
 //! `/v1/chat/completions`
 
-use moonwell_engine::conversation::Conversation;
+use moonwell_engine::conversation::{Conversation, Tool};
 use moonwell_engine::{Event, Piece, Tokenizer, ToolCall};
+use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use crate::Server;
@@ -49,6 +50,11 @@ impl Dialect for Chat {
         ])?;
         if list(fields.at("messages")).is_empty() {
             return Err(ApiError::field("messages", "must be a list of at least one message"));
+        }
+        // Read first on their own, so that a fault in them names its field.
+        for tool in list(fields.at("tools")) {
+            let tool = to_raw_value(tool).expect("it is JSON");
+            Tool::new(tool).map_err(|error| ApiError::field("tools", format!("is not valid: {error}")))?;
         }
         let choices =
             Choices::of_chat(fields, server, &Conversation::from_openai(body, server.options.defaults.thinking)?)?;

@@ -9,7 +9,7 @@ use crate::support::mutate::{Dice, duration};
 use crate::support::{fixture, skip};
 
 /// Enough for the caches to fill within the first half.
-const LEAST_REQUESTS: usize = 240;
+const LEAST_REQUESTS: usize = 600;
 
 #[test]
 fn faults_of_storage_give_no_wrong_token_and_leak_nothing() {

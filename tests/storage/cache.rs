@@ -41,7 +41,7 @@ fn the_cache_leaves_room_on_the_drive() {
     assert_eq!(user.status()["cached"], 0);
     user.run("").is_right();
     assert_ne!(user.status()["cached"], 0);
-    user.command("pull --dry-run --cache-size 0").succeeds();
+    user.command("pull --dry-run").env("MOONWELL_CACHE_SIZE", "0").succeeds();
     assert_ne!(user.status()["cached"], 0);
     let pulled = user.status()["pulled"].take();
     user.command("remove --cache").succeeds();

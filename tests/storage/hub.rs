@@ -131,7 +131,7 @@ fn names_from_a_listing_or_an_index_cannot_leave_the_store() {
         let user = User::new();
         user.hub.extra_listing.lock().unwrap().push(name);
         user.command("pull --full --model owner/model").fails_with(&["not a plain relative file name"]);
-        assert!(files_under(user.home.path()).iter().all(|file| file.starts_with(user.store())));
+        assert!(user.files_but_checksums().iter().all(|file| file.starts_with(user.store())));
     }
     let folder = copy_of_tiny();
     fs::write(folder.path().join("model.safetensors.index.json"), r#"{"weight_map": {"a": "../escaped"}}"#).unwrap();

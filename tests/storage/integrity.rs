@@ -6,9 +6,6 @@ use super::mirrors::deltafin_root;
 use super::*;
 use crate::harness::{FULL_DRIVE, Outcome, edit_bytes, in_shell};
 
-/// Between the samples that tell copies apart, and in a matrix that every token uses.
-const UNSAMPLED: usize = 270_000;
-
 fn set_modified(path: &Path, time: SystemTime) {
     fs::File::options().write(true).open(path).unwrap().set_modified(time).unwrap();
 }

@@ -23,6 +23,8 @@ use crate::support::mutate::Dice;
 use crate::support::{Case, files_under, fixture};
 
 pub const THIRD: &str = "model-00003-of-000012.safetensors";
+/// A byte of it between the samples that tell copies apart, and in a matrix that every token uses.
+pub const UNSAMPLED: usize = 190_000;
 const SHORT_RUN: &str = "run --json --tokens 72,266,106 --max-new 4";
 
 /// Someone with a home of their own, and a mock for a hub.
@@ -55,6 +57,12 @@ impl User {
     /// The folder of the one model that is stored.
     fn store(&self) -> PathBuf {
         fs::read_dir(self.home.path().join(".moonwell/models")).unwrap().next().unwrap().unwrap().path()
+    }
+
+    /// All that has been written, but for the checksums that were taken as blocks were read.
+    fn files_but_checksums(&self) -> Vec<PathBuf> {
+        let seen = self.home.path().join(".moonwell/seen");
+        files_under(self.home.path()).into_iter().filter(|file| !file.starts_with(&seen)).collect()
     }
 
     fn status(&self) -> Value {

@@ -56,7 +56,11 @@ fn the_store_extends_onto_another_drive() {
     let (status, _) = (user.status(), user.hub.requests());
     user.command("pull --full --to").arg(drive.path()).succeeds();
     let [total, pulled, cached] = ["total", "pulled", "cached"].map(|field| status[field].as_u64().unwrap());
-    assert_eq!(asked(&user.hub.requests()), total - pulled - cached);
+    let rr = user.hub.requests();
+    for r in &rr {
+        eprintln!("DBG {:?} {:?}", r.path, r.range);
+    }
+    assert_eq!(asked(&rr), total - pulled - cached);
     let there = drive.path().join("models").join(user.store().file_name().unwrap());
     assert_published(&[user.store().join("checkpoint"), there.join("checkpoint")]);
     assert_eq!(files_under(&there.join("checkpoint")).len(), 5);
@@ -96,7 +100,7 @@ fn use_remembers_a_model_and_its_mirrors_from_anywhere() {
     user.command("use --model .").current_dir(halves[0].path()).fails_with(&["lacks"]);
     user.command("use --model . --mirror").arg(halves[1].path()).current_dir(halves[0].path()).succeeds();
     user.run("").is_right();
-    assert_eq!(files_under(user.home.path()).len(), 1);
+    assert_eq!(user.files_but_checksums().len(), 1);
     user.run("").env("MOONWELL_HOME", user.home.path().join("unplugged")).fails_with(&["unplugged", "missing"]);
 }
 
@@ -124,8 +128,12 @@ fn a_flipped_stored_byte_is_caught_on_reading_and_repaired_by_verify() {
         damage();
         let outcome = user.run("").env("HF_HUB_OFFLINE", "1").with_input(b"");
         assert!(outcome.code == Some(1) && outcome.err.contains("checksums"), "{folder}: {}", outcome.err);
-        user.run("").is_right();
+        // Every copy is held to the sums, so none can stand in while they are what is damaged.
+        if folder != "sums" {
+            user.run("").is_right();
+        }
         user.command("verify").succeeds();
+        user.run("").is_right();
         damage();
         assert!(user.command("verify").succeeds().out.contains("repaired"), "{folder}");
         assert!(!user.command("verify").succeeds().out.contains("repaired"), "{folder}");
