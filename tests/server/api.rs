@@ -189,9 +189,11 @@ fn efforts_are_mapped() {
 #[test]
 fn a_field_that_cannot_be_honoured_is_named_and_an_unknown_one_ignored() {
     let server = serve("");
-    let body = ask("Hi", json!({"prompt": "Hi", "max_tokens": 1}));
-    let bodies =
-        [(CHAT, body.clone()), (COMPLETIONS, body), (RESPONSES, json!({"input": "Hi", "max_output_tokens": 1}))];
+    let bodies = [
+        (CHAT, ask("Hi", json!({"max_tokens": 1}))),
+        (COMPLETIONS, json!({"prompt": "Hi", "max_tokens": 1})),
+        (RESPONSES, json!({"input": "Hi", "max_output_tokens": 1})),
+    ];
     let faults = [
         json!({
             "thinking_budget": -1, "functions": [{}], "modalities": ["audio"],

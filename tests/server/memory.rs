@@ -47,9 +47,8 @@ fn requests_that_wait_are_turned_away_once_their_memory_is_full() {
 #[test]
 fn a_reply_that_outgrows_the_memory_is_cut_short() {
     within_300_megabytes("--parallel 16 --context 2000", |server| {
-        let body = endless(json!({"n": 64, "logprobs": 20, "stream": false, "max_tokens": null}));
-        let reply = server.whole(COMPLETIONS, &body);
-        assert!(reply["usage"]["completion_tokens"].as_u64() < Some(64 * 1999), "{}", reply["usage"]);
+        let reply = server.whole(CHAT, &ask("Hi", json!({"n": 2, "top_logprobs": 20, "logit_bias": {"97": 100}})));
+        assert!(reply["usage"]["completion_tokens"].as_u64() < Some(2 * 1000), "{}", reply["usage"]);
         assert_eq!(reply["choices"][0]["finish_reason"], "length");
     });
 }

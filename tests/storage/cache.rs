@@ -44,7 +44,7 @@ fn the_cache_leaves_room_on_the_drive() {
     user.command("pull --dry-run").env("MOONWELL_CACHE_SIZE", "0").succeeds();
     assert_ne!(user.status()["cached"], 0);
     let pulled = user.status()["pulled"].take();
-    user.command("remove --cache").succeeds();
+    user.command("remove --cache --yes").succeeds();
     assert_eq!((&user.status()["cached"], &user.status()["pulled"]), (&0.into(), &pulled));
 }
 
