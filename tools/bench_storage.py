@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure streaming, mirrors and checksums on loopback: bench_storage.py --model DIR --scratch DIR
+"""Measure streaming and mirrors on loopback: bench_storage.py --model DIR --scratch DIR
 
 Each measurement is `moonwell run` on one token with no weight kept in memory, so that storage is all that it waits for.
 Needs nginx and curl, and room in the scratch folder for a copy of the model.
@@ -150,16 +150,9 @@ class Bench:
             lambda: 200 * MB,
         )
 
-    def checksums(self) -> None:
-        self.clear()
-        with nginx(self.model, self.scratch) as address:
-            self.moonwell("pull", "--full", "--model", address)
-        (folder,) = self.home.glob("models/*/checkpoint")
-        self.report("The store, against its files unchecked", self.rate, lambda: self.rate("--model", folder))
-
 
 def main() -> None:
-    parts = ["streaming", "mirrors", "latency", "checksums"]
+    parts = ["streaming", "mirrors", "latency"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--scratch", type=Path, required=True)

@@ -130,6 +130,7 @@ fn efforts_are_mapped_and_bad_requests_name_their_fault() {
         let prompt = tokenizer.chat(&format!(r#"{{"messages": [{{"role": "user", "content": "Hi"}}], {extra}}}"#));
         prompt.map_or_else(|error| error.to_string(), |prompt| spelt(&tokenizer, &prompt.tokens))
     };
+    let deep = "[".repeat(9999) + &"]".repeat(9999);
     for (extra, expected) in [
         (r#""reasoning_effort": "minimal""#, "`thinking_effort=low`"),
         (r#""reasoning_effort": "medium""#, "`thinking_effort=high`"),
@@ -137,7 +138,10 @@ fn efforts_are_mapped_and_bad_requests_name_their_fault() {
         (r#""reasoning_effort": "banana""#, r#""banana", not none, minimal, low, medium, high, xhigh or max"#),
         (r#""tools": {}"#, "tools must be an array"),
         (r#""response_format": {"type": "json_schema"}"#, "json_schema with a schema"),
-        (&format!(r#""tools": {}{}"#, "[".repeat(9999), "]".repeat(9999)), "nested more than 128 deep"),
+        (
+            &format!(r#""tools": [{{"function": {{"name": "f", "parameters": {{"a": {deep}}}}}}}]"#),
+            "nested more than 128 deep",
+        ),
     ] {
         assert!(render(extra).contains(expected), "{}", render(extra));
     }

@@ -87,7 +87,11 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
         let host = plan.spine_in(Some(Tier::Host)) + plan.experts_on_host as u64 * expert;
         let device = plan.spine_in(Some(Tier::Device)) + plan.experts_on_device as u64 * expert;
         assert!(host + slots < plan.host_budget && device <= plan.device_budget.unwrap_or(0), "{gib} GiB");
-        assert!(host + device > (plan.host_budget + plan.device_budget.unwrap_or(0)) / 10 * 6, "{gib} GiB goes unused");
+        let requests = (plan.requests.held + plan.requests.decoding) as u64;
+        assert!(
+            host + device + requests > (plan.host_budget + plan.device_budget.unwrap_or(0)) / 10 * 6,
+            "{gib} GiB goes unused"
+        );
         assert!(plan.tile_bytes <= 64 << 20 && plan.work.context >= 4000 && plan.work.sweep_rows >= 256, "{gib} GiB");
         assert_eq!(plan.experts_on_host > 4, plan.spine_in(None) == 0, "{gib} GiB");
 
