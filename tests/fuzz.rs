@@ -58,8 +58,9 @@ fn headers_and_configs() {
     let files: Vec<_> = paths.iter().map(|path| fs::read(path).unwrap()).collect();
     let header_end = |file: &[u8]| 8 + u64::from_le_bytes(file.as_chunks().0[0]) as usize;
     let is_shard = |index: usize| index >= paths.len() - shards.len();
-    let sample = |(index, file)| if is_shard(index) { &<[u8]>::as_ref(file)[8..header_end(file)] } else { file };
-    fuzz(&Vec::from_iter(files.iter().map(Vec::as_slice).enumerate().map(sample)), 100, |index, input| {
+    let samples =
+        files.iter().enumerate().map(|(index, file)| if is_shard(index) { &file[8..header_end(file)] } else { file });
+    fuzz(&Vec::from_iter(samples), 100, |index, input| {
         let file = &files[index];
         let shard = || [&(input.len() as u64).to_le_bytes(), input, &file[header_end(file)..]].concat();
         fs::write(&paths[index], if is_shard(index) { shard() } else { input.into() }).unwrap();
@@ -80,10 +81,10 @@ fn store_and_state_files() {
     location.home = home.path().into();
     let run = || answer(Install::open(&registry, &location).and_then(|it| it.model()), &settings, request(33));
 
-    let shelf = Home::at(home.path().into()).shelf("states");
-    assert_eq!(shelf.empty().ok().and_then(|()| run()), Some(0));
-    let name = shelf.names().pop().unwrap();
-    let state = (&shelf as &dyn Source).read_all(&name, u64::MAX).unwrap();
+    let blob_store = Home::at(home.path().into()).blob_store("states");
+    assert_eq!(blob_store.empty().ok().and_then(|()| run()), Some(0));
+    let name = blob_store.names().pop().unwrap();
+    let state = (&blob_store as &dyn Source).read_all(&name, u64::MAX).unwrap();
     let (header, floats) = state[8..].split_at(u32::from_le_bytes(state.as_chunks().0[1]) as usize);
 
     let mut paths = files_under(home.path());
@@ -93,7 +94,7 @@ fn store_and_state_files() {
         let Some(path) = paths.get(index) else {
             // With sound checksums, or the parser would never see it.
             let parts = [&state[..4], &(input.len() as u32).to_le_bytes(), input, floats];
-            shelf.put(&name, 0o600, |append| parts.into_iter().try_for_each(append)).unwrap();
+            blob_store.put(&name, 0o600, |append| parts.into_iter().try_for_each(append)).unwrap();
             return run().expect("a damaged state is dropped") > 0;
         };
         // Other drives would be folders outside this test's.

@@ -6,6 +6,7 @@ mod formats;
 mod fuzz;
 mod harness;
 mod input;
+mod layers;
 mod options;
 mod privacy;
 mod reference;

@@ -4,15 +4,14 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 target=${CARGO_TARGET_DIR:-target}
-cargo build --release --locked --package moonwell
-name=$("$target/release/moonwell" --version | tr ' ' -)-$(rustc --print host-tuple)
+cargo build --profile archive --locked --package moonwell
+name=$("$target/archive/moonwell" --version | tr ' ' -)-$(rustc --print host-tuple)
 folder=$target/archives/$name
 rm -rf "$folder"
 mkdir -p "$folder/completions"
-cp "$target/release/moonwell" "$folder"
+cp "$target/archive/moonwell" "$folder"
 # The docs, and what they link to.
 tar -cf - README.md CHANGELOG.md LICENSE-* docs tests/reference/README.md storage/examples/tar.rs | tar -xf - -C "$folder"
-strip "$folder/moonwell"
 for shell in bash fish zsh; do
     "$folder/moonwell" completions $shell >"$folder/completions/moonwell.$shell"
 done

@@ -1,7 +1,5 @@
 //! The options that shape a request, for `run` and `chat`.
 
-use std::hash::{BuildHasher, RandomState};
-
 use clap::{Args, ValueEnum};
 use moonwell_engine::conversation::{Conversation, Effort, Message, Role};
 use moonwell_engine::{Prompt, Request, Setup};
@@ -9,20 +7,30 @@ use moonwell_engine::{Prompt, Request, Setup};
 use crate::start::announce;
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Think {
+enum Think {
     Off,
     Low,
     High,
     Max,
 }
 
-impl Think {
-    pub fn effort(self) -> Option<Effort> {
-        match self {
-            Self::Off => None,
-            Self::Low => Some(Effort::Low),
-            Self::High => Some(Effort::High),
-            Self::Max => Some(Effort::Max),
+#[derive(Args)]
+pub struct Thinking {
+    /// In a chat that does not say, how hard to think before answering
+    #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
+    think: Think,
+    /// In a chat that does not say, the most tokens of thinking, after which the answer begins
+    #[arg(long, env = "MOONWELL_THINK_BUDGET", value_name = "TOKENS")]
+    pub think_budget: Option<usize>,
+}
+
+impl Thinking {
+    pub fn effort(&self) -> Option<Effort> {
+        match self.think {
+            Think::Off => None,
+            Think::Low => Some(Effort::Low),
+            Think::High => Some(Effort::High),
+            Think::Max => Some(Effort::Max),
         }
     }
 }
@@ -33,12 +41,8 @@ pub struct ReplyOptions {
     /// In a chat, a system message to put first
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
-    /// In a chat, how hard to think before answering
-    #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
-    think: Think,
-    /// In a chat, the most tokens of thinking, after which the answer begins
-    #[arg(long, env = "MOONWELL_THINK_BUDGET", value_name = "TOKENS")]
-    think_budget: Option<usize>,
+    #[command(flatten)]
+    thinking: Thinking,
     /// The most tokens to generate [default: until the model ends or the context is full]
     #[arg(long, env = "MOONWELL_MAX_NEW", value_name = "N")]
     max_new: Option<usize>,
@@ -54,20 +58,20 @@ pub struct ReplyOptions {
 }
 
 fn new_seed() -> u64 {
-    RandomState::new().hash_one(0) >> 32
+    getrandom::u32().expect("the system has a source of randomness").into()
 }
 
 impl ReplyOptions {
     /// With nothing said yet.
     pub fn conversation(&self) -> Conversation {
         let messages = self.system.iter().map(|text| Message::new(Role::System, text)).collect();
-        Conversation { messages, thinking: self.think.effort(), ..Conversation::default() }
+        Conversation { messages, thinking: self.thinking.effort(), ..Conversation::default() }
     }
 
     pub fn request(&self, prompt: Prompt) -> Request {
         let mut request = Request::new(prompt);
         request.max_tokens = self.max_new;
-        request.thinking_budget = self.think_budget;
+        request.thinking_budget = self.thinking.think_budget;
         request.sampling.temperature = self.temperature;
         request.sampling.top_p = self.top_p;
         request.sampling.seed = self.seed;

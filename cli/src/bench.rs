@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use moonwell_engine::bench::{Measurement, Pipes, Trial};
+use moonwell_engine::bench::{Bandwidths, Measurement, Trial};
 use moonwell_storage::size;
 use serde_json::json;
 
@@ -65,15 +65,20 @@ pub fn figure(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-pub fn pipes_line(pipes: &Pipes) -> String {
-    let rates = [("storage", Some(pipes.storage)), ("host to GPU", pipes.upload), ("memory", Some(pipes.memory))];
+pub fn bandwidths_line(bandwidths: &Bandwidths) -> String {
+    let rates = [
+        ("storage", Some(bandwidths.storage)),
+        ("host to GPU", bandwidths.upload),
+        ("memory", Some(bandwidths.memory)),
+    ];
     let rates = rates.iter().filter_map(|(name, rate)| Some(format!("{name} {} GB/s; ", figure((*rate)? / 1e9))));
-    format!("{}f32 peak {} TFLOP/s", rates.collect::<String>(), figure(pipes.peak / 1e12))
+    format!("{}f32 peak {} TFLOP/s", rates.collect::<String>(), figure(bandwidths.peak / 1e12))
 }
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let (model, mut settings) = (Arc::new(self.model.model()?), self.engine.settings());
+        let model = Arc::new(self.model.model()?);
+        let mut settings = self.engine.settings();
         self.diagnostics.apply(&mut settings)?;
         let bench = moonwell_engine::bench::Bench::new(model, &settings, self.rounds)?;
         let device = bench.device().to_owned();
@@ -87,25 +92,28 @@ impl Bench {
             warm_up: self.warm_up.into(),
             streams: self.streams,
         };
-        let (mut setup, mut pipes) = (device.clone(), None);
+        let mut setup = device.clone();
+        let mut bandwidths = None;
         if self.only != Some(Part::Kernels) {
             let report = bench.model(&trial)?;
             crate::reply::report_profile(&report.profile);
-            (setup, pipes) = (report.setup, Some(report.pipes));
+            setup = report.setup;
+            bandwidths = Some(report.bandwidths);
             measurements.extend(report.measurements);
         }
 
         if self.json {
             let peak = crate::run::peak_memory();
             return print(
-                json!({"device": device, "setup": setup, "pipes": pipes, "peak_memory": peak, "measurements": measurements}),
+                json!({"device": device, "setup": setup, "pipes": bandwidths, "peak_memory": peak, "measurements": measurements}),
             );
         }
         print(setup)?;
-        pipes.iter().try_for_each(|pipes| print(pipes_line(pipes)))?;
+        bandwidths.iter().try_for_each(|bandwidths| print(bandwidths_line(bandwidths)))?;
         print("\n| What | Result | Limit | Share | Read a token | Waiting for weights |\n|---|--:|--:|--:|--:|--:|")?;
         for Measurement { name, result, limit, unit, limited_by, bytes_per_token, waiting } in measurements {
-            let (share, [result, limit]) = (100.0 * result / limit, [result, limit].map(figure));
+            let share = 100.0 * result / limit;
+            let [result, limit] = [result, limit].map(figure);
             let read = bytes_per_token.map(|bytes| size(bytes as u64)).unwrap_or_default();
             let waiting = waiting.map(|share| format!("{:.0}%", 100.0 * share)).unwrap_or_default();
             print(format_args!(

@@ -4,15 +4,16 @@ use anyhow::Result;
 use clap::Args;
 use moonwell_engine::SpineForm;
 
-use crate::models::{ModelOptions, Spine, remember, shown};
+use crate::models::{ModelOptions, remember, shown};
+use crate::options::{SPINES, one_of};
 use crate::say;
 
 #[derive(Args)]
 #[command(after_help = "Example: moonwell use --model /Volumes/A/k3 --mirror /Volumes/B/k3")]
 pub struct Use {
     /// The spine that commands take unless they name one; int8 is never taken unasked
-    #[arg(long = "spine", value_name = "SPINE", ignore_case = true)]
-    form: Option<Spine>,
+    #[arg(long = "spine", value_name = "SPINE", ignore_case = true, value_parser = one_of(SPINES))]
+    form: Option<SpineForm>,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -20,7 +21,7 @@ pub struct Use {
 impl Use {
     pub fn execute(self) -> Result<()> {
         let mut choice = self.model.fresh_choice()?;
-        let form = self.form.map(Spine::form);
+        let form = self.form;
         if let Some(form) = form {
             choice.spine = (form != SpineForm::Auto).then(|| form.name().into());
         }

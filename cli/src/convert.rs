@@ -1,26 +1,17 @@
 //! `moonwell convert`: a smaller spine, kept in the store.
 
 use anyhow::Result;
-use clap::ValueEnum;
 use moonwell_engine::{Awake, SpineForm};
 use moonwell_storage::size;
 
 use crate::meter::Meter;
 use crate::models::ModelOptions;
-use crate::options::parse_size;
+use crate::options::{SPINES, one_of, parse_size};
 use crate::say;
 
 /// A band before and after, and the process without any.
 const WORKER_BYTES: u64 = 150_000_000;
 const PROCESS_BYTES: u64 = 400_000_000;
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Form {
-    /// Three quarters of the size, and the same bits out
-    Packed,
-    /// Half of the size, and not exact
-    Int8,
-}
 
 #[derive(clap::Args)]
 #[command(
@@ -28,8 +19,8 @@ enum Form {
 )]
 pub struct Convert {
     /// The form to build
-    #[arg(long = "spine", value_name = "SPINE", default_value = "packed", ignore_case = true)]
-    form: Form,
+    #[arg(long = "spine", value_name = "SPINE", default_value = "packed", ignore_case = true, value_parser = one_of(&SPINES[2..]))]
+    form: SpineForm,
     /// A ceiling for the whole process
     #[arg(long, env = "MOONWELL_MEMORY", value_name = "SIZE", default_value = "2GB", value_parser = parse_size)]
     memory: u64,
@@ -39,7 +30,7 @@ pub struct Convert {
 
 impl Convert {
     pub fn execute(self) -> Result<()> {
-        let form = [SpineForm::Packed, SpineForm::Int8][self.form as usize];
+        let form = self.form;
         let install = self.model.open(&self.model.required_choice()?)?;
         let model = self.model.agreed_model(&install)?;
         let _awake = Awake::keep();
@@ -50,7 +41,8 @@ impl Convert {
         let [before, after] =
             install.convert(&model, form, workers as usize, |bytes, total| meter.advance(bytes, total))?;
         drop(meter);
-        let (name, share) = (form.name(), 100.0 * after as f64 / before as f64);
+        let name = form.name();
+        let share = 100.0 * after as f64 / before as f64;
         let usage = match form {
             SpineForm::Int8 => {
                 "it is not exact, so it is used only with --spine int8, or after `moonwell use --spine int8`"

@@ -3,18 +3,14 @@
 use clap::builder::RangedU64ValueParser;
 use moonwell_server::Defaults;
 
-use crate::ask::Think;
+use crate::ask::Thinking;
 use crate::options::between;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Requests")]
 pub struct RequestDefaults {
-    /// How hard to think, for requests that do not say
-    #[arg(long, env = "MOONWELL_THINK", default_value = "max", ignore_case = true)]
-    think: Think,
-    /// The most tokens of thinking, for requests that do not say
-    #[arg(long, env = "MOONWELL_THINK_BUDGET", value_name = "TOKENS")]
-    think_budget: Option<usize>,
+    #[command(flatten)]
+    thinking: Thinking,
     /// For requests that do not say
     #[arg(long, env = "MOONWELL_TEMPERATURE", value_name = "T", default_value = "0", value_parser = between(0.0, 100.0))]
     temperature: f32,
@@ -29,9 +25,9 @@ pub struct RequestDefaults {
 impl RequestDefaults {
     pub fn defaults(&self) -> Defaults {
         Defaults {
-            thinking: self.think.effort(),
+            thinking: self.thinking.effort(),
             temperature: self.temperature,
-            thinking_budget: self.think_budget,
+            thinking_budget: self.thinking.think_budget,
             max_tokens: self.max_tokens,
         }
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use crate::models::K3;
+use crate::K3;
 
 /// Our value for theirs, or `None` for one that they would not take either.
 type Translate = fn(&str) -> Option<String>;
@@ -66,11 +66,14 @@ pub fn has_k3() -> bool {
 
 /// An address, or for K3 on the hub whatever server the user has put in its place.
 pub fn redirect(address: &str) -> String {
-    let (name, host, path) = (K3.trim_start_matches("hf://"), value_of("K3_HF_HOST"), value_of("K3_HF_PATH"));
+    let name = K3.trim_start_matches("hf://");
+    let host = value_of("K3_HF_HOST");
+    let path = value_of("K3_HF_PATH");
     if address.trim_start_matches("hf://") != name || (host.is_none() && path.is_none()) {
         return address.into();
     }
-    let (host, path) = (host.unwrap_or("huggingface.co".into()), path.unwrap_or(format!("/{name}/resolve/main/")));
+    let host = host.unwrap_or("huggingface.co".into());
+    let path = path.unwrap_or(format!("/{name}/resolve/main/"));
     let scheme = if host.contains("://") { "" } else { "https://" };
     format!("{scheme}{}/{}", host.trim_end_matches('/'), path.trim_start_matches('/'))
 }

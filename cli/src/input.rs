@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use moonwell_engine::decode_file;
+use moonwell_storage::decode_file;
 use moonwell_storage::size;
 
 use crate::say;

@@ -34,6 +34,7 @@ use anyhow::Result;
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+const K3: &str = "hf://moonshotai/Kimi-K3";
 /// What shells report for a command that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 /// And for one whose reader has left.

@@ -6,18 +6,23 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args, ValueEnum};
-use moonwell_engine::{Device, Settings};
+use moonwell_engine::{Device, Settings, SpineForm};
 
-#[derive(Clone, Copy, ValueEnum)]
-enum DeviceChoice {
-    /// A real GPU if there is one, else the CPU
-    Auto,
-    /// Any GPU, even a software one
-    Gpu,
-    Cpu,
-}
+const DEVICES: &[(&str, Device, &str)] = &[
+    ("auto", Device::Auto, "A real GPU if there is one, else the CPU"),
+    ("gpu", Device::Gpu, "Any GPU, even a software one"),
+    ("cpu", Device::Cpu, "The CPU, even beside a GPU"),
+];
+
+/// The last two are those that `convert` builds.
+pub const SPINES: &[(&str, SpineForm, &str)] = &[
+    ("auto", SpineForm::Auto, "The best exact one: packed if `convert` has built it, else bf16"),
+    ("bf16", SpineForm::Bf16, "As published"),
+    ("packed", SpineForm::Packed, "Three quarters of the size, and the same bits out"),
+    ("int8", SpineForm::Int8, "Half of the size, and not exact"),
+];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Draft {
@@ -30,8 +35,8 @@ enum Draft {
 #[command(next_help_heading = "Machine")]
 pub struct EngineOptions {
     /// Where the arithmetic runs
-    #[arg(long, env = "MOONWELL_DEVICE", default_value = "auto", ignore_case = true)]
-    device: DeviceChoice,
+    #[arg(long, env = "MOONWELL_DEVICE", default_value = "auto", ignore_case = true, value_parser = one_of(DEVICES))]
+    device: Device,
     /// Threads for arithmetic on the CPU [default: one for each core]
     #[arg(long, env = "MOONWELL_THREADS", value_name = "N")]
     threads: Option<usize>,
@@ -72,11 +77,7 @@ pub struct EngineOptions {
 impl EngineOptions {
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::default();
-        settings.device = match self.device {
-            DeviceChoice::Auto => Device::Auto,
-            DeviceChoice::Gpu => Device::Gpu,
-            DeviceChoice::Cpu => Device::Cpu,
-        };
+        settings.device = self.device;
         settings.threads = self.threads;
         settings.memory = self.memory;
         settings.gpu_memory = self.gpu_memory;
@@ -89,32 +90,6 @@ impl EngineOptions {
         settings.context = self.context;
         settings.sweep_rows = self.sweep_rows;
         settings
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Keep {
-    /// In memory, and in the store for other commands and later runs
-    Disk,
-    Memory,
-    Off,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Saved state")]
-pub struct StateOptions {
-    /// Where to keep what has been worked out of prompts, so that none is prefilled twice
-    #[arg(long, env = "MOONWELL_STATE", default_value = "disk", ignore_case = true)]
-    state: Keep,
-    /// A cap on the state kept on disk
-    #[arg(long, env = "MOONWELL_STATE_SIZE", value_name = "SIZE", default_value = "20GB", value_parser = parse_size)]
-    state_size: u64,
-}
-
-impl StateOptions {
-    pub fn apply(&self, settings: &mut Settings) {
-        (settings.keeps_state, settings.state_size) = (self.state != Keep::Off, self.state_size);
-        settings.state_home = (self.state == Keep::Disk).then(|| crate::models::home().path().into());
     }
 }
 
@@ -147,6 +122,12 @@ impl Diagnostics {
 
 /// For files that reveal prompts.
 pub const FOR_OWNER: u32 = 0o600;
+
+/// Each choice is a name, its value and its help.
+pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T, &str)]) -> impl TypedValueParser<Value = T> {
+    let names = PossibleValuesParser::new(choices.iter().map(|(name, _, help)| PossibleValue::new(name).help(help)));
+    names.map(|given| choices.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&given)).expect("it is possible").1)
+}
 
 pub fn path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().map(moonwell_storage::expand_home)

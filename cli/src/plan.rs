@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 use moonwell_engine::SYNTHETIC_K3;
-use moonwell_engine::bench::{Description, Hardware, Pipes};
+use moonwell_engine::bench::{Bandwidths, Description, Hardware};
 use moonwell_storage::size;
 use moonwell_storage::store::Choice;
 use serde_json::json;
 
-use crate::bench::{count, figure, pipes_line};
-use crate::models::{self, K3, ModelOptions};
+use crate::bench::{bandwidths_line, count, figure};
+use crate::models::{self, ModelOptions};
 use crate::options::{EngineOptions, parse_rate, parse_size};
-use crate::{print, say};
+use crate::{K3, print, say};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: moonwell plan --ram 128GiB --disk-rate 14GB/s")]
@@ -55,13 +55,13 @@ struct Described {
 impl Described {
     fn description(&self, storage: Option<f64>) -> Option<Description> {
         let (memory, tflops) = if self.vram.is_some() { (1000e9, 60.0) } else { (400e9, 10.0) };
-        let pipes = Pipes {
+        let bandwidths = Bandwidths {
             storage: storage.unwrap_or(7e9),
             upload: self.vram.map(|_| self.upload_rate.map_or(25e9, |rate| rate as f64)),
             memory: self.memory_rate.map_or(memory, |rate| rate as f64),
             peak: f64::from(self.tflops.unwrap_or(tflops)) * 1e12,
         };
-        Some(Description { ram: self.ram?, vram: self.vram, pipes })
+        Some(Description { ram: self.ram?, vram: self.vram, bandwidths })
     }
 }
 
@@ -71,25 +71,26 @@ impl Plan {
         let choice = self.model.choice_or(K3)?;
         let is_k3 = models::anchored(&choice.model).split('@').next() == Some(K3);
         let install = self.model.open(&if is_k3 { Choice::of(SYNTHETIC_K3) } else { choice })?;
-        let (model, settings) = (install.model()?, self.engine.settings());
+        let model = install.model()?;
+        let settings = self.engine.settings();
         let is_local = !is_k3 && install.coverage(&model).is_none_or(|coverage| coverage.missing == 0);
 
-        let (stated, cap) =
-            (self.described.disk_rate.map(|rate| rate as f64), self.model.limit_rate.map(|rate| rate as f64));
+        let stated = self.described.disk_rate.map(|rate| rate as f64);
+        let cap = self.model.limit_rate.map(|rate| rate as f64);
         let mut hardware = match self.described.description(stated.or(cap)) {
             Some(description) => Hardware::describe(description, &settings),
             None if is_local || stated.is_some() => Hardware::measure(&model, &settings, stated)?,
             None => Hardware::measure(&model, &settings, Some(Hardware::store_rate(&models::home())?))?,
         };
-        hardware.pipes.storage = cap.into_iter().fold(hardware.pipes.storage, f64::min);
+        hardware.bandwidths.storage = cap.into_iter().fold(hardware.bandwidths.storage, f64::min);
         hardware.warnings(&model)?.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-        let ((forecasts, memory, gpu_memory), upgrade) =
-            (hardware.forecasts(&model, self.prefill)?, hardware.best_upgrade(&model)?);
+        let (forecasts, memory, gpu_memory) = hardware.forecasts(&model, self.prefill)?;
+        let upgrade = hardware.best_upgrade(&model)?;
         let name = if is_k3 { K3.into() } else { model.name() };
         if self.json {
             return print(json!({
                 "model": name, "device": hardware.name(), "memory": memory, "gpu_memory": gpu_memory,
-                "pipes": hardware.pipes, "prefill_tokens": self.prefill, "spines": forecasts, "upgrade": upgrade,
+                "pipes": hardware.bandwidths, "prefill_tokens": self.prefill, "spines": forecasts, "upgrade": upgrade,
             }));
         }
 
@@ -98,7 +99,7 @@ impl Plan {
             "{name} on {}; {} of memory{on_gpu}\n{}\n",
             hardware.name(),
             size(memory),
-            pipes_line(&hardware.pipes)
+            bandwidths_line(&hardware.bandwidths)
         ))?;
         print(format_args!(
             "| Spine | Resident | Experts cached | Disk: full; streaming | Read a token | A token | {} prompt tokens |",
@@ -114,8 +115,9 @@ impl Plan {
                 row.bytes_per_token as u64,
             ]
             .map(size);
-            let (name, exactness, cached) =
-                (row.spine, if row.is_exact { "exact" } else { "lossy" }, row.cached_experts);
+            let name = row.spine;
+            let exactness = if row.is_exact { "exact" } else { "lossy" };
+            let cached = row.cached_experts;
             let [token, prefill] = [row.seconds_per_token, row.prefill_seconds].map(figure);
             print(format_args!(
                 "| {name} ({exactness}) | {resident} of {spine} | {cached} | {full}; {streaming} | {read} | {token} s | {prefill} s |"
@@ -123,7 +125,9 @@ impl Plan {
         }
         print("\nSpeeds are for the full install. With the streaming one, experts come at the network's rate.")?;
         upgrade.map_or(Ok(()), |best| {
-            let (what, spine, seconds) = (best.what, best.spine, figure(best.seconds_per_token));
+            let what = best.what;
+            let spine = best.spine;
+            let seconds = figure(best.seconds_per_token);
             print(format_args!(
                 "The upgrade that would help most is {what}: {seconds} s a token with the {spine} spine."
             ))

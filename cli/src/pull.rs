@@ -10,8 +10,8 @@ use moonwell_storage::store::{Choice, Cost};
 use serde_json::json;
 
 use crate::meter::Meter;
-use crate::models::{K3, ModelOptions, remember};
-use crate::{print, say};
+use crate::models::{ModelOptions, remember};
+use crate::{K3, print, say};
 
 #[derive(clap::Args)]
 #[command(after_help = "With neither --full nor --stream, it takes everything if that fits, and else the spine.\n\
@@ -73,14 +73,16 @@ impl Pull {
             return self.print_costs(&install.identity(), [full, stream], is_full);
         }
 
-        let (elsewhere, place) = ("or use another drive with --to DIR", target.display());
+        let elsewhere = "or use another drive with --to DIR";
+        let place = target.display();
         if !is_full && !self.stream {
             say(format_args!("the full install does not fit; for that, {} on {place}, {elsewhere}", to_free(&full)));
         }
         let (name, cost, wants) =
             if is_full { ("the full install", full, everything) } else { ("the spine", stream, spine) };
         let name = if self.layers.is_empty() { name.into() } else { format!("part of {name}") };
-        let (space, free) = (size(cost.space), size(cost.free));
+        let space = size(cost.space);
+        let free = size(cost.free);
         ensure!(
             cost.shortfall() == 0,
             "{name} needs {space} more on {place}, which has {free}; {}, {elsewhere}",

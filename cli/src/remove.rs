@@ -45,7 +45,8 @@ struct Traces {
 impl Traces {
     fn find(home: &Home, choice: &Choice) -> Result<Self> {
         let registry = registry();
-        let (mut folders, mut remotes) = (Vec::new(), Vec::new());
+        let mut folders = Vec::new();
+        let mut remotes = Vec::new();
         for address in choice.addresses().map(deltafin::redirect) {
             let snapshot = registry.snapshot(&address).map(|(_, folder)| folder);
             folders.extend(registry.folder(&address).or(snapshot).map(|path| Recorded::of(home, &path)).transpose()?);
@@ -120,10 +121,10 @@ impl Remove {
 
     fn remove_spines(&self, home: &Home, Traces { name, spines, default, .. }: Traces) -> Result<()> {
         let spines = spines.with_context(|| format!("no spine has been converted from {name}"))?;
-        let _turn = spines.shelf.take_turn()?;
+        let _turn = spines.blob_store.take_turn()?;
         self.model
             .confirm(&format!("this deletes {} of spines that were converted from {name}", size(spines.bytes)))?;
-        spines.shelf.remove()?;
+        spines.blob_store.remove()?;
         if let Some(default) = default.filter(|default| default.spine.is_some()) {
             home.set_default(Some(&Choice { spine: None, ..default }))?;
         }
@@ -133,7 +134,8 @@ impl Remove {
 
     fn remove_cache(&self, traces: &Traces) -> Result<()> {
         let store = traces.store.as_ref().with_context(|| traces.nothing_stored())?;
-        let (locked, cached) = (store.lock()?, store.usage()?.cached);
+        let locked = store.lock()?;
+        let cached = store.usage()?.cached;
         if cached > 0 {
             self.model.confirm(&format!("this deletes {} of cached experts of {}", size(cached), store.identity()))?;
         }
@@ -145,7 +147,7 @@ impl Remove {
     fn remove_all(&self, home: &Home, traces: Traces) -> Result<()> {
         let Traces { name, store, folders, seen, spines, states, default } = &traces;
         let locked = store.as_ref().map(Store::lock).transpose()?;
-        let _turn = spines.as_ref().map(|spines| spines.shelf.take_turn()).transpose()?;
+        let _turn = spines.as_ref().map(|spines| spines.blob_store.take_turn()).transpose()?;
         let usage = store.as_ref().map(Store::usage).transpose()?;
         let costly = [
             usage.map(|usage| format!("the {} stored", size(usage.pulled + usage.cached))),
@@ -164,7 +166,7 @@ impl Remove {
 
         // The store goes last, as it is what finds the rest again should this be cut short.
         states.remove()?;
-        spines.iter().try_for_each(|spines| spines.shelf.remove())?;
+        spines.iter().try_for_each(|spines| spines.blob_store.remove())?;
         folders.iter().try_for_each(Recorded::remove)?;
         seen.iter().try_for_each(Seen::remove)?;
         if let Some((store, locked)) = store.as_ref().zip(locked) {

@@ -56,7 +56,8 @@ impl Follower {
         on_start: impl FnOnce(),
         transcript: &mut Transcript,
     ) -> Result<Outcome> {
-        let (prompt_tokens, is_thinking) = (request.prompt.tokens().to_vec(), request.prompt.is_thinking());
+        let prompt_tokens = request.prompt.tokens().to_vec();
+        let is_thinking = request.prompt.is_thinking();
         let mut outcome = Outcome { prompt_tokens, is_thinking, ..Outcome::default() };
         let mut interrupts = signal(SignalKind::interrupt())?;
         let mut reply = engine.submit(request)?;
@@ -111,7 +112,8 @@ fn report(outcome: &Outcome, context: usize) {
         say(format_args!("the reply ended inside the thinking, so there is no answer; {remedy}set --think-budget"));
     }
     if !stats.profile.is_empty() {
-        let (prompt, reused) = (stats.prompt_tokens, stats.cached_tokens);
+        let prompt = stats.prompt_tokens;
+        let reused = stats.cached_tokens;
         say(format_args!("prefilled {} of the prompt's {prompt} tokens", prompt - reused));
     }
     report_profile(&stats.profile);

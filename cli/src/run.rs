@@ -8,7 +8,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use moonwell_engine::conversation::{Content, Message, ResponseFormat};
-use moonwell_engine::{Engine, Finish, Image, Model, Prompt, decode_file};
+use moonwell_engine::{Engine, Finish, Image, Model, Prompt};
+use moonwell_storage::decode_file;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -78,14 +79,16 @@ impl Run {
         ensure!(self.chat || self.reply.system.is_none(), "a system message needs --chat; add it");
         ensure!(self.chat || self.tokens.is_some() || self.image.is_empty(), "an image needs --chat; add it");
         let follower = Follower::new(!self.json)?;
-        let (input, began) = (self.input()?, Instant::now());
+        let input = self.input()?;
+        let began = Instant::now();
         let model = self.start.model()?;
         let request = self.reply.request(self.prompt(&model, input)?);
         model.check(&request)?;
         let mut settings = self.start.settings()?;
         settings.expect_only(&model, &request)?;
         let engine = Engine::start(model, &settings)?;
-        let (setup, loading) = (engine.setup(), began.elapsed());
+        let setup = engine.setup();
+        let loading = began.elapsed();
 
         let mut outcome = follower.follow(&engine, request, || self.reply.announce(setup))?;
         // Returning would wait for the engine.
@@ -105,7 +108,9 @@ impl Run {
                 "drafted_tokens": stats.drafted,
                 "accepted_tokens": stats.accepted,
             });
-            let (model, spine, approx) = (engine.model().name(), engine.model().spine().name(), setup.is_approximate);
+            let model = engine.model().name();
+            let spine = engine.model().spine().name();
+            let approx = setup.is_approximate;
             let printed = Printed { model, spine, approx, outcome: &outcome, finish_reason: finish.name(), stats };
             crate::print(serde_json::to_string(&printed)?)?;
         }
@@ -141,7 +146,9 @@ impl Run {
     }
 
     fn prompt(&self, model: &Model, input: Input) -> Result<Prompt> {
-        let (tokenizer, context, largest) = (model.tokenizer(), self.start.context(model), self.start.largest_input());
+        let tokenizer = model.tokenizer();
+        let context = self.start.context(model);
+        let largest = self.start.largest_input();
         let read_schema = |path| {
             read_file(path, largest / SCHEMA_SHARE, |bytes| Ok(ResponseFormat::from_file(&decode_file(&bytes)?)?))
         };

@@ -52,7 +52,8 @@ impl Serve {
         let api_key = self.api_key.as_deref().map(|key| key.trim().to_owned());
         ensure!(api_key.as_deref() != Some(""), "the API key is empty; give one, or leave the option out");
         // First, so that a port that is taken is known before anything is loaded.
-        let (host, port) = (self.host.trim_matches(['[', ']']), self.port);
+        let host = self.host.trim_matches(['[', ']']);
+        let port = self.port;
         let listener = std::net::TcpListener::bind((host, port));
         let listener =
             listener.with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
@@ -107,7 +108,8 @@ fn raise_file_limit() {
 fn on_signal() -> Result<impl Future<Output = ()>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listen = |kind| runtime.block_on(async { signal(kind) });
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
     let (shut_down, shutdown) = tokio::sync::oneshot::channel::<()>();
     std::thread::Builder::new().spawn(move || {
         let mut wait = || {

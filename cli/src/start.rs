@@ -1,13 +1,41 @@
 //! Starting an engine, as `run`, `chat` and `serve` all do.
 
 use anyhow::Result;
+use clap::{Args, ValueEnum};
 use moonwell_engine::{Model, Settings, Setup};
 
 use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions, StateOptions};
+use crate::options::{Diagnostics, EngineOptions, parse_size};
 use crate::{input, say};
 
-#[derive(clap::Args)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Keep {
+    /// In memory, and in the store for other commands and later runs
+    Disk,
+    Memory,
+    Off,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Saved state")]
+struct StateOptions {
+    /// Where to keep what has been worked out of prompts, so that none is prefilled twice
+    #[arg(long, env = "MOONWELL_STATE", default_value = "disk", ignore_case = true)]
+    state: Keep,
+    /// A cap on the state kept on disk
+    #[arg(long, env = "MOONWELL_STATE_SIZE", value_name = "SIZE", default_value = "20GB", value_parser = parse_size)]
+    state_size: u64,
+}
+
+impl StateOptions {
+    fn apply(&self, settings: &mut Settings) {
+        settings.keeps_state = self.state != Keep::Off;
+        settings.state_size = self.state_size;
+        settings.state_home = (self.state == Keep::Disk).then(|| crate::models::home().path().into());
+    }
+}
+
+#[derive(Args)]
 pub struct StartOptions {
     #[command(flatten)]
     state: StateOptions,

@@ -19,8 +19,10 @@ pub struct Status {
 
 impl Status {
     pub fn execute(self) -> Result<()> {
-        let (home, choice) = (home(), default_choice()?);
-        let (default, spine) = (choice.as_ref().map(shown), choice.and_then(|choice| choice.spine));
+        let home = home();
+        let choice = default_choice()?;
+        let default = choice.as_ref().map(shown);
+        let spine = choice.and_then(|choice| choice.spine);
         let stores = home.stores()?;
         let mut models = Vec::new();
         let mut text = format!(
@@ -30,7 +32,8 @@ impl Status {
         );
         text.extend(spine.iter().map(|spine| format!(", on its {spine} spine")));
         for store in &stores {
-            let (identity, folders) = (store.identity(), store.roots());
+            let identity = store.identity();
+            let folders = store.roots();
             let folders: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
             text += &format!("\n\n{identity}\n  in {}\n  ", folders.join("\n  and "));
             match store.usage() {

@@ -16,7 +16,7 @@ pub struct Tokenize {
 impl Tokenize {
     pub fn execute(self) -> Result<()> {
         let tokenizer = self.model.open(&self.model.choice_or_demo()?)?.tokenizer()?;
-        let text = read_file("-".as_ref(), LARGEST, |bytes| Ok(moonwell_engine::decode_file(&bytes)?.into_owned()))?;
+        let text = read_file("-".as_ref(), LARGEST, |bytes| Ok(moonwell_storage::decode_file(&bytes)?.into_owned()))?;
         let tokens = if self.chat { tokenizer.chat(&text)?.tokens().to_vec() } else { tokenizer.encode(&text)? };
         crate::print(serde_json::to_string(&tokens)?)
     }

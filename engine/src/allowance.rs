@@ -42,7 +42,8 @@ impl Allowance {
         if bytes <= self.for_newcomers() {
             return Ok(());
         }
-        let (needed, room) = (size(bytes as u64), size(self.for_newcomers() as u64));
+        let needed = size(bytes as u64);
+        let room = size(self.for_newcomers() as u64);
         Err(Error::Request(format!(
             "this request needs {needed} of memory or more, and there is room for {room}; shorten it, ask for fewer \
              choices or log-probabilities, or raise --memory"

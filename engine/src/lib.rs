@@ -17,49 +17,39 @@
 //! # Ok::<(), moonwell_engine::Error>(())
 //! ```
 
-mod activity;
 mod allowance;
-mod awake;
+mod api;
 mod backend;
 #[doc(hidden)]
 pub mod bench;
 mod checkpoint;
-mod demo;
-mod engine;
 mod error;
 mod image;
 #[doc(hidden)]
 pub mod install;
 mod model;
-mod open;
 mod random;
-mod request;
+mod runner;
 mod scheduler;
-mod settings;
-mod spine_form;
 #[cfg(test)]
 #[path = "../../tests/support.rs"]
 mod support;
-mod synthetic;
 mod text;
 mod weights;
 
-pub use demo::{DEMO, registry};
-pub use engine::{Engine, Setup};
+pub use api::{Device, Engine, Settings, Setup};
 pub use error::{Error, Result};
-pub use install::{Install, Location};
-pub use open::Model;
-pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
-pub use settings::{Device, Settings, SpineForm};
-pub use synthetic::K3 as SYNTHETIC_K3;
+pub use install::{DEMO, Install, Location, Model, SYNTHETIC_K3, registry};
+pub use scheduler::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
 pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall};
+pub use weights::SpineForm;
 // For the binary alone.
 #[doc(hidden)]
 pub use {
     crate::image::Image,
-    activity::Activity,
     allowance::{Allowance, Lease},
-    awake::Awake,
-    scheduler::States,
-    text::{conversation, decode_file},
+    api::Awake,
+    runner::States,
+    scheduler::Activity,
+    text::conversation,
 };

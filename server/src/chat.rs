@@ -6,8 +6,8 @@ use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use crate::Server;
+use crate::adapter::Adapter;
 use crate::choice::{Choice, Usage};
-use crate::dialect::Dialect;
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
@@ -33,7 +33,7 @@ impl Chat {
     }
 }
 
-impl Dialect for Chat {
+impl Adapter for Chat {
     const ROUTE: &str = "/v1/chat/completions";
     const NAME: &str = "chat";
 

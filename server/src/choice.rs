@@ -55,7 +55,8 @@ pub fn number(value: f32) -> Value {
 
 /// A token that is part of a character is spelt as OpenAI spells it, so that no two look alike.
 pub fn spelling(tokenizer: &Tokenizer, id: u32) -> String {
-    let (bytes, escape) = (tokenizer.bytes(id), |byte| format!("\\x{byte:02x}"));
+    let bytes = tokenizer.bytes(id);
+    let escape = |byte| format!("\\x{byte:02x}");
     str::from_utf8(bytes)
         .map_or_else(|_| format!("bytes:{}", bytes.iter().map(escape).collect::<String>()), String::from)
 }
@@ -71,7 +72,8 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(choices: &[Choice], n: usize) -> Self {
-        let (firsts, tokens) = (|| choices.iter().step_by(n), || choices.iter().flat_map(|choice| &choice.tokens));
+        let firsts = || choices.iter().step_by(n);
+        let tokens = || choices.iter().flat_map(|choice| &choice.tokens);
         Self {
             prompt: firsts().map(|choice| choice.stats.prompt_tokens).sum(),
             cached: firsts().map(|choice| choice.stats.cached_tokens).sum(),

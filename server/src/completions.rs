@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Server;
+use crate::adapter::Adapter;
 use crate::choice::{Choice, Usage, number, spelling};
-use crate::dialect::Dialect;
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
@@ -75,7 +75,7 @@ impl Completions {
     }
 }
 
-impl Dialect for Completions {
+impl Adapter for Completions {
     const ROUTE: &str = "/v1/completions";
     const NAME: &str = "completion";
 

@@ -110,7 +110,8 @@ async fn converse(
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<_>| {
         request.extensions_mut().insert(connection.clone());
-        let (response, connection) = (router.call(request), connection.clone());
+        let response = router.call(request);
+        let connection = connection.clone();
         async move {
             let response = response.await;
             if connection.phase().0 == Phase::New {

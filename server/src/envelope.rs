@@ -19,7 +19,8 @@ pub struct Envelope {
 impl Envelope {
     pub fn new(prefix: &str, fields: &Fields, server: &Server) -> Result<Self> {
         let streams_usage = fields.flag("stream_options.include_usage", false)?;
-        let (model, fingerprint) = (server.engine.model().public_name(), server.engine.setup().fingerprint.clone());
+        let model = server.engine.model().public_name();
+        let fingerprint = server.engine.setup().fingerprint.clone();
         Ok(Self { id: new_id(prefix), created: crate::now(), model, fingerprint, streams_usage })
     }
 

@@ -2,6 +2,7 @@
 //! origins and host names are checked even there.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
@@ -10,44 +11,40 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::error::{ApiError, Result};
 use crate::{Options, Shared};
 
-pub async fn guard(State(server): Shared, request: Request, next: Next) -> Response {
+pub async fn place(State(server): Shared, request: Request, next: Next) -> Response {
     let response = match check_place(request.headers(), &server.options) {
-        Ok(()) => admit(request, next, &server.options).await,
+        Ok(()) => next.run(request).await,
         Err(error) => error.into_response(),
     };
-    server.metrics.count_response(response.status());
+    server.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
     response
 }
 
-async fn admit(request: Request, next: Next, options: &Options) -> Response {
-    let [origin, asked] =
-        [header::ORIGIN, header::ACCESS_CONTROL_REQUEST_HEADERS].map(|name| request.headers().get(name).cloned());
-    let mut response = if request.method() == Method::OPTIONS {
-        let methods = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
-        (StatusCode::NO_CONTENT, methods, asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]), ())
-            .into_response()
-    } else if let Some(file) = crate::page::file(request.uri().path()).filter(|_| request.method().is_safe()) {
+/// For the origins that [`place`] has let through.
+pub fn cors() -> CorsLayer {
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::mirror_request())
+        .allow_headers(AllowHeaders::mirror_request())
+        .allow_methods([Method::GET, Method::POST])
+        .expose_headers([header::RETRY_AFTER])
+        .max_age(Duration::from_secs(600))
+}
+
+pub async fn key(State(server): Shared, request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    if let Some(file) = crate::page::file(path).filter(|_| request.method().is_safe()) {
         file
-    } else if request.uri().path() == "/health"
-        || options.api_key.as_ref().is_none_or(|key| has_key(request.headers(), key))
-    {
+    } else if path == "/health" || server.options.api_key.as_ref().is_none_or(|key| has_key(request.headers(), key)) {
         next.run(request).await
     } else {
         let message = "the API key is missing or wrong; send the server's --api-key as `Authorization: Bearer KEY`";
         ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").into_response()
-    };
-    if let Some(origin) = origin {
-        response.headers_mut().extend([
-            (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
-            (header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("retry-after")),
-            (header::VARY, HeaderValue::from_static("origin")),
-        ]);
     }
-    response
 }
 
 /// Hashes are compared, so that not even the key's length shows in the time taken.

@@ -10,13 +10,13 @@ use futures_util::stream::{self, Stream, StreamExt};
 use moonwell_engine::{Event, Finish, Lease, Progress, Reply, Request};
 use serde_json::Value;
 
+use crate::adapter::Adapter;
 use crate::choice::{Choice, Usage};
-use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::outbox::Outbox;
+use crate::permits::Permit;
 use crate::requests::Choices;
-use crate::tickets::Ticket;
 use crate::{Server, memory, unsupported};
 
 /// A choice is admitted with the memory for so many tokens, and takes more as it goes.
@@ -47,10 +47,10 @@ fn send(outbox: Option<&Outbox>, frames: &[Value]) {
     outbox.into_iter().for_each(|outbox| frames.iter().for_each(|frame| outbox.send_frame(frame)));
 }
 
-pub struct Job<D: Dialect> {
+pub struct Job<D: Adapter> {
     server: Arc<Server>,
-    ticket: Ticket,
-    dialect: D,
+    permit: Permit,
+    adapter: D,
     choices: Vec<Choice>,
     /// Choices for each prompt.
     n: usize,
@@ -64,22 +64,22 @@ pub struct Job<D: Dialect> {
     has_ended: bool,
 }
 
-impl<D: Dialect> Job<D> {
+impl<D: Adapter> Job<D> {
     /// With the requests to submit. The lease grows to all that the job needs.
-    pub fn prepare(server: Arc<Server>, ticket: Ticket, mut lease: Lease, body: &str) -> Result<(Self, Vec<Request>)> {
+    pub fn prepare(server: Arc<Server>, permit: Permit, mut lease: Lease, body: &str) -> Result<(Self, Vec<Request>)> {
         lease.resize(memory::of_parsing(body))?;
         let fields = Fields::parse(body)?;
         unsupported::refuse(&fields, D::FORMAT)?;
         let wants_stream = fields.flag("stream", false)?;
-        let (dialect, asked) = D::read(body, &fields, &server)?;
+        let (adapter, asked) = D::read(body, &fields, &server)?;
         drop(fields);
 
         let Choices { each, n } = &asked;
-        let logprob = dialect.logprob_bytes();
+        let logprob = adapter.logprob_bytes();
         let token_bytes = memory::of_token(&each[0], logprob);
         // Its images and its grammar are no larger than twice the body.
         let bytes = 2 * body.len()
-            + dialect.echo_bytes()
+            + adapter.echo_bytes()
             + n * each.iter().map(|request| memory::of_choice(request, logprob)).sum::<usize>();
         let with_tokens = |tokens: usize| bytes + asked.len() * tokens.min(server.engine.setup().context) * token_bytes;
         if let Some(tokens) = each[0].max_tokens.filter(|_| logprob > 0) {
@@ -92,8 +92,8 @@ impl<D: Dialect> Job<D> {
             requests.iter().map(|request| Choice { prompt: request.prompt.tokens().into(), ..Choice::default() });
         let job = Self {
             server,
-            ticket,
-            dialect,
+            permit,
+            adapter,
             choices: choices.collect(),
             n: *n,
             wants_stream,
@@ -111,7 +111,7 @@ impl<D: Dialect> Job<D> {
     pub async fn whole(mut self, replies: Vec<Reply>) -> Result<(Value, Lease)> {
         let usage = self.follow(replies, None).await?;
         let render = move || {
-            (self.dialect.whole(&self.choices, usage, self.server.engine.model().tokenizer()), self.give_up_lease())
+            (self.adapter.whole(&self.choices, usage, self.server.engine.model().tokenizer()), self.give_up_lease())
         };
         Ok(tokio::task::spawn_blocking(render).await?)
     }
@@ -120,8 +120,8 @@ impl<D: Dialect> Job<D> {
     pub async fn stream(mut self, replies: Vec<Reply>, outbox: Outbox) {
         let last = tokio::select! {
             outcome = self.follow(replies, Some(&outbox)) => match outcome {
-                Ok(usage) => self.dialect.last_frames(usage),
-                Err(error) => self.dialect.error_frames(&error),
+                Ok(usage) => self.adapter.last_frames(usage),
+                Err(error) => self.adapter.error_frames(&error),
             },
             () = outbox.closed() => return,
         };
@@ -140,7 +140,7 @@ impl<D: Dialect> Job<D> {
         let mut is_closing = server.is_closing.subscribe();
         let is_cut = AtomicBool::new(false);
         let mut events = interleaved(replies, &is_cut);
-        send(outbox, &self.dialect.first_frames(&self.choices));
+        send(outbox, &self.adapter.first_frames(&self.choices));
         let mut quiet = tokio::time::interval(server.options.keep_alive);
         quiet.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         quiet.reset();
@@ -155,7 +155,7 @@ impl<D: Dialect> Job<D> {
                             log::warn!("{}: cut short, as the memory for replies is full; raise --memory", D::NAME);
                         }
                         self.choices[index].take(&event);
-                        let frames = self.dialect.frames(index, &self.choices[index], &event, tokenizer);
+                        let frames = self.adapter.frames(index, &self.choices[index], &event, tokenizer);
                         if !frames.is_empty() {
                             quiet.reset();
                         }
@@ -174,14 +174,14 @@ impl<D: Dialect> Job<D> {
 
     /// Returns whether there is memory for it.
     fn count_token(&mut self, outbox: Option<&Outbox>) -> bool {
-        self.server.metrics.generated_tokens.fetch_add(1, Relaxed);
+        self.server.metrics.generated_tokens.inc();
         self.bytes += self.token_bytes;
         self.lease.grow_to(self.bytes + outbox.map_or(0, |outbox| 3 * outbox.unsent() / 2))
     }
 
     fn keep_alive(&mut self, outbox: &Outbox) {
         let news = match &self.progress {
-            None => format!("queued, {} ahead", self.ticket.ahead()),
+            None => format!("queued, {} ahead", self.permit.ahead()),
             Some(progress @ Progress { layer, layers, positions, prompt, .. }) => {
                 let what = match progress.reply_token() {
                     None => format!("prefill, up to token {} of {prompt}", positions.end),
@@ -191,17 +191,18 @@ impl<D: Dialect> Job<D> {
             }
         };
         outbox.send(format!(": {news}\n\n").as_bytes());
-        send(Some(outbox), &self.dialect.idle_frames());
+        send(Some(outbox), &self.adapter.idle_frames());
     }
 
     /// Only counts go to the log, never text.
     fn record(&mut self, outcome: &Result<Usage>) {
-        let (metrics, seconds) = (&self.server.metrics, self.began.elapsed().as_secs_f32());
+        let metrics = &self.server.metrics;
+        let seconds = self.began.elapsed().as_secs_f32();
         self.has_ended = true;
         match outcome {
             Ok(Usage { prompt, cached, generated, .. }) => {
-                metrics.prompt_tokens.fetch_add(*prompt as u64, Relaxed);
-                metrics.cached_tokens.fetch_add(*cached as u64, Relaxed);
+                metrics.prompt_tokens.inc_by(*prompt as u64);
+                metrics.cached_tokens.inc_by(*cached as u64);
                 log::log!(
                     self.server.log_level,
                     "{}: {prompt} tokens in ({cached} cached), {generated} out, in {seconds:.1} s",
@@ -209,7 +210,7 @@ impl<D: Dialect> Job<D> {
                 );
             }
             Err(error) => {
-                metrics.failed.fetch_add(1, Relaxed);
+                metrics.failed.inc();
                 log::log!(
                     self.server.log_level,
                     "{} failed after {seconds:.1} s: {}",
@@ -221,10 +222,10 @@ impl<D: Dialect> Job<D> {
     }
 }
 
-impl<D: Dialect> Drop for Job<D> {
+impl<D: Adapter> Drop for Job<D> {
     fn drop(&mut self) {
         if !self.has_ended {
-            self.server.metrics.abandoned.fetch_add(1, Relaxed);
+            self.server.metrics.abandoned.inc();
             log::log!(
                 self.server.log_level,
                 "{}: the client left after {:.1} s",

@@ -2,11 +2,11 @@
 //!
 //! The command line is its only caller, and this is not a stable interface.
 
+mod adapter;
 mod chat;
 mod choice;
 mod completions;
 mod connections;
-mod dialect;
 mod envelope;
 mod error;
 mod fields;
@@ -17,10 +17,10 @@ mod metrics;
 mod offline;
 mod outbox;
 mod page;
+mod permits;
 mod random;
 mod requests;
 mod responses;
-mod tickets;
 mod transport;
 mod unsupported;
 
@@ -38,13 +38,13 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use self::adapter::Adapter;
 use self::chat::Chat;
 use self::completions::Completions;
-use self::dialect::Dialect;
 use self::error::ApiError;
 use self::metrics::Metrics;
+use self::permits::Permits;
 use self::responses::Responses;
-use self::tickets::Tickets;
 
 /// Several times the text of K3's million tokens.
 pub const LARGEST_BODY: usize = 32_000_000;
@@ -76,7 +76,7 @@ pub struct Options {
 struct Server {
     engine: Arc<Engine>,
     options: Options,
-    tickets: Tickets,
+    permits: Permits,
     metrics: Metrics,
     started: u64,
     began: Instant,
@@ -89,7 +89,7 @@ struct Server {
 impl Server {
     fn new(engine: Arc<Engine>, options: Options) -> Self {
         Self {
-            tickets: Tickets::new(engine.setup().sequences + options.queue),
+            permits: Permits::new(engine.setup().sequences + options.queue),
             metrics: Metrics::default(),
             started: now(),
             began: Instant::now(),
@@ -123,7 +123,9 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route; the base URL ends in /v1"))
-        .layer(middleware::from_fn_with_state(server.clone(), guard::guard))
+        .layer(middleware::from_fn_with_state(server.clone(), guard::key))
+        .layer(guard::cors())
+        .layer(middleware::from_fn_with_state(server.clone(), guard::place))
         .with_state(server.clone());
 
     let (stop_listening, stopped) = watch::channel(());

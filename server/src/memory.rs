@@ -16,7 +16,8 @@ const PROMPT_TOKEN: usize = 32;
 const REPLY_TOKEN: usize = 300;
 
 pub fn of_parsing(body: &str) -> usize {
-    let (mut is_in_string, mut is_escaped) = (false, false);
+    let mut is_in_string = false;
+    let mut is_escaped = false;
     let parsed = body.bytes().map(|byte| match (std::mem::take(&mut is_escaped), is_in_string, byte) {
         (true, _, b'"') => ESCAPED_QUOTE,
         (false, _, b'"') => {

@@ -1,52 +1,43 @@
-//! `/metrics`, in Prometheus's text format.
-
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+//! `/metrics`, in Prometheus's OpenMetrics format.
 
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::IntoResponse;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
 
 use crate::Shared;
 
 #[derive(Default)]
 pub struct Metrics {
-    responses: Mutex<BTreeMap<u16, u64>>,
-    pub prompt_tokens: AtomicU64,
-    pub cached_tokens: AtomicU64,
-    pub generated_tokens: AtomicU64,
-    pub abandoned: AtomicU64,
-    pub failed: AtomicU64,
-}
-
-impl Metrics {
-    pub fn count_response(&self, status: StatusCode) {
-        *self.responses.lock().expect("nothing panics under this lock").entry(status.as_u16()).or_default() += 1;
-    }
+    pub responses: Family<[(&'static str, u16); 1], Counter>,
+    pub prompt_tokens: Counter,
+    pub cached_tokens: Counter,
+    pub generated_tokens: Counter,
+    pub abandoned: Counter,
+    pub failed: Counter,
 }
 
 pub async fn page(State(server): Shared) -> impl IntoResponse {
-    let (activity, metrics) = (server.engine.activity(false), &server.metrics);
-    let heading = |name: &str, help: &str| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        format!("# HELP moonwell_{name} {help}\n# TYPE moonwell_{name} {kind}\n")
-    };
-    let series = [
-        ("sweeps_total", "Passes through the model's layers.", activity.sweeps),
-        ("read_bytes_total", "Weights read from storage by sweeps.", activity.bytes_read),
-        ("prompt_tokens_total", "Tokens in the prompts of finished replies.", metrics.prompt_tokens.load(Relaxed)),
-        ("cached_tokens_total", "Those of them that needed no prefill.", metrics.cached_tokens.load(Relaxed)),
-        ("generated_tokens_total", "Tokens generated.", metrics.generated_tokens.load(Relaxed)),
-        ("abandoned_requests_total", "Requests whose clients left.", metrics.abandoned.load(Relaxed)),
-        ("failed_requests_total", "Requests that failed after they were accepted.", metrics.failed.load(Relaxed)),
-        ("requests", "Requests running or waiting.", server.tickets.count() as u64),
-    ];
-    let mut text: String =
-        series.iter().map(|(name, help, value)| format!("{}moonwell_{name} {value}\n", heading(name, help))).collect();
-    text += &heading("responses_total", "HTTP responses, by status.");
-    for (status, count) in metrics.responses.lock().expect("nothing panics under this lock").iter() {
-        text += &format!("moonwell_responses_total{{status=\"{status}\"}} {count}\n");
+    let activity = server.engine.activity(false);
+    let metrics = &server.metrics;
+    let mut registry = Registry::with_prefix("moonwell");
+    for (name, help, total) in [
+        ("sweeps", "Passes through the model's layers", activity.sweeps),
+        ("read_bytes", "Weights read from storage by sweeps", activity.bytes_read),
+        ("prompt_tokens", "Tokens in the prompts of finished replies", metrics.prompt_tokens.get()),
+        ("cached_tokens", "Those of them that needed no prefill", metrics.cached_tokens.get()),
+        ("generated_tokens", "Tokens generated", metrics.generated_tokens.get()),
+        ("abandoned_requests", "Requests whose clients left", metrics.abandoned.get()),
+        ("failed_requests", "Requests that failed after they were accepted", metrics.failed.get()),
+    ] {
+        registry.register(name, help, ConstCounter::new(total));
     }
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+    registry.register("requests", "Requests running or waiting", ConstGauge::new(server.permits.count() as i64));
+    registry.register("responses", "HTTP responses, by status", metrics.responses.clone());
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }

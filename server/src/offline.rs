@@ -8,9 +8,9 @@ use futures_util::future::BoxFuture;
 use moonwell_engine::{Engine, Reply, Request};
 use serde_json::Value;
 
+use crate::adapter::Adapter;
 use crate::chat::Chat;
 use crate::completions::Completions;
-use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::job::Job;
 use crate::responses::Responses;
@@ -54,9 +54,9 @@ impl Offline {
         }
     }
 
-    fn prepare_as<D: Dialect>(&self, body: &str) -> Result<Prepared> {
+    fn prepare_as<D: Adapter>(&self, body: &str) -> Result<Prepared> {
         let (job, requests) =
-            Job::<D>::prepare(self.0.clone(), self.0.tickets.take()?, self.0.engine.allowance().lease(), body)?;
+            Job::<D>::prepare(self.0.clone(), self.0.permits.take()?, self.0.engine.allowance().lease(), body)?;
         let count = requests.len();
         Ok((requests, count, Box::new(|replies| async { Ok(job.whole(replies).await?.0) }.boxed())))
     }

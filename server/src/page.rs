@@ -32,13 +32,14 @@ pub fn file(path: &str) -> Option<Response> {
 
 pub async fn status(State(server): Shared) -> Result<Json<Value>> {
     let describe = move || {
-        let (engine, mut status) = (&server.engine, json!(server.engine.activity(true)));
+        let engine = &server.engine;
+        let mut status = json!(server.engine.activity(true));
         status["model"] = engine.model().public_name().into();
         status["spine"] = engine.model().spine().name().into();
         status["approx"] = engine.setup().is_approximate.into();
         status["device"] = json!(engine.setup().device);
         status["seconds"] = server.began.elapsed().as_secs_f64().into();
-        status["generated_tokens"] = json!(server.metrics.generated_tokens);
+        status["generated_tokens"] = json!(server.metrics.generated_tokens.get());
         Json(status)
     };
     Ok(tokio::task::spawn_blocking(describe).await?)

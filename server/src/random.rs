@@ -1,10 +1,8 @@
 //! Seeds and ids.
 
-use std::hash::{BuildHasher, RandomState};
-
 /// A number that nobody can foretell.
 pub fn random() -> u64 {
-    RandomState::new().hash_one(0)
+    getrandom::u64().expect("the system has a source of randomness")
 }
 
 pub fn new_id(prefix: &str) -> String {

@@ -11,8 +11,8 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use moonwell_engine::{Allowance, Lease};
 
+use crate::adapter::Adapter;
 use crate::connections::Connection;
-use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::job::Job;
 use crate::outbox::Outbox;
@@ -22,17 +22,19 @@ const SLOWEST_BODY: Duration = Duration::from_secs(120);
 /// When memory is short, an upload may not hold so much for so long.
 const SLOW_UPLOAD: (usize, Duration) = (256 << 10, Duration::from_secs(5));
 
-pub async fn handle<D: Dialect>(
+pub async fn handle<D: Adapter>(
     State(server): Shared,
     Extension(connection): Extension<Arc<Connection>>,
     body: Body,
 ) -> Result<Response> {
     let (bytes, lease) = read_body(body, server.engine.allowance()).await?;
-    let ticket = server.tickets.take()?;
+    let permit = server.permits.take()?;
     let (outbox, body) = Outbox::open(connection);
     // Parsing and tokenizing a large body would hold up every other connection.
     let started = tokio::task::spawn_blocking(move || -> Result<_> {
-        let (job, requests) = Job::<D>::prepare(server.clone(), ticket, lease, &moonwell_engine::decode_file(&bytes)?)?;
+        let text =
+            moonwell_storage::decode_file(&bytes).map_err(|cause| ApiError::new(StatusCode::BAD_REQUEST, cause))?;
+        let (job, requests) = Job::<D>::prepare(server.clone(), permit, lease, &text)?;
         Ok((job, server.engine.submit_together(requests)?))
     });
     let (job, replies) = started.await??;
@@ -57,7 +59,9 @@ async fn read_body(body: Body, allowance: &Allowance) -> Result<(Vec<u8>, Lease)
     if body.size_hint().lower() > LARGEST_BODY as u64 {
         return Err(too_large());
     }
-    let (mut chunks, began, mut len) = (body.into_data_stream(), Instant::now(), 0);
+    let mut chunks = body.into_data_stream();
+    let began = Instant::now();
+    let mut len = 0;
     let mut kept = Ok((Vec::new(), allowance.lease()));
     while began.elapsed() < SLOWEST_BODY {
         let chunk = match tokio::time::timeout(Duration::from_secs(1), chunks.next()).await {

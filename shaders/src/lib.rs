@@ -34,7 +34,7 @@ shaders! {
     APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "spine";
     PRODUCT = "product" with "chain", "tile";
     NORM = "norm" with "reduce", "row";
-    PAIRWISE = "pairwise";
+    ELEMENTWISE = "elementwise";
     GATHER = "gather";
     MIX_RESIDUALS = "mix_residuals" with "reduce", "row";
     CONVOLVE = "convolve";

@@ -45,7 +45,8 @@ fn check_ranges(source: &dyn Source, name: &str, bytes: &[u8]) {
     let ranges: Vec<_> =
         places.iter().flat_map(|&start| places.map(|end| start..end)).filter(|r| !r.is_empty()).collect();
     let outcomes = parallel::map(8, &ranges, |range| {
-        let (guard, is_hot) = (1 + range.end % 13, range.len() <= BLOCK && range.start % 2 == 1);
+        let guard = 1 + range.end % 13;
+        let is_hot = range.len() <= BLOCK && range.start % 2 == 1;
         let mut memory = vec![0xAA; range.len() + 2 * guard];
         let read = if is_hot { <dyn Source>::read_hot } else { <dyn Source>::read };
         read(source, name, range.start as u64, &mut memory[guard..][..range.len()])

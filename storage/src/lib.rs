@@ -7,8 +7,8 @@ pub mod conformance;
 mod error;
 mod fingerprint;
 mod folder;
+mod health;
 mod mirrors;
-mod pace;
 #[doc(hidden)]
 pub mod parallel;
 #[doc(hidden)]
@@ -19,6 +19,7 @@ mod secrets;
 /// For the engine. It is not a stable interface.
 #[doc(hidden)]
 pub mod store;
+mod text;
 mod uncached;
 mod variables;
 mod wrappers;
@@ -27,17 +28,16 @@ use std::ops::Range;
 
 pub use error::{Error, Result};
 pub use folder::Folder;
-#[doc(hidden)]
-pub use mirrors::Mirrors;
 pub use registry::Registry;
 #[doc(hidden)]
-pub use secrets::without_secrets;
-#[doc(hidden)]
-pub use uncached::keep_out_of_cache;
-#[doc(hidden)]
-pub use variables::expand_home;
-#[doc(hidden)]
-pub use wrappers::{retrying, throttled};
+pub use {
+    mirrors::Mirrors,
+    secrets::without_secrets,
+    text::decode_file,
+    uncached::keep_out_of_cache,
+    variables::expand_home,
+    wrappers::{retrying, throttled},
+};
 
 /// A read needs no copying when its buffer's address and its file offset are equal modulo this.
 #[doc(hidden)]
@@ -165,8 +165,9 @@ fn check_name(file: &str) -> Result<()> {
     if file.split('/').all(is_plain) { Ok(()) } else { Err(Error::BadName { file: file.into() }) }
 }
 
-/// Nothing under this crate's locks is left half done by a panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+/// Nothing under our locks is left half done by a panic.
+#[doc(hidden)]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use crate::fingerprint::agree;
-use crate::pace::Pace;
+use crate::health::Health;
 use crate::{Error, FileInfo, Result, Source, check_name, lock};
 
 const MOST_READERS: usize = 64;
@@ -17,7 +17,7 @@ const MOST_READERS: usize = 64;
 pub struct Mirrors {
     copies: Vec<Arc<dyn Source>>,
     order: Order,
-    paces: Mutex<Vec<Pace>>,
+    health: Mutex<Vec<Health>>,
     files: Mutex<HashMap<String, Known>>,
 }
 
@@ -63,8 +63,8 @@ impl Mirrors {
         if copies.len() < 2 {
             return copies.pop().expect("there is a copy");
         }
-        let paces = Mutex::new(copies.iter().map(|_| Pace::new(Instant::now())).collect());
-        Arc::new(Self { copies, order, paces, files: Mutex::default() })
+        let health = Mutex::new(copies.iter().map(|_| Health::new(Instant::now())).collect());
+        Arc::new(Self { copies, order, health, files: Mutex::default() })
     }
 
     fn is_in(&self, copy: usize, file: &str) -> Option<bool> {
@@ -91,7 +91,8 @@ impl Mirrors {
         if let Some((info, fingerprint)) = found {
             let first = known.first.get_or_insert(First { copy, info: info.clone(), fingerprint });
             if !agree(&info, &first.info) || fingerprint != first.fingerprint {
-                let (place, other) = (source.to_string(), self.copies[first.copy].to_string());
+                let place = source.to_string();
+                let other = self.copies[first.copy].to_string();
                 return Err(Error::OtherModel { place, file: file.into(), other });
             }
             first.info.sha256 = first.info.sha256.take().or(info.sha256);
@@ -107,7 +108,7 @@ impl Mirrors {
             Error::Unavailable { wait, .. } => wait,
             _ => None,
         };
-        if lock(&self.paces)[copy].fail(wait, Instant::now()) {
+        if lock(&self.health)[copy].fail(wait, Instant::now()) {
             log::warn!("setting {} aside for now: {error}", self.copies[copy]);
         }
         if !matches!(failure, Some(Error::Unavailable { .. })) {
@@ -119,7 +120,7 @@ impl Mirrors {
     /// Matches all the copies of a file.
     fn survey(&self, file: &str) -> Result<First> {
         check_name(file)?;
-        let is_resting = |copy: usize| lock(&self.paces)[copy].is_resting(Instant::now());
+        let is_resting = |copy: usize| lock(&self.health)[copy].is_resting(Instant::now());
         let (resting, well): (Vec<_>, Vec<_>) = (0..self.copies.len()).partition(|&copy| is_resting(copy));
         // These are asked only for as long as no copy has been found to have it.
         let resting = resting.into_iter().filter(|_| self.first(file).is_none());
@@ -151,19 +152,20 @@ impl Mirrors {
         let mut untried: Vec<_> = candidates.map(|copy| (copy, is_last_resort(copy))).collect();
         let mut failure = None;
         while !untried.is_empty() {
-            let (mut paces, now) = (lock(&self.paces), Instant::now());
+            let mut health = lock(&self.health);
+            let now = Instant::now();
             untried.sort_by_key(|&(copy, is_last_resort)| {
                 // Sorting the bits of a float that is not negative sorts its value.
-                let forecast = (self.order != Order::FirstLocal).then(|| paces[copy].forecast(len, now).to_bits());
-                (paces[copy].is_resting(now), is_last_resort, forecast)
+                let forecast = (self.order != Order::FirstLocal).then(|| health[copy].forecast(len, now).to_bits());
+                (health[copy].is_resting(now), is_last_resort, forecast)
             });
             let (copy, is_last_resort) = untried.remove(0);
             // A download says nothing of how fast the copy gives what it holds.
             let measured = if is_last_resort { 0 } else { len };
-            paces[copy].begin(measured, now);
-            drop(paces);
+            health[copy].begin(measured, now);
+            drop(health);
             let outcome = self.admit(copy, file).and_then(|has| has.then(|| read(&*self.copies[copy])).transpose());
-            lock(&self.paces)[copy].end(measured, matches!(outcome, Ok(Some(()))), Instant::now());
+            lock(&self.health)[copy].end(measured, matches!(outcome, Ok(Some(()))), Instant::now());
             match outcome {
                 Ok(Some(())) => return Ok(()),
                 Ok(None) => {}

@@ -26,9 +26,11 @@ pub fn cover<'a, T>(
     range: Range<u64>,
     holders: impl Iterator<Item = (&'a Range<u64>, T)>,
 ) -> Vec<(Range<u64>, Option<T>)> {
-    let (mut stretches, mut at) = (Vec::new(), range.start);
+    let mut stretches = Vec::new();
+    let mut at = range.start;
     for (held, holder) in holders {
-        let (start, end) = (held.start.max(at), held.end.clamp(at, range.end));
+        let start = held.start.max(at);
+        let end = held.end.clamp(at, range.end);
         stretches.extend([(at..start, None), (start..end, Some(holder))]);
         at = end;
     }

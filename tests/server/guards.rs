@@ -43,7 +43,7 @@ fn foreign_origins_and_host_names_need_a_flag() {
     let asking = ["Origin: https://chat.example", "Access-Control-Request-Headers: authorization"];
     let Answer { status, headers, .. } = server.request("OPTIONS /v1/responses", &asking, b"");
     assert!(
-        status == 204
+        status == 200
             && headers.contains("allow-origin: https://chat.example")
             && headers.contains("headers: authorization")
     );

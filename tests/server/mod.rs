@@ -2,6 +2,8 @@
 
 mod api;
 mod asked;
+#[cfg(target_os = "linux")]
+mod awake;
 mod changes;
 mod clients;
 mod connections;

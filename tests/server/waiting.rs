@@ -1,7 +1,6 @@
 //! Replies that take long, clients that do not wait, and things that break.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -106,24 +105,6 @@ fn a_shutdown_finishes_what_it_can_and_tells_the_rest() {
     server.signal();
     answer.until("the server is shutting down");
     server.ended();
-}
-
-#[test]
-fn idle_sleep_is_blocked_while_working_and_only_then() {
-    let bin = tempfile::tempdir().unwrap();
-    let mark = bin.path().join("blocked");
-    for name in ["caffeinate", "systemd-inhibit"] {
-        let script = format!("#!/bin/sh\nfor last; do :; done\ntouch '{0}'; \"$last\"; rm '{0}'\n", mark.display());
-        fs::write(bin.path().join(name), script).unwrap();
-        fs::set_permissions(bin.path().join(name), fs::Permissions::from_mode(0o755)).unwrap();
-    }
-    let server = Served::start(moonwell().arg("serve").env("PATH", format!("{}:/usr/bin:/bin", bin.path().display())));
-    std::thread::sleep(Duration::from_millis(2500));
-    assert!(!mark.exists());
-    let working = server.post(COMPLETIONS, &endless(json!({})));
-    wait_until("sleep is blocked", || mark.exists());
-    drop(working);
-    wait_until("sleep is allowed", || !mark.exists());
 }
 
 #[test]

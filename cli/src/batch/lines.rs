@@ -6,7 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use moonwell_engine::decode_file;
+use moonwell_storage::decode_file;
 use moonwell_storage::size;
 use serde::Deserialize;
 use serde::de::IgnoredAny;

@@ -1,7 +1,7 @@
 //! `moonwell batch`: many requests offline, as many at once as memory allows.
 
+mod backoff;
 mod lines;
-mod patience;
 mod results;
 mod tasks;
 
@@ -15,8 +15,8 @@ use moonwell_engine::{Engine, Model};
 use moonwell_server::{LARGEST_BODY, Offline};
 use tokio::task::JoinSet;
 
+use self::backoff::Backoff;
 use self::lines::{Input, Line, Shard};
-use self::patience::Patience;
 use self::results::Results;
 use self::tasks::{TASK_BYTES, Tasks};
 use crate::defaults::RequestDefaults;
@@ -57,7 +57,8 @@ pub struct Batch {
 
 impl Batch {
     pub fn execute(self) -> Result<()> {
-        let (from, to) = (input::name(&self.input), self.output.display());
+        let from = input::name(&self.input);
+        let to = self.output.display();
         if self.output.starts_with("/dev/stdout") {
             crate::closed::check_stdout()?;
         }
@@ -66,7 +67,8 @@ impl Batch {
         let input = Input::open(&self.input, LARGEST_BODY.min(room as usize)).with_context(unreadable)?;
         check_format(&input, &from)?;
         let model = self.model.named_model()?;
-        let (mut tasks, mut total) = (Tasks::new(&self.setup(&model)?, self.shard), 0);
+        let mut tasks = Tasks::new(&self.setup(&model)?, self.shard);
+        let mut total = 0;
         for line in input.lines()? {
             let line = line.with_context(unreadable)?;
             tasks.add(&line, room / TASK_BYTES).with_context(unreadable)?;
@@ -114,11 +116,12 @@ impl Batch {
     async fn answer_all(&self, engine: Arc<Engine>, work: &mut Work<'_>, total: u64) -> Result<()> {
         // Those that wait show the scheduler which starts will be wanted again.
         let widest = 2 * engine.setup().sequences + 16;
-        let (mut window, mut held_bytes) = (widest, 0);
+        let mut window = widest;
+        let mut held_bytes = 0;
         let offline = Offline::new(engine.clone(), self.defaults.defaults());
         let mut unsent = VecDeque::new();
         let mut running = JoinSet::new();
-        let mut patience = Patience::new(Duration::from_secs_f32(self.patience));
+        let mut backoff = Backoff::new(Duration::from_secs_f32(self.patience));
         let meter = Meter::of_lines();
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         let mut failure = None;
@@ -137,7 +140,7 @@ impl Batch {
                 });
             }
             tokio::select! {
-                () = patience.pause(), if has_more && running.len() < window => {
+                () = backoff.pause(), if has_more && running.len() < window => {
                     let lines: Vec<_> = unsent.drain(..unsent.len().min(window - running.len())).collect();
                     let is_alone = running.len() + lines.len() == 1;
                     let requests = lines.iter().flat_map(|line| &line.request).map(|(route, body)| (&route[..], &body[..]));
@@ -151,13 +154,13 @@ impl Batch {
                     // It fits once others have ended.
                     let must_wait = status == 429 && !was_alone;
                     window = if must_wait { running.len().max(1) } else { widest.min(window + 1) };
-                    if must_wait || (status >= 500 && patience.bears(message)) {
+                    if must_wait || (status >= 500 && backoff.bears(message)) {
                         unsent.push_front(line);
                         continue;
                     } else if status >= 500 {
                         failure = Some(message.to_owned());
                     } else if status == 200 {
-                        patience.renew();
+                        backoff.renew();
                     }
                     held_bytes -= line.len();
                     work.results.write(&line, work.tasks.fingerprint(&line), Ok((status, body)))?;

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use moonwell_engine::decode_file;
+use moonwell_storage::decode_file;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -135,7 +135,9 @@ impl Results {
 
     fn rewrite(&mut self, path: &Path, draft: &Path, shard: Shard, tasks: &mut Tasks) -> Result<()> {
         let old_path = path.with_added_extension("old");
-        let (mut kept, mut old, mut set_aside) = (BufWriter::new(locked(draft)?), None, 0);
+        let mut kept = BufWriter::new(locked(draft)?);
+        let mut old = None;
+        let mut set_aside = 0;
         scan(&self.file, shard, tasks, |text, fate| {
             if fate != Fate::SetAside {
                 return Ok(writeln!(kept, "{text}")?);
@@ -167,7 +169,8 @@ impl Results {
         fingerprint: Option<String>,
         answer: Result<(u16, Value), &str>,
     ) -> Result<()> {
-        let (id, number) = (format!("{ID}{}", line.number), line.number);
+        let id = format!("{ID}{}", line.number);
+        let number = line.number;
         let error = match &answer {
             Ok((200, _)) => None,
             Ok((_, body)) => {

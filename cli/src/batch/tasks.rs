@@ -38,7 +38,8 @@ fn id_of(custom_id: &str) -> Hash {
 
 /// JSON without the spaces between its tokens, which one tool writes and another does not.
 fn compact(json: &str) -> Vec<u8> {
-    let (mut is_in_string, mut is_escaped) = (false, false);
+    let mut is_in_string = false;
+    let mut is_escaped = false;
     let is_kept = |&byte: &u8| {
         is_in_string ^= byte == b'"' && !is_escaped;
         is_escaped = byte == b'\\' && !is_escaped;

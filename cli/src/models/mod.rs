@@ -6,16 +6,14 @@ mod remembered;
 use std::env;
 
 use anyhow::{Context, Result};
+use clap::Args;
 use clap::builder::BoolishValueParser;
-use clap::{Args, ValueEnum};
 use moonwell_engine::{DEMO, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::store::Choice;
 
 pub use self::remembered::{anchored, default_choice, home, remember, shown};
-use crate::options::{parse_rate, parse_size};
-use crate::{deltafin, say};
-
-pub const K3: &str = "hf://moonshotai/Kimi-K3";
+use crate::options::{SPINES, one_of, parse_rate, parse_size};
+use crate::{K3, deltafin, say};
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -41,37 +39,14 @@ pub struct ModelOptions {
     yes: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Spine {
-    /// The best exact one: packed if `convert` has built it, else bf16
-    Auto,
-    /// As published
-    Bf16,
-    /// Three quarters of the size, and the same bits out
-    Packed,
-    /// Half of the size, and not exact
-    Int8,
-}
-
-impl Spine {
-    pub fn form(self) -> SpineForm {
-        match self {
-            Self::Auto => SpineForm::Auto,
-            Self::Bf16 => SpineForm::Bf16,
-            Self::Packed => SpineForm::Packed,
-            Self::Int8 => SpineForm::Int8,
-        }
-    }
-}
-
 /// For the commands that generate.
 #[derive(Args)]
 pub struct RunModelOptions {
     #[command(flatten)]
     source: ModelOptions,
     /// The form in which all but the experts are read [default: the one given to `use`, else auto]
-    #[arg(long, env = "MOONWELL_SPINE", ignore_case = true, help_heading = "Model")]
-    spine: Option<Spine>,
+    #[arg(long, env = "MOONWELL_SPINE", ignore_case = true, value_parser = one_of(SPINES), help_heading = "Model")]
+    spine: Option<SpineForm>,
 }
 
 impl RunModelOptions {
@@ -85,8 +60,9 @@ impl RunModelOptions {
     }
 
     fn chosen_model(&self, choice: &Choice) -> Result<Model> {
-        let remembered = choice.spine.as_deref().and_then(|name| Spine::from_str(name, true).ok());
-        let spine = self.spine.or(remembered).unwrap_or(Spine::Auto).form();
+        let remembered =
+            SPINES.iter().find(|(name, ..)| choice.spine.as_deref() == Some(name)).map(|(_, form, _)| *form);
+        let spine = self.spine.or(remembered).unwrap_or_default();
         self.source.agreed_model(&self.source.open_with(choice, spine)?)
     }
 }

@@ -1,8 +1,8 @@
-use super::{Backend, Factor, Groups, Product, Rows, SoftmaxPage};
+use super::{Backend, BatchedGemm, Factor, Groups, SoftmaxPage, Tensor};
 
 /// Which positions a query attends to.
 #[derive(Clone, Copy)]
-pub enum Sight {
+pub enum Mask {
     All,
     /// The queries belong to the last positions of the last page, each has this many rows, and none sees a later one.
     Causal {
@@ -12,17 +12,25 @@ pub enum Sight {
 
 /// Attention to pages of keys and their values. The pages are merged in order, so no matrix of queries by all
 /// positions exists, and a query's bits depend only on where the pages begin.
-pub fn attend(backend: &dyn Backend, queries: &Rows, pages: &[[Rows; 2]], sight: Sight, scale: f32, context: &Rows) {
+pub fn attend(
+    backend: &dyn Backend,
+    queries: &Tensor,
+    pages: &[[Tensor; 2]],
+    mask: Mask,
+    scale: f32,
+    context: &Tensor,
+) {
     let longest = pages.iter().map(|[keys, _]| keys.count).max().unwrap_or(0);
-    let scores = backend.rows(queries.count, longest.next_multiple_of(4));
-    let running = &backend.rows(queries.count, 2);
+    let scores = backend.tensor(queries.count, longest.next_multiple_of(4));
+    let running = &backend.tensor(queries.count, 2);
     for (index, [keys, values]) in pages.iter().enumerate() {
-        let (scores, is_first) = (&scores.columns(0..keys.count), index == 0);
+        let scores = &scores.columns(0..keys.count);
+        let is_first = index == 0;
         let multiply = |x, w, y, transposed, accumulate| {
-            backend.product(Product { x, w: Factor::F32(w), y, transposed, accumulate, groups: Groups::ONE });
+            backend.batched_gemm(BatchedGemm { x, w: Factor::F32(w), y, transposed, accumulate, groups: Groups::ONE });
         };
-        let (heads, visible) = match sight {
-            Sight::Causal { heads } if index + 1 == pages.len() => (heads, keys.count + 1 - queries.count / heads),
+        let (heads, visible) = match mask {
+            Mask::Causal { heads } if index + 1 == pages.len() => (heads, keys.count + 1 - queries.count / heads),
             _ => (1, keys.count),
         };
 

@@ -1,4 +1,4 @@
-//! Holds every operation of a back end to a twin, and to itself when the rows are cut into pieces.
+//! Holds every operation of a back end to a reference kernel, and to itself when the rows are cut into pieces.
 //! A GPU must pass this at start-up, in the model's own shapes; the property tests run it with random ones.
 
 use super::trial::{Cut, Trial};
@@ -33,7 +33,7 @@ pub enum Operation {
     ProductByHead { transposed: bool },
     Attention,
     Norm(usize),
-    Pairwise,
+    Elementwise,
     Rotate,
     Gather,
     MixResiduals,
@@ -48,7 +48,7 @@ impl Shapes {
         let matmuls = self.matrices.iter().map(|&(format, depth)| Matmul(format, depth));
         let slow = [Attention, DeltaRule(Some(-5.0)), DeltaRule(None)];
         let by_head = [false, true].map(|transposed| ProductByHead { transposed });
-        let small = [Pairwise, Rotate, Gather, MixResiduals, Convolve, Route];
+        let small = [Elementwise, Rotate, Gather, MixResiduals, Convolve, Route];
         // The longest first, for when threads share them.
         slow.into_iter()
             .chain(by_head)
@@ -67,7 +67,7 @@ impl Operation {
             Self::ProductByHead { transposed: false } => "the product by head",
             Self::ProductByHead { transposed: true } => "the transposed product by head",
             Self::Attention => "attention",
-            Self::Pairwise => "an elementwise function",
+            Self::Elementwise => "an elementwise function",
             Self::Rotate => "the rotation",
             Self::Gather => "the sum of experts",
             Self::MixResiduals => "the mixture of residuals",

@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use crate::error::{Error, Result, size};
 
@@ -60,7 +60,7 @@ impl HostMemory {
 
     fn lend(&self, range: Range<usize>, writes: bool) -> Loan<'_> {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {} bytes", self.len);
-        let mut loans = self.loans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loans = moonwell_storage::lock(&self.loans);
         let clashes = |(other, written): &(Range<usize>, bool)| {
             (writes || *written) && other.start < range.end && range.start < other.end
         };
@@ -77,7 +77,7 @@ struct Loan<'a> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        let mut loans = self.memory.loans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loans = moonwell_storage::lock(&self.memory.loans);
         if let Some(index) = loans.iter().position(|entry| *entry == self.entry) {
             loans.swap_remove(index);
         }

@@ -7,22 +7,22 @@ pub mod formats;
 pub mod gpu;
 mod host_memory;
 mod operands;
-mod rows;
 pub mod seeded;
+mod tensor;
 #[cfg(test)]
 pub mod tests;
 mod trial;
 
 use std::sync::Arc;
 
-pub use attention::{Sight, attend};
+pub use attention::{Mask, attend};
 pub use check::Shapes;
 #[cfg(test)]
 pub use check::check;
 pub use formats::Format;
 pub use host_memory::HostMemory;
 pub use operands::*;
-pub use rows::Rows;
+pub use tensor::Tensor;
 
 use crate::error::Result;
 
@@ -42,7 +42,7 @@ pub struct Info {
     pub name: String,
     /// Back ends that say the same here give the same bits.
     pub arithmetic: String,
-    /// No slab and no matrix of rows may be larger, in bytes.
+    /// No buffer and no matrix of rows may be larger, in bytes.
     pub largest_buffer: usize,
     /// Kernels need weights to start at a multiple of this many bytes.
     pub alignment: usize,
@@ -75,7 +75,7 @@ impl Memory {
 }
 
 /// Something slow that any thread can do.
-pub type Errand = Box<dyn FnOnce() -> Result<()> + Send>;
+pub type Task = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// Blocks any thread until the work recorded before it was made has finished.
 pub type Fence = Option<Arc<dyn Fn() + Send + Sync>>;
@@ -90,29 +90,29 @@ pub trait Backend {
     fn info(&self) -> &Info;
 
     /// Rows with arbitrary contents.
-    fn rows(&self, count: usize, width: usize) -> Rows;
+    fn tensor(&self, count: usize, width: usize) -> Tensor;
 
-    fn zeros(&self, count: usize, width: usize) -> Rows;
+    fn zeros(&self, count: usize, width: usize) -> Tensor;
 
-    fn upload(&self, values: &[f32], width: usize) -> Rows;
+    fn upload(&self, values: &[f32], width: usize) -> Tensor;
 
     /// Starts all recorded work. More can be recorded before the result is waited for.
-    fn read_later(&self, rows: &Rows) -> Pending;
+    fn read_later(&self, rows: &Tensor) -> Pending;
 
-    fn read(&self, rows: &Rows) -> Result<Vec<f32>> {
+    fn read(&self, rows: &Tensor) -> Result<Vec<f32>> {
         self.read_later(rows)()
     }
 
     /// Allows this many bytes of dropped rows to be kept for reuse.
     fn keep_spare(&self, _bytes: usize) {}
 
-    fn slab(&self, bytes: usize, tier: Tier) -> Result<Slab>;
+    fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<WeightBuffer>;
 
-    /// Copies weights between two slabs.
-    fn transfer(&self, from: &Place, to: &Place, bytes: usize);
+    /// Copies weights between two buffers.
+    fn transfer(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize);
 
     /// A copy of weights from the host to a discrete GPU. It takes no turn among the operations.
-    fn send(&self, _from: &Place, _to: &Place, _bytes: usize) -> Errand {
+    fn send(&self, _from: &WeightSlice, _to: &WeightSlice, _bytes: usize) -> Task {
         unreachable!("only a GPU has memory of its own")
     }
 
@@ -120,21 +120,21 @@ pub trait Backend {
     fn fence(&self) -> Fence;
 
     /// `y = x Wᵀ` for each job, where `W` is `[y.width, x.width]`.
-    fn matmul(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows);
+    fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor);
 
-    fn product(&self, product: Product);
+    fn batched_gemm(&self, product: BatchedGemm);
 
     /// `y = x / sqrt(mean(x²) + epsilon) × weight`
-    fn norm(&self, x: &Rows, weight: &Rows, epsilon: f32, y: &Rows);
+    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor);
 
-    fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows, y: &Rows);
+    fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor);
 
     /// Each row of `y` is the weighted sum, in order, of its equal share of `picks` from `x`.
-    fn gather(&self, x: &Rows, picks: &[Pick], y: &Rows);
+    fn gather(&self, x: &Tensor, picks: &[Pick], y: &Tensor);
 
     /// A softmax mixture of the `blocks`, side by side in each row, and `running`. Each is scored by the dot product
     /// of its normalised self with the product of `scorer`'s two rows.
-    fn mix_residuals(&self, blocks: &Rows, running: &Rows, scorer: &Rows, epsilon: f32, y: &Rows);
+    fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor);
 
     fn convolve(&self, convolution: Convolution);
 
@@ -144,22 +144,22 @@ pub trait Backend {
 
     /// Chooses the experts with the highest `σ(logit) + bias`, the lower id on a tie. The first half of a row of `y`
     /// is their ids, rising, and the second their unbiased scores, scaled to add up to `scale`.
-    fn route(&self, logits: &Rows, bias: &Rows, scale: f32, y: &Rows);
+    fn route(&self, logits: &Tensor, bias: &Tensor, scale: f32, y: &Tensor);
 
     /// For benchmarks: reads weights and does nothing else.
-    fn plain_read(&self, place: &Place, bytes: usize);
+    fn plain_read(&self, slice: &WeightSlice, bytes: usize);
 
     /// For benchmarks: multiplies and adds in registers, and returns how many operations that was.
     fn peak(&self) -> u64;
 }
 
 impl dyn Backend + '_ {
-    pub fn copy(&self, from: &Rows, to: &Rows) {
-        self.pairwise(Pairwise::First, from, from, to);
+    pub fn copy(&self, from: &Tensor, to: &Tensor) {
+        self.elementwise(Elementwise::First, from, from, to);
     }
 
     /// Waits for all recorded work.
     pub fn finish(&self) -> Result<()> {
-        self.read(&self.rows(1, 1)).map(drop)
+        self.read(&self.tensor(1, 1)).map(drop)
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{HostMemory, Rows};
+use super::{HostMemory, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -16,25 +16,25 @@ pub enum Tier {
 }
 
 /// A large block of memory for weights.
-pub struct Slab {
+pub struct WeightBuffer {
     /// Present in [`Tier::Host`], and page-aligned.
     pub host: Option<Arc<HostMemory>>,
     pub(super) handle: Box<dyn Any>,
 }
 
 #[derive(Clone)]
-pub struct Place {
-    pub slab: Rc<Slab>,
+pub struct WeightSlice {
+    pub buffer: Rc<WeightBuffer>,
     pub offset: usize,
 }
 
-impl Place {
+impl WeightSlice {
     pub fn tier(&self) -> Tier {
-        if self.slab.host.is_some() { Tier::Host } else { Tier::Device }
+        if self.buffer.host.is_some() { Tier::Host } else { Tier::Device }
     }
 
     pub fn after(&self, bytes: usize) -> Self {
-        Self { slab: self.slab.clone(), offset: self.offset + bytes }
+        Self { buffer: self.buffer.clone(), offset: self.offset + bytes }
     }
 
     pub fn range(&self, bytes: usize) -> Range<usize> {
@@ -42,7 +42,7 @@ impl Place {
     }
 }
 
-/// Some rows of a matrix product, against the matrix at byte `weights` of a slab.
+/// Some rows of a matrix product, against the matrix at byte `weights` of a buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
     pub weights: usize,
@@ -52,22 +52,22 @@ pub struct Job {
 }
 
 pub enum Factor<'a> {
-    Bf16 { place: &'a Place, width: usize },
-    F32(&'a Rows),
+    Bf16 { slice: &'a WeightSlice, width: usize },
+    F32(&'a Tensor),
 }
 
 /// `y = x Wᵀ`, or `x W` when transposed. `x` and `y` give the shape.
-pub struct Product<'a> {
-    pub x: &'a Rows,
+pub struct BatchedGemm<'a> {
+    pub x: &'a Tensor,
     pub w: Factor<'a>,
-    pub y: &'a Rows,
+    pub y: &'a Tensor,
     pub transposed: bool,
     /// Adds to `y` instead of replacing it.
     pub accumulate: bool,
     pub groups: Groups,
 }
 
-/// Repeats a [`Product`], moving each operand on by so many elements.
+/// Repeats a [`BatchedGemm`], moving each operand on by so many elements.
 #[derive(Clone, Copy)]
 pub struct Groups {
     pub count: usize,
@@ -81,7 +81,7 @@ impl Groups {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pairwise {
+pub enum Elementwise {
     /// `a`
     First,
     /// `a + b`
@@ -110,43 +110,43 @@ pub struct Pick {
 
 /// A causal convolution of each column, then SiLU.
 pub struct Convolution<'a> {
-    pub x: &'a Rows,
+    pub x: &'a Tensor,
     /// The rows before `x`: one fewer than there are taps.
-    pub history: &'a Rows,
+    pub history: &'a Tensor,
     /// `[columns, taps]`. The last tap meets the current row.
-    pub taps: &'a Rows,
-    pub y: &'a Rows,
-    pub next_history: &'a Rows,
+    pub taps: &'a Tensor,
+    pub y: &'a Tensor,
+    pub next_history: &'a Tensor,
 }
 
 /// KDA's recurrence over consecutive rows of one sequence.
 #[derive(Clone, Copy)]
 pub struct DeltaRule<'a> {
     /// `[rows, 3 × heads × dim]`
-    pub qkv: &'a Rows,
+    pub qkv: &'a Tensor,
     /// `[rows, heads × dim]`: with `bias`, `log_rate` and `lower_bound`, it gives each key dimension's decay.
-    pub forget: &'a Rows,
+    pub forget: &'a Tensor,
     /// `[rows, heads]`, before the sigmoid.
-    pub beta: &'a Rows,
-    pub bias: &'a Rows,
-    pub log_rate: &'a Rows,
+    pub beta: &'a Tensor,
+    pub bias: &'a Tensor,
+    pub log_rate: &'a Tensor,
     pub lower_bound: Option<f32>,
     /// For scaling q and k to unit length.
     pub epsilon: f32,
     /// `[heads × dim (key), dim (value)]`
-    pub state: &'a Rows,
-    pub y: &'a Rows,
-    pub next_state: &'a Rows,
+    pub state: &'a Tensor,
+    pub y: &'a Tensor,
+    pub next_state: &'a Tensor,
 }
 
 /// Merges one page of positions into a running softmax. All three operands have a row for each query and head.
 pub struct SoftmaxPage<'a> {
     /// Become this page's share of all the attention so far.
-    pub scores: &'a Rows,
+    pub scores: &'a Tensor,
     /// The highest score and the sum of weights so far.
-    pub running: &'a Rows,
+    pub running: &'a Tensor,
     /// Shrinks to the share that the earlier pages keep.
-    pub context: &'a Rows,
+    pub context: &'a Tensor,
     pub heads: usize,
     /// How many positions the first query sees: at least one. Each next query sees one more.
     pub visible: usize,

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::formats::{int8, packed};
-use super::{Backend, Format, Place, Rows, Tier};
+use super::{Backend, Format, Tensor, Tier, WeightSlice};
 use crate::error::Result;
 use crate::random::uniform;
 
@@ -26,7 +26,7 @@ impl Seeded {
         (0..len).map(|_| (2.0 * self.next() - 1.0) as f32 * largest).collect()
     }
 
-    pub fn rows(&mut self, backend: &dyn Backend, count: usize, width: usize, largest: f32) -> Rows {
+    pub fn tensor(&mut self, backend: &dyn Backend, count: usize, width: usize, largest: f32) -> Tensor {
         backend.upload(&self.floats(count * width, largest), width)
     }
 
@@ -55,10 +55,10 @@ impl Seeded {
 }
 
 /// Puts weights in host memory, at the least aligned address that the back end takes.
-pub fn place(backend: &dyn Backend, bytes: &[u8]) -> Result<Place> {
+pub fn slice(backend: &dyn Backend, bytes: &[u8]) -> Result<WeightSlice> {
     let offset = backend.info().alignment;
-    let place = Place { slab: Rc::new(backend.slab(offset + bytes.len(), Tier::Host)?), offset };
-    let host = place.slab.host.as_ref().expect("it is a host slab");
-    host.write(place.range(bytes.len()), |memory| memory.copy_from_slice(bytes));
-    Ok(place)
+    let slice = WeightSlice { buffer: Rc::new(backend.weight_buffer(offset + bytes.len(), Tier::Host)?), offset };
+    let host = slice.buffer.host.as_ref().expect("it is a host slab");
+    host.write(slice.range(bytes.len()), |memory| memory.copy_from_slice(bytes));
+    Ok(slice)
 }

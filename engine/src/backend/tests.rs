@@ -9,7 +9,7 @@ use sha2::Digest;
 
 use super::formats::int8::Int8;
 use super::gpu::Gpu;
-use super::seeded::{Seeded, place};
+use super::seeded::{Seeded, slice};
 use super::*;
 use crate::support;
 
@@ -134,14 +134,14 @@ fn multiply(
     height: usize,
 ) -> Vec<f32> {
     let depth = (32..).step_by(8).find(|depth| format.bytes(outputs * depth) == weights.len()).unwrap();
-    let (x, weights) = (backend.upload(x, depth), place(backend, weights).unwrap());
-    let y = backend.rows(x.count, outputs);
+    let (x, weights) = (backend.upload(x, depth), slice(backend, weights).unwrap());
+    let y = backend.tensor(x.count, outputs);
     let job = |first| Job { weights: weights.offset, x_row: first, y_row: first, rows: height.min(x.count - first) };
-    backend.matmul(&x, &weights.slab, format, &(0..x.count).step_by(height).map(job).collect::<Vec<_>>(), &y);
+    backend.matmul(&x, &weights.buffer, format, &(0..x.count).step_by(height).map(job).collect::<Vec<_>>(), &y);
     backend.read(&y).unwrap()
 }
 
-/// The twin shares its loops with the vector kernels, so it is held to a sum that shares nothing.
+/// The reference kernel shares its loops with the vector kernels, so it is held to a sum that shares nothing.
 #[test]
 fn the_scalar_twin_matches_a_plain_sum() {
     let mut data = Seeded::new(3);
@@ -156,7 +156,7 @@ fn the_scalar_twin_matches_a_plain_sum() {
     }
 }
 
-/// The twin decodes whole blocks as the vector kernels do, so that is held to the plain decoder.
+/// The reference kernel decodes whole blocks as the vector kernels do, so that is held to the plain decoder.
 #[test]
 fn the_scalar_twin_decodes_int8_as_it_is_defined() {
     let (weights, depth) = (Seeded::new(3).matrix(Format::Int8, 5, 96), 96);
@@ -202,6 +202,6 @@ fn gpu_kernels_decode_real_expert_weights() {
 #[test]
 fn a_failure_of_the_gpu_is_an_error() {
     let Some(gpu) = gpu() else { return };
-    let error = gpu.slab(1 << 50, Tier::Device).err().unwrap().to_string();
+    let error = gpu.weight_buffer(1 << 50, Tier::Device).err().unwrap().to_string();
     assert!(error.starts_with("the GPU failed") && error.ends_with("--device cpu runs without it"), "{error}");
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::check::{Operation, Shapes};
 use super::formats::packed;
-use super::seeded::{Seeded, place};
+use super::seeded::{Seeded, slice};
 use super::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +62,7 @@ impl<'a> Trial<'a> {
             Operation::ProductByHead { transposed } => run.product_by_head(transposed),
             Operation::Attention => run.attention(),
             Operation::Norm(width) => run.norm(width),
-            Operation::Pairwise => run.pairwise(),
+            Operation::Elementwise => run.elementwise(),
             Operation::Rotate => run.rotate(),
             Operation::Gather => run.gather(),
             Operation::MixResiduals => run.mix_residuals(),
@@ -83,17 +83,17 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn random(&mut self, count: usize, width: usize, largest: f32) -> Rows {
-        self.data.rows(self.backend, count, width, largest)
+    fn random(&mut self, count: usize, width: usize, largest: f32) -> Tensor {
+        self.data.tensor(self.backend, count, width, largest)
     }
 
     /// Rows that start inside a wider buffer, as most operands do.
-    fn input(&mut self, width: usize, largest: f32) -> Rows {
+    fn input(&mut self, width: usize, largest: f32) -> Tensor {
         self.random(self.count, width + 8, largest).columns(4..width + 4)
     }
 
     /// Rows of this width, filled a piece at a time. They start as NaN, or what an earlier run left could pass for them.
-    fn output(&self, width: usize, mut fill: impl FnMut(Range<usize>, &Rows)) -> Result<Rows> {
+    fn output(&self, width: usize, mut fill: impl FnMut(Range<usize>, &Tensor)) -> Result<Tensor> {
         let y = self.backend.upload(&vec![f32::NAN; self.count * width], width);
         let mut first = 0;
         for piece in self.pieces {
@@ -104,17 +104,21 @@ impl Run<'_> {
     }
 
     /// Brings weights to the kernels by the way that a model's come, so that a card's copies are checked too.
-    fn deliver(&self, weights: &[u8]) -> Result<Place> {
-        let (host, bytes) = (place(self.backend, weights)?, weights.len().next_multiple_of(16));
+    fn deliver(&self, weights: &[u8]) -> Result<WeightSlice> {
+        let host = slice(self.backend, weights)?;
+        let bytes = weights.len().next_multiple_of(16);
         if self.backend.info().memory.kernels_tier() == Tier::Host {
             return Ok(host);
         }
-        let card = Place { slab: Rc::new(self.backend.slab(host.offset + bytes, Tier::Device)?), offset: host.offset };
+        let card = WeightSlice {
+            buffer: Rc::new(self.backend.weight_buffer(host.offset + bytes, Tier::Device)?),
+            offset: host.offset,
+        };
         self.backend.send(&host, &card, bytes)()?;
         Ok(card)
     }
 
-    fn matmul(&mut self, format: Format, weights: &[u8], depth: usize, cut: Cut) -> Result<Rows> {
+    fn matmul(&mut self, format: Format, weights: &[u8], depth: usize, cut: Cut) -> Result<Tensor> {
         let x = self.input(depth, 1.0);
         let weights = self.deliver(weights)?;
         let mut jobs = Vec::new();
@@ -122,21 +126,21 @@ impl Run<'_> {
             jobs.push(Job { weights: weights.offset, x_row: rows.start, y_row: rows.start, rows: rows.len() });
         })?;
         for jobs in jobs.chunks(if cut == Cut::Jobs { jobs.len() } else { 1 }) {
-            self.backend.matmul(&x, &weights.slab, format, jobs, &y);
+            self.backend.matmul(&x, &weights.buffer, format, jobs, &y);
         }
         Ok(y)
     }
 
-    fn product_by_head(&mut self, transposed: bool) -> Result<Rows> {
+    fn product_by_head(&mut self, transposed: bool) -> Result<Tensor> {
         let Shapes { heads, head_dim, rank: width, .. } = *self.shapes;
         let (depth, outputs) = if transposed { (head_dim, width) } else { (width, head_dim) };
         let x = self.input(heads * depth, 1.0);
         let weights = self.data.matrix(Format::Bf16, heads * head_dim, width);
         let weights = self.deliver(&weights)?;
         self.output(heads * outputs, |rows, y| {
-            self.backend.product(Product {
+            self.backend.batched_gemm(BatchedGemm {
                 x: &x.rows(rows).columns(0..depth),
-                w: Factor::Bf16 { place: &weights, width },
+                w: Factor::Bf16 { slice: &weights, width },
                 y: &y.columns(0..outputs),
                 transposed,
                 accumulate: false,
@@ -146,7 +150,7 @@ impl Run<'_> {
     }
 
     /// Three pages: a full one and a short one that every row sees, and the rows' own.
-    fn attention(&mut self) -> Result<Rows> {
+    fn attention(&mut self) -> Result<Tensor> {
         let Shapes { heads, rank, page, .. } = *self.shapes;
         let queries = self.random(self.count, heads * rank, 2.0);
         let earlier = [page, page / 8 + 1].map(|positions| self.random(positions, rank, 2.0));
@@ -156,18 +160,19 @@ impl Run<'_> {
             let pages = earlier.iter().cloned().chain([own.rows(0..rows.end)]);
             let pages: Vec<_> = pages.map(|page| [page.clone(), page]).collect();
             let queries = queries.rows(rows).reshape(rank);
-            attend(self.backend, &queries, &pages, Sight::Causal { heads }, scale, &y.reshape(rank));
+            attend(self.backend, &queries, &pages, Mask::Causal { heads }, scale, &y.reshape(rank));
         })
     }
 
-    fn norm(&mut self, width: usize) -> Result<Rows> {
-        let (x, weight) = (self.input(width, 0.01), self.random(1, width, 2.0));
+    fn norm(&mut self, width: usize) -> Result<Tensor> {
+        let x = self.input(width, 0.01);
+        let weight = self.random(1, width, 2.0);
         self.output(width, |rows, y| self.backend.norm(&x.rows(rows), &weight, 1e-5, y))
     }
 
     /// Half of the arguments are large enough to break a careless tanh or exp.
-    fn pairwise(&mut self) -> Result<Rows> {
-        use Pairwise::*;
+    fn elementwise(&mut self) -> Result<Tensor> {
+        use Elementwise::*;
         let functions = [First, Add, Gate, Silu, Situ { gate_limit: 4.0, up_limit: 25.0 }, GeluTanh, Gelu];
         let width = self.shapes.outputs;
         let arguments = [3.0, 3000.0].map(|largest| [self.input(width, largest), self.input(width, largest)]);
@@ -175,53 +180,64 @@ impl Run<'_> {
             let cases = functions.iter().flat_map(|function| arguments.iter().map(move |pair| (*function, pair)));
             for (index, (function, [a, b])) in cases.enumerate() {
                 let y = y.columns(index * width..(index + 1) * width);
-                self.backend.pairwise(function, &a.rows(rows.clone()), &b.rows(rows.clone()), &y);
+                self.backend.elementwise(function, &a.rows(rows.clone()), &b.rows(rows.clone()), &y);
             }
         })
     }
 
-    fn rotate(&mut self) -> Result<Rows> {
+    fn rotate(&mut self) -> Result<Tensor> {
         let [x, turns] = [(); 2].map(|()| self.input(self.shapes.kda_dim, 1.0));
         self.output(x.width, |rows, y| {
-            self.backend.pairwise(Pairwise::Rotate, &x.rows(rows.clone()), &turns.rows(rows), y)
+            self.backend.elementwise(Elementwise::Rotate, &x.rows(rows.clone()), &turns.rows(rows), y)
         })
     }
 
-    fn gather(&mut self) -> Result<Rows> {
-        let (x, chosen) = (self.input(self.shapes.outputs, 1.0), self.shapes.chosen);
+    fn gather(&mut self) -> Result<Tensor> {
+        let x = self.input(self.shapes.outputs, 1.0);
+        let chosen = self.shapes.chosen;
         let weights = self.data.floats(self.count * chosen, 1.0).into_iter();
         let picks: Vec<_> = weights.map(|weight| Pick { row: self.data.below(x.count) as u32, weight }).collect();
         self.output(x.width, |rows, y| self.backend.gather(&x, &picks[rows.start * chosen..rows.end * chosen], y))
     }
 
-    fn mix_residuals(&mut self) -> Result<Rows> {
+    fn mix_residuals(&mut self) -> Result<Tensor> {
         let width = self.shapes.hidden;
-        let (blocks, running) = (self.input(self.shapes.blocks * width, 1.0), self.input(width, 0.01));
+        let blocks = self.input(self.shapes.blocks * width, 1.0);
+        let running = self.input(width, 0.01);
         let scorer = self.random(2, width, 2.0 / (width as f32).sqrt().sqrt());
         self.output(width, |rows, y| {
             self.backend.mix_residuals(&blocks.rows(rows.clone()), &running.rows(rows), &scorer, 1e-5, y);
         })
     }
 
-    fn convolve(&mut self) -> Result<Rows> {
+    fn convolve(&mut self) -> Result<Tensor> {
         let width = self.shapes.outputs;
-        let (x, taps, mut history) = (self.input(width, 2.0), self.random(width, 4, 1.0), self.random(3, width, 2.0));
+        let x = self.input(width, 2.0);
+        let taps = self.random(width, 4, 1.0);
+        let mut history = self.random(3, width, 2.0);
         self.output(width, |rows, y| {
-            let next_history = &self.backend.rows(3, width);
+            let next_history = &self.backend.tensor(3, width);
             self.backend.convolve(Convolution { x: &x.rows(rows), history: &history, taps: &taps, y, next_history });
             history = next_history.clone();
         })
     }
 
-    fn delta_rule(&mut self, lower_bound: Option<f32>) -> Result<Rows> {
-        let (heads, dim) = (self.shapes.heads, self.shapes.kda_dim);
+    fn delta_rule(&mut self, lower_bound: Option<f32>) -> Result<Tensor> {
+        let heads = self.shapes.heads;
+        let dim = self.shapes.kda_dim;
         let inner = heads * dim;
-        let (qkv, forget, beta) = (self.input(3 * inner, 2.0), self.input(inner, 8.0), self.input(heads, 3.0));
-        let (bias, log_rate) = (self.random(1, inner, 4.0), self.random(1, heads, 1.0));
+        let qkv = self.input(3 * inner, 2.0);
+        let forget = self.input(inner, 8.0);
+        let beta = self.input(heads, 3.0);
+        let bias = self.random(1, inner, 4.0);
+        let log_rate = self.random(1, heads, 1.0);
         let mut state = self.random(inner, dim, 1.0);
         self.output(inner, |rows, y| {
             let [qkv, forget, beta] = &[&qkv, &forget, &beta].map(|input| input.rows(rows.clone()));
-            let (bias, log_rate, epsilon, next_state) = (&bias, &log_rate, 1e-6, &self.backend.rows(inner, dim));
+            let bias = &bias;
+            let log_rate = &log_rate;
+            let epsilon = 1e-6;
+            let next_state = &self.backend.tensor(inner, dim);
             let rule =
                 DeltaRule { qkv, forget, beta, bias, log_rate, lower_bound, epsilon, state: &state, y, next_state };
             self.backend.delta_rule(rule);
@@ -230,11 +246,12 @@ impl Run<'_> {
     }
 
     /// The logits take few values, so that there are exact ties and no near ones.
-    fn route(&mut self) -> Result<Rows> {
+    fn route(&mut self) -> Result<Tensor> {
         let experts = self.shapes.experts;
         let logits: Vec<_> = self.data.floats(self.count * experts, 3.0).into_iter().map(f32::round).collect();
         let bias: Vec<_> = (0..experts).map(|_| 0.1 * self.data.below(3) as f32).collect();
-        let (logits, bias) = (self.backend.upload(&logits, experts), self.backend.upload(&bias, experts));
+        let logits = self.backend.upload(&logits, experts);
+        let bias = self.backend.upload(&bias, experts);
         self.output(2 * self.shapes.chosen, |rows, y| self.backend.route(&logits.rows(rows), &bias, 2.5, y))
     }
 }

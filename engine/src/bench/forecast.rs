@@ -3,20 +3,21 @@
 use moonwell_storage::store::Home;
 use serde::Serialize;
 
-use super::probe::{Pipes, storage_rate};
+use super::probe::{Bandwidths, storage_rate};
+use crate::api::Settings;
 use crate::backend::{Info, Memory, Tier};
 use crate::checkpoint::Span;
 use crate::error::Result;
-use crate::model::footprint;
+use crate::install::Model;
+use crate::weights::SpineForm;
 use crate::weights::{Machine, Plan};
-use crate::{Model, Settings, SpineForm};
 
 const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8];
 /// For a share of a layer's experts in memory, the share of a token's that are among them: see `docs/performance.md`.
 const HITS: [(f64, f64); 6] = [(0.0, 0.0), (0.0134, 0.27), (0.027, 0.40), (0.054, 0.53), (0.22, 0.78), (1.0, 1.0)];
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
-/// What a layer adds when its experts cross a link: waking the movers, and running the last to arrive.
+/// What a layer adds when its experts cross a link: waking the I/O threads, and running the last to arrive.
 const HANDOVER: f64 = 6e-4;
 /// The share of a token's reads of experts that guessing makes early.
 const GUESSED: f64 = 0.2;
@@ -26,16 +27,16 @@ pub struct Description {
     pub ram: u64,
     /// A discrete GPU's memory. Without one, the GPU shares the RAM.
     pub vram: Option<u64>,
-    pub pipes: Pipes,
+    pub bandwidths: Bandwidths,
 }
 
 #[derive(Clone)]
 pub struct Hardware {
     machine: Machine,
     settings: Settings,
-    pub pipes: Pipes,
-    /// Bytes a second through the one-row kernels, for each of [`FORMS`], and through the experts'.
-    spine_rates: [f64; 3],
+    pub bandwidths: Bandwidths,
+    /// Bytes a second through the one-row kernels, for each form of the spine, and through the experts'.
+    spine_rates: Vec<(SpineForm, f64)>,
     expert_rate: f64,
     /// Operations a second in the many-row kernels.
     many_rows: f64,
@@ -71,7 +72,7 @@ fn hits(share: f64) -> f64 {
 }
 
 impl Hardware {
-    pub fn describe(Description { ram, vram, pipes }: Description, settings: &Settings) -> Self {
+    pub fn describe(Description { ram, vram, bandwidths }: Description, settings: &Settings) -> Self {
         let (name, memory) = match vram {
             Some(vram) => ("a described machine with a GPU", Memory::Discrete { free: vram, mappable: None }),
             None => ("a described machine with unified memory", Memory::Unified(None)),
@@ -86,48 +87,62 @@ impl Hardware {
         };
         let machine = Machine { ram, available: None, cgroup: None, in_use: 400_000_000, threads: 8, device };
         // The shares of their limits that our kernels reach on the one GPU that they have been measured on.
-        let (spine_rates, expert_rate, many_rows) =
-            ([0.9, 0.8, 0.8].map(|share| share * pipes.memory), 0.6 * pipes.memory, 0.5 * pipes.peak);
-        Self { machine, settings: settings.clone(), pipes, spine_rates, expert_rate, many_rows, warnings: Vec::new() }
+        let shares = [(SpineForm::Bf16, 0.9), (SpineForm::Packed, 0.8), (SpineForm::Int8, 0.8)];
+        let spine_rates = shares.map(|(form, share)| (form, share * bandwidths.memory)).into();
+        let [expert_rate, many_rows] = [0.6 * bandwidths.memory, 0.5 * bandwidths.peak];
+        Self {
+            machine,
+            settings: settings.clone(),
+            bandwidths,
+            spine_rates,
+            expert_rate,
+            many_rows,
+            warnings: Vec::new(),
+        }
     }
 
     /// Without a rate for storage, it is measured by reading the model.
     pub fn measure(model: &Model, settings: &Settings, storage: Option<f64>) -> Result<Self> {
-        let (mut warnings, config) = (Vec::new(), &model.config);
-        let (probe, storage) =
-            (model.probe(settings, &mut warnings)?, storage.map_or_else(|| model.storage_rate(0), Ok)?);
+        let mut warnings = Vec::new();
+        let config = &model.config;
+        let probe = model.probe(settings, &mut warnings)?;
+        let storage = storage.map_or_else(|| model.storage_rate(0), Ok)?;
         let mut machine = Machine::here(probe.backend.info(), settings.thread_count());
         // A run would not have the probe's pool.
         machine.in_use =
-            machine.in_use.saturating_sub(if probe.pool.slab.host.is_some() { probe.pool_bytes as u64 } else { 0 });
-        let (pipes, mut spine_rates, mut many_rows) = (probe.pipes(storage)?, [0.0; 3], 0.0);
+            machine.in_use.saturating_sub(if probe.pool.buffer.host.is_some() { probe.pool_bytes as u64 } else { 0 });
+        let bandwidths = probe.bandwidths(storage)?;
+        let mut spine_rates = Vec::new();
+        let mut many_rows = 0.0;
         let (outputs, rows) = if machine.device.memory == Memory::Host { (1024, 128) } else { (4096, 512) };
-        for (rate, form) in spine_rates.iter_mut().zip(FORMS) {
+        for form in FORMS {
             let matrix = probe.matrix(form.usual_format(0), outputs.min(config.vocab_size), config.hidden_size)?;
-            let (one, many) = (matrix.kernel(1), matrix.kernel(rows));
-            *rate = one.bytes as f64 / one.seconds(&probe)?;
+            let one = matrix.kernel(1);
+            let many = matrix.kernel(rows);
+            spine_rates.push((form, one.bytes as f64 / one.seconds(&probe)?));
             many_rows += many.operations as f64 / many.seconds(&probe)? / FORMS.len() as f64;
         }
         let experts = probe.experts(config)?;
         let expert_rate = experts.bytes as f64 / experts.seconds(&probe)?;
-        Ok(Self { machine, settings: settings.clone(), pipes, spine_rates, expert_rate, many_rows, warnings })
+        Ok(Self { machine, settings: settings.clone(), bandwidths, spine_rates, expert_rate, many_rows, warnings })
     }
 
     /// How fast the store's drive gives checked reads of an expert's size. It writes 540 MB there for a moment.
     pub fn store_rate(home: &Home) -> Result<f64> {
-        let (shelf, mut bytes) = (home.shelf("probe"), vec![0u64; 1 << 21]);
+        let blob_store = home.blob_store("probe");
+        let mut bytes = vec![0u64; 1 << 21];
         let spans: Vec<_> =
             (0..32).map(|index| Span { file: format!("{index}-0").into(), offset: 0, len: 8 << 21 }).collect();
         let measure = || {
             for (span, seed) in spans.iter().zip(0..) {
                 bytes.iter_mut().zip(0..).for_each(|(word, index)| *word = crate::random::noise(seed << 32, index));
-                shelf.put(&span.file, 0o666, |append| append(bytemuck::cast_slice(&bytes)))?;
-                moonwell_storage::Source::read(&shelf, &span.file, 0, bytemuck::cast_slice_mut(&mut bytes))?;
+                blob_store.put(&span.file, 0o666, |append| append(bytemuck::cast_slice(&bytes)))?;
+                moonwell_storage::Source::read(&blob_store, &span.file, 0, bytemuck::cast_slice_mut(&mut bytes))?;
             }
-            storage_rate(&shelf, &spans.iter().collect::<Vec<_>>(), 0)
+            storage_rate(&blob_store, &spans.iter().collect::<Vec<_>>(), 0)
         };
         let rate = { measure }();
-        shelf.remove()?;
+        blob_store.remove()?;
         rate
     }
 
@@ -143,28 +158,27 @@ impl Hardware {
     /// For each form of the spine, with the budgets that they share: the host's, and a discrete GPU's.
     pub fn forecasts(&self, model: &Model, prompt: usize) -> Result<(Vec<Forecast>, u64, Option<u64>)> {
         let plan = self.plan(model, 1, &self.settings)?;
-        let forecasts = (0..FORMS.len()).map(|form| self.forecast(model, form, prompt));
+        let forecasts = FORMS.into_iter().map(|form| self.forecast(model, form, prompt));
         Ok((forecasts.collect::<Result<_>>()?, plan.host_budget, plan.device_budget))
     }
 
     fn plan(&self, model: &Model, prompt: usize, settings: &Settings) -> Result<Plan> {
-        let mut settings = settings.clone();
-        settings.expect(prompt, 1024, 1);
-        Plan::new(&model.catalog, &footprint(&model.config, settings.page), &self.machine, &settings)
+        model.plan(&self.machine, &settings.expecting(prompt, 1024, 1))
     }
 
-    fn forecast(&self, model: &Model, form: usize, prompt: usize) -> Result<Forecast> {
-        let model = &model.clone().with_usual_spine(FORMS[form]);
-        let (plan, catalog) = (self.plan(model, 1, &self.settings)?, &model.catalog);
-        let (bytes_per_token, seconds_per_token) = self.sweep(model, &plan, form, 1);
+    fn forecast(&self, model: &Model, form: SpineForm, prompt: usize) -> Result<Forecast> {
+        let model = &model.clone().with_usual_spine(form);
+        let plan = self.plan(model, 1, &self.settings)?;
+        let catalog = &model.catalog;
+        let (bytes_per_token, seconds_per_token) = self.batch(model, &plan, form, 1);
         let wide = self.plan(model, prompt.min(model.config.longest_context() / 2), &self.settings)?;
-        let sweeps = prompt.div_ceil(wide.work.sweep_rows);
-        let bands = catalog.spine().flat_map(|matrix| &matrix.converted);
-        let (converted, experts) =
-            (bands.map(|band| band.span.len as u64).sum::<u64>(), catalog.expert_count() * catalog.expert_bytes);
+        let sweeps = prompt.div_ceil(wide.workspace.batch_tokens);
+        let row_blocks = catalog.spine().flat_map(|matrix| &matrix.converted);
+        let converted = row_blocks.map(|row_block| row_block.span.len as u64).sum::<u64>();
+        let experts = catalog.expert_count() * catalog.expert_bytes;
         Ok(Forecast {
-            spine: FORMS[form].name(),
-            is_exact: FORMS[form] != SpineForm::Int8,
+            spine: form.name(),
+            is_exact: form != SpineForm::Int8,
             spine_bytes: catalog.spine_bytes() as u64,
             resident_bytes: catalog.spine_bytes() as u64 - plan.spine_in(None),
             cached_experts: plan.experts(),
@@ -172,37 +186,42 @@ impl Hardware {
             streaming_disk_bytes: model.bytes + converted - experts as u64,
             bytes_per_token,
             seconds_per_token,
-            prefill_seconds: sweeps as f64 * self.sweep(model, &wide, form, prompt.div_ceil(sweeps)).1,
+            prefill_seconds: sweeps as f64 * self.batch(model, &wide, form, prompt.div_ceil(sweeps)).1,
         })
     }
 
     /// The bytes that a sweep of a text's rows reads, and its seconds.
-    fn sweep(&self, model: &Model, plan: &Plan, form: usize, rows: usize) -> (f64, f64) {
-        let (catalog, config, pipes) = (&model.catalog, &model.config, &self.pipes);
-        let (count, layers) = (catalog.expert_count().max(1) as f64, config.num_hidden_layers as f64);
+    fn batch(&self, model: &Model, plan: &Plan, form: SpineForm, rows: usize) -> (f64, f64) {
+        let catalog = &model.catalog;
+        let config = &model.config;
+        let bandwidths = &self.bandwidths;
+        let count = catalog.expert_count().max(1) as f64;
+        let layers = config.num_hidden_layers as f64;
         let experts = count * catalog.expert_bytes as f64 * config.share_of_experts(rows);
         let missed =
             |homes: usize| experts * (1.0 - if rows == 1 { hits(homes as f64 / count) } else { homes as f64 / count });
-        let upload = |bytes: f64| pipes.upload.map_or(0.0, |rate| bytes / rate);
-        let (spine, streamed) = (catalog.spine_bytes() as f64, plan.spine_in(None) as f64);
+        let upload = |bytes: f64| bandwidths.upload.map_or(0.0, |rate| bytes / rate);
+        let spine = catalog.spine_bytes() as f64;
+        let streamed = plan.spine_in(None) as f64;
         let operations = model.operations(rows, 1) as f64;
         let spine_operations =
             2.0 * rows as f64 * catalog.spine().map(|matrix| matrix.span.len as f64 / 2.0).sum::<f64>();
 
-        let spine_work = (spine / self.spine_rates[form]).max(spine_operations / self.many_rows)
+        let (_, spine_rate) = self.spine_rates.iter().find(|(each, _)| *each == form).expect("each form has a rate");
+        let spine_work = (spine / spine_rate).max(spine_operations / self.many_rows)
             + if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
         let expert_work = (experts / self.expert_rate).max((operations - spine_operations) / self.many_rows);
-        let on_device = match plan.card_repeats_host {
+        let on_device = match plan.device_repeats_host {
             true => experts - missed(plan.experts_on_device),
             false => (experts - missed(plan.experts())) * plan.experts_on_device as f64 / plan.experts().max(1) as f64,
         };
         let [spine_sent, experts_sent] =
             [spine - plan.spine_in(Some(Tier::Device)) as f64, experts - on_device].map(upload);
-        let [spine_read, experts_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / pipes.storage);
-        // Each layer's experts wait for its spine, but for those that are guessed, and its slots' worth of the spine
+        let [spine_read, experts_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / bandwidths.storage);
+        // Each layer's experts wait for its spine, but for those that are guessed, and its staging buffers' worth of the spine
         // is sent while the experts before it are read.
-        let unguessed = if plan.guesses { if rows > 1 { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
-        let sent_early = upload(layers * (plan.spine_slots.card * plan.tile_bytes) as f64);
+        let unguessed = if plan.prefetches { if rows > 1 { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
+        let sent_early = upload(layers * (plan.spine_staging.device * plan.tile_bytes) as f64);
         let in_turn = spine_read.max(spine_sent - sent_early).max(spine_work)
             + (unguessed * experts_read).max(experts_sent).max(expert_work)
             + experts_sent.min(layers * HANDOVER);
@@ -215,7 +234,7 @@ impl Hardware {
         type Change = fn(&mut Hardware);
         let changes: [(_, Change); 4] = [
             ("nothing", |_| ()),
-            ("a second drive as fast as the first, as a --mirror", |hardware| hardware.pipes.storage *= 2.0),
+            ("a second drive as fast as the first, as a --mirror", |hardware| hardware.bandwidths.storage *= 2.0),
             ("twice the RAM", |Hardware { machine, settings, .. }| {
                 (machine.ram, machine.available, machine.cgroup) =
                     (2 * machine.ram, None, machine.cgroup.map(|limit| 2 * limit));
@@ -226,7 +245,8 @@ impl Hardware {
             }),
             ("a GPU with twice the memory", |Hardware { machine, settings, .. }| {
                 if let Memory::Discrete { free, .. } = &mut machine.device.memory {
-                    (*free, settings.gpu_memory) = (2 * *free, settings.gpu_memory.map(|bytes| 2 * bytes));
+                    *free *= 2;
+                    settings.gpu_memory = settings.gpu_memory.map(|bytes| 2 * bytes);
                 }
             }),
         ];
@@ -234,7 +254,8 @@ impl Hardware {
         for (what, change) in changes {
             let mut hardware = self.clone();
             change(&mut hardware);
-            let [bf16, packed] = [hardware.forecast(model, 0, 1)?, hardware.forecast(model, 1, 1)?];
+            let [bf16, packed] =
+                [hardware.forecast(model, SpineForm::Bf16, 1)?, hardware.forecast(model, SpineForm::Packed, 1)?];
             let Forecast { spine, seconds_per_token, .. } =
                 if packed.seconds_per_token < bf16.seconds_per_token { packed } else { bf16 };
             upgrades.push(Upgrade { what, spine, seconds_per_token });

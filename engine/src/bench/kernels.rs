@@ -3,7 +3,7 @@
 use super::probe::Probe;
 use super::{Measurement, medians};
 use crate::backend::seeded::Seeded;
-use crate::backend::{Format, Job, Rows};
+use crate::backend::{Format, Job, Tensor};
 use crate::checkpoint::Config;
 use crate::error::{Error, Result};
 
@@ -35,7 +35,8 @@ impl Probe {
     pub fn kernels(&self, config: &Config, format: Format, rounds: usize) -> Result<Vec<Measurement>> {
         let outputs = (config.kda.num_heads * config.kda.head_dim).min(self.pool_bytes / (2 * config.hidden_size));
         let matrix = self.matrix(format, outputs, config.hidden_size)?;
-        let (one, many) = (matrix.kernel(1).against_read(self, rounds)?, matrix.kernel(MANY_ROWS));
+        let one = matrix.kernel(1).against_read(self, rounds)?;
+        let many = matrix.kernel(MANY_ROWS);
         let [result, limit] =
             medians(rounds, || Ok([many.operations as f64 / many.seconds(self)? / 1e12, self.peak()? / 1e12]))?;
         let name = match self.backend.info().is_approximate() {
@@ -51,20 +52,26 @@ impl Probe {
         let mut data = Seeded::new(2);
         let weights = data.matrix(format, outputs, depth);
         let format = format.sized(outputs * depth, weights.len()).expect("it was just encoded");
-        let (x, y) = (data.rows(&*self.backend, MANY_ROWS, depth, 1.0), self.backend.rows(MANY_ROWS, outputs));
+        let x = data.tensor(&*self.backend, MANY_ROWS, depth, 1.0);
+        let y = self.backend.tensor(MANY_ROWS, outputs);
         Ok(Matrix { probe: self, format, bytes: weights.len(), copies: self.fill(&weights)?, x, y })
     }
 
     /// One layer's experts for one row, with the activation between their matrices. It replaces what the pool held.
     pub fn experts<'a>(&'a self, config: &'a Config) -> Result<Kernel<'a>> {
-        let (backend, mut data, format) = (&*self.backend, Seeded::new(3), config.expert_format());
-        let (width, inner) = (config.expert_width(), config.moe_intermediate_size);
+        let backend = &*self.backend;
+        let mut data = Seeded::new(3);
+        let format = config.expert_format();
+        let width = config.expert_width();
+        let inner = config.moe_intermediate_size;
         let expert = data.matrix(format, inner, width).repeat(3);
-        let (each, count) = (expert.len(), config.num_experts_per_token.min(self.pool_bytes / expert.len()));
-        let (inputs, outputs) = (data.rows(backend, count, width, 1.0), backend.rows(count, width));
+        let each = expert.len();
+        let count = config.num_experts_per_token.min(self.pool_bytes / expert.len());
+        let inputs = data.tensor(backend, count, width, 1.0);
+        let outputs = backend.tensor(count, width);
         let work = move |offset| {
             let experts: Vec<_> = (0..count).map(|i| (offset + i * each, i..i + 1)).collect();
-            crate::model::run_experts(backend, config, &self.pool.slab, &experts, &inputs, &outputs);
+            crate::weights::run_experts(backend, config, &self.pool.buffer, &experts, &inputs, &outputs);
         };
         Ok(Kernel {
             name: format!("{}, {count} experts, 1 row", format.name()),
@@ -81,18 +88,20 @@ pub struct Matrix<'a> {
     format: Format,
     bytes: usize,
     copies: usize,
-    x: Rows,
-    y: Rows,
+    x: Tensor,
+    y: Tensor,
 }
 
 impl Matrix<'_> {
     fn multiply(&self, weights: usize, first: usize, rows: usize) {
         let job = Job { weights, x_row: first, y_row: first, rows };
-        self.probe.backend.matmul(&self.x, &self.probe.pool.slab, self.format, &[job], &self.y);
+        self.probe.backend.matmul(&self.x, &self.probe.pool.buffer, self.format, &[job], &self.y);
     }
 
     pub fn kernel(&self, rows: usize) -> Kernel<'_> {
-        let (outputs, depth, plural) = (self.y.width, self.x.width, if rows == 1 { "" } else { "s" });
+        let outputs = self.y.width;
+        let depth = self.x.width;
+        let plural = if rows == 1 { "" } else { "s" };
         Kernel {
             name: format!("{} [{outputs}, {depth}], {rows} row{plural}", self.format.name()),
             bytes: self.bytes,

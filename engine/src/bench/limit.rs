@@ -1,7 +1,7 @@
 //! The least that some sweeps could ask of each pipe, were the whole budget given to weights: the spine first, then
 //! for each layer the experts that it used last. It owes nothing to what the engine happened to read. Pure logic.
 
-use super::probe::Pipes;
+use super::probe::Bandwidths;
 
 /// Bytes.
 pub struct Sizes {
@@ -23,13 +23,13 @@ pub struct Demand {
 
 impl Demand {
     /// With the pipe that takes that long.
-    pub fn seconds(&self, pipes: &Pipes) -> (f64, &'static str) {
+    pub fn seconds(&self, bandwidths: &Bandwidths) -> (f64, &'static str) {
         let others = [
-            (self.storage as f64 / pipes.storage, "storage"),
-            (pipes.upload.map_or(0.0, |rate| self.upload as f64 / rate), "host to GPU"),
-            (self.operations as f64 / pipes.peak, "f32 peak"),
+            (self.storage as f64 / bandwidths.storage, "storage"),
+            (bandwidths.upload.map_or(0.0, |rate| self.upload as f64 / rate), "host to GPU"),
+            (self.operations as f64 / bandwidths.peak, "f32 peak"),
         ];
-        let memory = (self.memory as f64 / pipes.memory, "plain read");
+        let memory = (self.memory as f64 / bandwidths.memory, "plain read");
         others.into_iter().fold(memory, |longest, other| if other.0 > longest.0 { other } else { longest })
     }
 }
@@ -47,19 +47,21 @@ impl Replay {
 
     /// Adds a sweep that wanted these experts of each layer.
     pub fn add(&mut self, routes: &[Vec<usize>], demand: &mut Demand) {
-        let (Sizes { spine, expert, room, room_on_device }, layers) = (&self.sizes, self.layers.len());
+        let Sizes { spine, expert, room, room_on_device } = &self.sizes;
+        let layers = self.layers.len();
         demand.storage += spine.saturating_sub(*room);
         demand.upload += spine.saturating_sub(*room_on_device);
         demand.memory += spine;
         for (layer, (recent, ids)) in self.layers.iter_mut().zip(routes).enumerate() {
-            let slots = |room: &u64| (room.saturating_sub(*spine) / expert + layer as u64) as usize / layers;
+            let staging = |room: &u64| (room.saturating_sub(*spine) / expert + layer as u64) as usize / layers;
             let mut wanted = ids.clone();
             wanted.sort_unstable();
             wanted.dedup();
             let is_wanted = |id: &&usize| wanted.binary_search(id).is_ok();
-            let missed = |slots| (wanted.len() - recent.iter().take(slots).filter(is_wanted).count()) as u64 * expert;
-            demand.storage += missed(slots(room));
-            demand.upload += missed(slots(room_on_device));
+            let missed =
+                |staging| (wanted.len() - recent.iter().take(staging).filter(is_wanted).count()) as u64 * expert;
+            demand.storage += missed(staging(room));
+            demand.upload += missed(staging(room_on_device));
             demand.memory += missed(0);
             *recent = wanted.iter().chain(recent.iter().filter(|id| !is_wanted(id))).copied().collect();
         }
@@ -81,11 +83,11 @@ mod tests {
     fn the_spine_comes_first_and_then_the_experts_used_last() {
         assert_eq!(demand(900, 100), Demand { storage: 300 + 60, upload: 2700 + 60, memory: 3000 + 60, operations: 0 });
         assert_eq!(demand(1039, 1020), Demand { storage: 30, upload: 40, memory: 3060, operations: 0 });
-        let pipes = Pipes { storage: 1.0, upload: Some(2.0), memory: 1000.0, peak: 1.0 };
+        let bandwidths = Bandwidths { storage: 1.0, upload: Some(2.0), memory: 1000.0, peak: 1.0 };
         assert_eq!(
-            [900, 1039].map(|room| demand(room, room - 19).seconds(&pipes)),
+            [900, 1039].map(|room| demand(room, room - 19).seconds(&bandwidths)),
             [(360.0, "storage"), (30.0, "storage")]
         );
-        assert_eq!(demand(1039, 0).seconds(&pipes), (1530.0, "host to GPU"));
+        assert_eq!(demand(1039, 0).seconds(&bandwidths), (1530.0, "host to GPU"));
     }
 }

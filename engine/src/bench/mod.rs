@@ -10,17 +10,17 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 pub use forecast::{Description, Forecast, Hardware, Upgrade};
-pub use probe::Pipes;
+pub use probe::Bandwidths;
 
 use self::limit::{Demand, Replay, Sizes};
 use self::probe::{Probe, storage_rate};
-use crate::engine::open_backend;
+use crate::api::{Engine, Settings, open_backend};
 use crate::error::Result;
-use crate::model::footprint;
+use crate::install::Model;
 use crate::random::noise;
-use crate::scheduler::Record;
-use crate::weights::{Machine, Plan};
-use crate::{Engine, Event, Model, Prompt, Request, Settings, Timing};
+use crate::scheduler::{Event, Record, Request, Timing};
+use crate::text::Prompt;
+use crate::weights::Machine;
 
 const ROUNDS: usize = 5;
 /// Unless rounds are asked for, none begins after this.
@@ -56,7 +56,7 @@ pub struct Trial {
 
 pub struct Report {
     pub setup: String,
-    pub pipes: Pipes,
+    pub bandwidths: Bandwidths,
     pub measurements: Vec<Measurement>,
     /// Of the last round.
     pub profile: Vec<Timing>,
@@ -121,27 +121,36 @@ impl Bench {
 
     /// Decoding and prefill through the whole engine, once the weights are loaded as far as they fit.
     pub fn model(self, trial: &Trial) -> Result<Report> {
-        let (model, (recorder, records)) = (&self.model, mpsc::channel());
-        let mut settings = Settings { recorder: Some(recorder), ..self.settings.clone() };
-        settings.expect(trial.prompt, trial.warm_up + trial.decoded + 1, trial.streams);
+        let model = &self.model;
+        let (recorder, records) = mpsc::channel();
+        let mut settings = self.settings.expecting(trial.prompt, trial.warm_up + trial.decoded + 1, trial.streams);
+        settings.recorder = Some(recorder);
         let machine = Machine::here(self.probe.backend.info(), settings.thread_count());
-        let plan = Plan::new(&model.catalog, &footprint(&model.config, settings.page), &machine, &settings)?;
+        let plan = model.plan(&machine, &settings)?;
         let is_resident = plan.spine_in(None) == 0 && plan.experts() == model.catalog.expert_count();
-        let experts_of_a_token = model.catalog.experts.len() * model.catalog.chosen * model.catalog.expert_bytes;
-        let mut pipes = self.probe.pipes(model.storage_rate(experts_of_a_token)?)?;
+        let experts_of_a_token = model.catalog.experts.len() * model.catalog.top_k * model.catalog.expert_bytes;
+        let mut bandwidths = self.probe.bandwidths(model.storage_rate(experts_of_a_token)?)?;
         // Unless memory is to spare, the probe's would come out of the weights'.
         let probe = is_resident.then_some(self.probe);
 
         let in_all = plan.host_budget + plan.device_budget.unwrap_or(0);
         let room = in_all.min(settings.weight_memory.unwrap_or(in_all));
-        let (spine, expert) = (model.catalog.spine_bytes() as u64, model.catalog.expert_bytes as u64);
+        let spine = model.catalog.spine_bytes() as u64;
+        let expert = model.catalog.expert_bytes as u64;
         let sizes = Sizes { spine, expert, room, room_on_device: plan.device_budget.unwrap_or(room).min(room) };
         let engine = Engine::start(model.clone(), &settings)?;
         let replay = Replay::new(sizes, model.catalog.experts.len());
         let mut runner = Runner { engine, records, replay, prompts: 0, profile: Vec::new() };
-        runner.run(1, if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 }, 1, 0, &pipes)?;
+        runner.run(
+            1,
+            if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 },
+            1,
+            0,
+            &bandwidths,
+        )?;
 
-        let (began, mut rounds) = (Instant::now(), [Vec::new(), Vec::new()]);
+        let began = Instant::now();
+        let mut rounds = [Vec::new(), Vec::new()];
         for round in 0..self.rounds.unwrap_or(ROUNDS) {
             if round > 0 && self.rounds.is_none() && began.elapsed() > PATIENCE {
                 break;
@@ -151,20 +160,21 @@ impl Bench {
             for (rounds, (tokens, streams, prompt, untimed)) in
                 rounds.iter_mut().zip(parts).filter(|(_, part)| part.0 > 0)
             {
-                pipes = probe.as_ref().map_or(Ok(pipes), |probe| probe.pipes(pipes.storage))?;
+                bandwidths = probe.as_ref().map_or(Ok(bandwidths), |probe| probe.bandwidths(bandwidths.storage))?;
                 rounds.push(runner.run(
                     streams,
                     prompt,
                     if untimed > 0 { untimed + tokens } else { 1 },
                     untimed,
-                    &pipes,
+                    &bandwidths,
                 )?);
             }
         }
         let measurements = rounds.into_iter().filter_map(|rounds| {
             let of = |figure: fn(&Measurement) -> Option<f64>| median(rounds.iter().filter_map(figure));
             let last = rounds.last()?.clone();
-            let (bytes_per_token, waiting) = (Some(of(|round| round.bytes_per_token)), Some(of(|round| round.waiting)));
+            let bytes_per_token = Some(of(|round| round.bytes_per_token));
+            let waiting = Some(of(|round| round.waiting));
             Some(Measurement {
                 result: of(|r| Some(r.result)),
                 limit: of(|r| Some(r.limit)),
@@ -173,8 +183,9 @@ impl Bench {
                 ..last
             })
         });
-        let (setup, profile) = (runner.engine.setup().summary.clone(), runner.profile);
-        Ok(Report { setup, pipes, measurements: measurements.collect(), profile })
+        let setup = runner.engine.setup().summary.clone();
+        let profile = runner.profile;
+        Ok(Report { setup, bandwidths, measurements: measurements.collect(), profile })
     }
 }
 
@@ -194,7 +205,7 @@ impl Runner {
         prompt: usize,
         reply: usize,
         untimed: usize,
-        pipes: &Pipes,
+        bandwidths: &Bandwidths,
     ) -> Result<Measurement> {
         let model = self.engine.model();
         let requests = (self.prompts..).take(streams).map(|index| {
@@ -220,7 +231,7 @@ impl Runner {
         let (records, mut demand): (Vec<_>, _) = (self.records.try_iter().collect(), Demand::default());
         let (before, timed) = records.split_at(untimed);
         before.iter().for_each(|record| self.replay.add(&record.routes, &mut Demand::default()));
-        let tokens: usize = timed.iter().map(|record| record.rows).sum();
+        let tokens: usize = timed.iter().map(|record| record.tokens).sum();
         if untimed == 0 {
             // However many sweeps it took, a prompt could be one.
             let layer = |layer: usize| timed.iter().flat_map(|record| &record.routes[layer]).copied().collect();
@@ -231,8 +242,10 @@ impl Runner {
         demand.operations = model.operations(tokens, if untimed == 0 { 1 } else { tokens });
 
         // From the end of the sweep before, so that sampling counts too.
-        let (start, end) = (before.last().map_or(&timed[0].start, |last| &last.end), &timed[timed.len() - 1].end);
-        let (seconds, (least, limited_by)) = ((end.ended - start.ended).as_secs_f64(), demand.seconds(pipes));
+        let start = before.last().map_or(&timed[0].start, |last| &last.end);
+        let end = &timed[timed.len() - 1].end;
+        let seconds = (end.ended - start.ended).as_secs_f64();
+        let (least, limited_by) = demand.seconds(bandwidths);
         let name = match (untimed, streams, timed.len()) {
             (0, _, 1) => format!("prefill, {tokens} tokens, 1 sweep"),
             (0, _, sweeps) => format!("prefill, {tokens} tokens, {sweeps} sweeps"),
@@ -240,8 +253,8 @@ impl Runner {
             (.., sweeps) => format!("decode, {streams} streams, {sweeps} sweeps"),
         };
         Ok(Measurement {
-            bytes_per_token: Some((end.traffic.bytes - start.traffic.bytes) as f64 / tokens as f64),
-            waiting: Some((end.traffic.waited - start.traffic.waited).as_secs_f64() / seconds),
+            bytes_per_token: Some((end.counters.bytes - start.counters.bytes) as f64 / tokens as f64),
+            waiting: Some((end.counters.waited - start.counters.waited).as_secs_f64() / seconds),
             ..Measurement::new(name, tokens as f64 / seconds, tokens as f64 / least, "tokens/s", limited_by)
         })
     }

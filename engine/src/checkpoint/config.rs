@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{files, foreign};
-use crate::backend::{self, Format, Pairwise};
+use crate::backend::{self, Elementwise, Format};
 use crate::error::{Error, Result};
 
 const FILE: &str = "config.json";
@@ -76,7 +76,8 @@ pub struct VisionConfig {
 
 impl VisionConfig {
     fn is_supported(&self) -> bool {
-        let (width, heads) = (backend::WIDTH_MULTIPLE, self.vt_num_attention_heads.clamp(1, 1024));
+        let width = backend::WIDTH_MULTIPLE;
+        let heads = self.vt_num_attention_heads.clamp(1, 1024);
         let sizes = [
             (self.patch_size, 2, 64),
             (self.init_pos_emb_height, 1, 1024),
@@ -156,15 +157,16 @@ impl Config {
         if self.quantization_config.is_some() { Format::Mxfp4 } else { Format::Bf16 }
     }
 
-    pub fn activation(&self) -> Pairwise {
+    pub fn activation(&self) -> Elementwise {
         match (self.hidden_act.as_str(), self.activation_situ_beta, self.activation_situ_linear_beta) {
-            ("situ", Some(gate_limit), Some(up_limit)) => Pairwise::Situ { gate_limit, up_limit },
-            _ => Pairwise::Silu,
+            ("situ", Some(gate_limit), Some(up_limit)) => Elementwise::Situ { gate_limit, up_limit },
+            _ => Elementwise::Silu,
         }
     }
 
     fn check_sizes(&self) -> std::result::Result<(), String> {
-        let (width, any) = (backend::WIDTH_MULTIPLE, LARGEST_SIZE);
+        let width = backend::WIDTH_MULTIPLE;
+        let any = LARGEST_SIZE;
         let expert_width = if self.expert_format() == Format::Mxfp4 { 32 } else { width };
         let sizes = [
             ("vocab_size", self.vocab_size, 1, any),
@@ -208,7 +210,7 @@ impl Config {
         if self.kda.gate_lower_bound.is_some_and(|bound| bound >= 0.0) {
             return Err("gate_lower_bound must be negative".into());
         }
-        if self.activation() == Pairwise::Silu && self.hidden_act != "silu" {
+        if self.activation() == Elementwise::Silu && self.hidden_act != "silu" {
             return Err(format!("hidden_act is {:?}, not silu, or situ with both of its betas", self.hidden_act));
         }
         Ok(())

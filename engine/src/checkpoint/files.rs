@@ -28,7 +28,7 @@ pub fn read(source: &dyn Source, file: &str) -> Result<Option<Vec<u8>>> {
 
 pub fn read_json<T: DeserializeOwned>(source: &dyn Source, file: &str) -> Result<Option<T>> {
     let Some(bytes) = read(source, file)? else { return Ok(None) };
-    let text = crate::text::decode_file(&bytes).map_err(|cause| damaged(file, cause))?;
+    let text = moonwell_storage::decode_file(&bytes).map_err(|cause| damaged(file, cause))?;
     serde_json::from_str(&text).map(Some).map_err(|cause| damaged(file, cause))
 }
 

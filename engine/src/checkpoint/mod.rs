@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-pub use config::{Config, VisionConfig};
+pub use config::{Config, KdaConfig, VisionConfig};
 use moonwell_storage::{Source, parallel};
 pub use safetensors::Dtype;
 
@@ -45,7 +45,7 @@ impl Span {
 }
 
 #[derive(Debug)]
-pub struct Tensor {
+pub struct TensorInfo {
     pub span: Span,
     pub dtype: Dtype,
     pub shape: Box<[usize]>,
@@ -53,7 +53,7 @@ pub struct Tensor {
 
 /// Half a million of K3's tensors are experts', so their names are kept once and not once for each expert.
 #[derive(Default)]
-pub struct Tensors(HashMap<String, BTreeMap<Option<u32>, Tensor>>);
+pub struct Tensors(HashMap<String, BTreeMap<Option<u32>, TensorInfo>>);
 
 /// A name without its expert's number, and that number.
 fn split(name: &str) -> (String, Option<u32>) {
@@ -96,7 +96,7 @@ impl Tensors {
             let (start, end) = info.data_offsets;
             let span = Span { file: file.clone(), offset: data_start + start as u64, len: end - start };
             let (key, expert) = split(&name);
-            let tensor = Tensor { span, dtype: info.dtype, shape: info.shape[..].into() };
+            let tensor = TensorInfo { span, dtype: info.dtype, shape: info.shape[..].into() };
             own.0.entry(key).or_default().insert(expert, tensor);
         }
         Ok(own)
@@ -106,7 +106,8 @@ impl Tensors {
         for (key, mut tensors) in other.0 {
             let known = self.0.entry(key.clone()).or_default();
             if let Some((a, b)) = tensors.iter().find_map(|(expert, tensor)| Some((known.get(expert)?, tensor))) {
-                let (a, b) = (&a.span.file, &b.span.file);
+                let a = &a.span.file;
+                let b = &b.span.file;
                 return Err(Error::Checkpoint(format!("{a} and {b} both hold {key}; download both again")));
             }
             known.append(&mut tensors);
@@ -115,7 +116,7 @@ impl Tensors {
     }
 
     /// Each tensor with its name, and its expert's number if that has been taken out of the name.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, Option<u32>, &Tensor)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Option<u32>, &TensorInfo)> {
         self.0
             .iter()
             .flat_map(|(name, tensors)| tensors.iter().map(move |(expert, tensor)| (&name[..], *expert, tensor)))
@@ -128,7 +129,7 @@ impl Tensors {
         BTreeSet::from_iter(shards).into_iter().cloned().collect()
     }
 
-    pub fn get(&self, name: &str) -> Result<&Tensor> {
+    pub fn get(&self, name: &str) -> Result<&TensorInfo> {
         let (key, expert) = split(name);
         self.0.get(&key).and_then(|tensors| tensors.get(&expert)).ok_or_else(|| {
             Error::Checkpoint(format!("no shard holds {name}; check that config.json and the shards are one model's"))
@@ -136,8 +137,8 @@ impl Tensors {
     }
 
     /// A tensor that must have one of these types and shapes.
-    pub fn expect(&self, name: &str, dtypes: &[Dtype], shapes: &[&[usize]]) -> Result<&Tensor> {
-        let tensor @ Tensor { span, dtype, shape } = self.get(name)?;
+    pub fn expect(&self, name: &str, dtypes: &[Dtype], shapes: &[&[usize]]) -> Result<&TensorInfo> {
+        let tensor @ TensorInfo { span, dtype, shape } = self.get(name)?;
         if dtypes.contains(dtype) && shapes.contains(&&shape[..]) {
             return Ok(tensor);
         }

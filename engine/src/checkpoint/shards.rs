@@ -104,7 +104,8 @@ impl Shard {
         if self.size >= end {
             return Ok(());
         }
-        let (name, lack) = (&self.name, size(end - self.size));
+        let name = &self.name;
+        let lack = size(end - self.size);
         Err(Error::Checkpoint(format!("{name} ends {lack} early (interrupted download?); download it again")))
     }
 }

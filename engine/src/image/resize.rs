@@ -17,14 +17,16 @@ pub fn nearest(image: &RgbaImage, width: u32, height: u32) -> RgbaImage {
             .map(|at| (at as u32).min(from - 1))
             .collect()
     };
-    let (columns, rows) = (places(image.width(), width), places(image.height(), height));
+    let columns = places(image.width(), width);
+    let rows = places(image.height(), height);
     RgbaImage::from_fn(width, height, |x, y| image[(columns[x as usize], rows[y as usize])])
 }
 
 /// Antialiased, with colours weighted by their alpha.
 pub fn bicubic(mut image: RgbaImage, width: u32, height: u32) -> RgbaImage {
     map_colours(&mut image, |colour, alpha| (colour * alpha + 127) / 255);
-    let (across, down) = (taps(image.width(), width), taps(image.height(), height));
+    let across = taps(image.width(), width);
+    let down = taps(image.height(), height);
     let narrow =
         RgbaImage::from_fn(width, image.height(), |x, y| blend(&across[x as usize], |x| image[(x, y)].0).into());
     drop(image);

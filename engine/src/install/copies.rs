@@ -65,7 +65,7 @@ impl<'a> Sorter<'a> {
 impl Copies {
     pub fn open(registry: &Registry, location: &Location, home: &Home, first_pause: Duration) -> Result<Self> {
         let ledger = Ledger::new(home);
-        if location.mirrors.is_empty() && crate::demo::is_built_in(&location.model) {
+        if location.mirrors.is_empty() && super::demo::is_built_in(&location.model) {
             let all = vec![registry.open(&location.model)?];
             return Ok(Self { ledger, all, local: Vec::new(), stored: None, remote_mirrors: Vec::new() });
         }

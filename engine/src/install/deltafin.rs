@@ -41,7 +41,7 @@ pub fn key(root: &Path) -> String {
 
 fn name_of(part: &Part) -> String {
     match &part.content {
-        Content::Tensor(name) => format!("k3-resident/tensors/{name}"),
+        Content::TensorInfo(name) => format!("k3-resident/tensors/{name}"),
         Content::Expert(expert) => format!("k3-experts/L{}-E{expert}.bin", part.layer.unwrap_or_default()),
     }
 }

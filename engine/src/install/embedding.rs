@@ -42,7 +42,7 @@ impl Source for WholeEmbedding {
     }
 
     fn read_hot(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        let mut unread = self.unread.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let mut unread = moonwell_storage::lock(&self.unread);
         parallel::map(8, &unread, |part| self.reader.read(&part.file, part.offset, &mut vec![0; part.len]))?;
         unread.clear();
         drop(unread);

@@ -21,7 +21,7 @@ pub struct Part {
 #[derive(PartialEq)]
 pub enum Content {
     /// Of the spine, by its name.
-    Tensor(Box<str>),
+    TensorInfo(Box<str>),
     /// Those of an expert's tensors that lie together: as published, all of them.
     Expert(u32),
 }
@@ -41,7 +41,7 @@ impl Layout {
         let mut shards = BTreeMap::<_, Vec<_>>::new();
         for (name, expert, tensor) in tensors.iter() {
             let layer = name.split_once("model.layers.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
-            let content = expert.map_or_else(|| Content::Tensor(name.into()), Content::Expert);
+            let content = expert.map_or_else(|| Content::TensorInfo(name.into()), Content::Expert);
             let range = tensor.span.range();
             shards.entry(tensor.span.file.clone()).or_default().push(Part { range, layer, content });
         }

@@ -2,28 +2,33 @@
 
 mod copies;
 mod deltafin;
+mod demo;
 mod embedding;
 mod layout;
+mod management;
+mod open;
 mod spines;
-mod upkeep;
+mod synthetic;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 pub use deltafin::key as deltafin_key;
+pub use demo::{DEMO, registry};
+pub use management::{Coverage, Selection};
 use moonwell_storage::store::Home;
 use moonwell_storage::{Registry, Source, retrying, throttled};
+pub use open::Model;
 pub use spines::Spines;
-pub use upkeep::{Coverage, Selection};
+pub use synthetic::K3 as SYNTHETIC_K3;
 
 use self::copies::Copies;
 use self::deltafin::Deltafin;
 use self::embedding::WholeEmbedding;
 use self::layout::Layout;
 use crate::error::{Error, Result};
-use crate::open::Model;
-use crate::settings::SpineForm;
 use crate::text::Tokenizer;
+use crate::weights::SpineForm;
 
 /// Where a model is, and how its downloads are kept. Sizes are bytes.
 #[derive(Clone, Debug)]
@@ -48,7 +53,8 @@ pub struct Location {
 
 impl Location {
     pub fn new(model: impl Into<String>) -> Self {
-        let (model, home) = (model.into(), std::env::home_dir().unwrap_or_default().join(".moonwell"));
+        let model = model.into();
+        let home = std::env::home_dir().unwrap_or_default().join(".moonwell");
         Self {
             model,
             mirrors: Vec::new(),
@@ -115,7 +121,7 @@ impl Install {
     fn hold_to_checksums(&self, model: &Model, layout: &Layout) -> Result<()> {
         let ledger = &self.copies.ledger;
         let shards: Vec<_> = layout.shards().collect();
-        for (shard, blocks) in layout.blocks(&model.network.embedding, 2 * model.config.hidden_size as u64) {
+        for (shard, blocks) in layout.blocks(&model.network.embed_tokens, 2 * model.config.hidden_size as u64) {
             ledger.set_blocks(shard, blocks);
         }
         ledger.add_same_folders(&*model.origin, &shards)?;
@@ -123,7 +129,7 @@ impl Install {
     }
 
     fn with_whole_embedding(&self, source: Arc<dyn Source>, model: &Model) -> Result<Arc<dyn Source>> {
-        let table = &model.network.embedding;
+        let table = &model.network.embed_tokens;
         let is_stored = self.stored().is_some_and(|stored| table.is_held_by(stored));
         let is_local = table.is_held_by(&*source);
         let has_sums = self.copies.ledger.covers(&table.file, model.origin.fingerprint(&table.file)?, table.range());

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use moonwell_storage::store::{Home, Recorded, Shelf, Stamp};
+use moonwell_storage::store::{BlobStore, Home, Recorded, Stamp};
 use moonwell_storage::{FileInfo, Source, parallel};
 use serde::{Deserialize, Serialize};
 
 use super::Install;
 use crate::error::{Error, Result};
-use crate::open::Model;
-use crate::settings::SpineForm;
-use crate::weights::{Band, MatrixEntry};
+use crate::install::Model;
+use crate::weights::SpineForm;
+use crate::weights::{MatrixEntry, RowBlock};
 
-const SHELVES: &str = "spines";
+const SPINES: &str = "spines";
 
-/// For each shard, its bands in order: where each starts and ends, and its converted length, or 0 if it has none.
+/// For each shard, its row blocks in order: where each starts and ends, and its converted length, or 0 if it has none.
 type Manifest = BTreeMap<String, Vec<(u64, u64, usize)>>;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -33,17 +33,17 @@ pub struct Spines {
     pub model: String,
     pub forms: Vec<String>,
     pub bytes: u64,
-    pub shelf: Shelf,
+    pub blob_store: BlobStore,
 }
 
 impl Spines {
     pub fn all(home: &Home) -> Result<Vec<Self>> {
         let mut all = Vec::new();
-        for shelf in home.shelves(SHELVES) {
-            let Some(Label { model, forms, .. }) = shelf.label()? else { continue };
+        for blob_store in home.blob_stores(SPINES) {
+            let Some(Label { model, forms, .. }) = blob_store.label()? else { continue };
             let forms = forms.into_iter().map(|(form, _)| form).collect();
-            let bytes = shelf.entries().iter().map(|file| file.size).sum();
-            all.push(Self { model, forms, bytes, shelf });
+            let bytes = blob_store.entries().iter().map(|file| file.size).sum();
+            all.push(Self { model, forms, bytes, blob_store });
         }
         Ok(all)
     }
@@ -57,12 +57,12 @@ impl Install {
         first.and_then(|copy| copy.folder.as_ref()).map_or(name, Recorded::to_string)
     }
 
-    fn spines_shelf(&self) -> Shelf {
-        self.home.shelf_for(SHELVES, &self.anchor())
+    fn spines_blob_store(&self) -> BlobStore {
+        self.home.blob_store_for(SPINES, &self.anchor())
     }
 
     fn is_synthetic(&self) -> bool {
-        self.identity() == crate::synthetic::K3
+        self.identity() == super::synthetic::K3
     }
 
     /// Gives a model the spine that was asked for.
@@ -73,8 +73,8 @@ impl Install {
             SpineForm::Packed | SpineForm::Int8 if self.is_synthetic() => return Ok(model.with_usual_spine(wanted)),
             _ => {}
         }
-        let shelf = self.spines_shelf();
-        let label = match shelf.label::<Label>() {
+        let blob_store = self.spines_blob_store();
+        let label = match blob_store.label::<Label>() {
             // A folder needs no home.
             Err(moonwell_storage::Error::Io { .. }) if wanted == SpineForm::Auto => Label::default(),
             label => label?.unwrap_or_default(),
@@ -85,7 +85,7 @@ impl Install {
             None if wanted == SpineForm::Auto => return Ok(model),
             None => "has not been built",
             Some(_) if label.identity != model.identity()? => "was built from files that have since changed",
-            Some(manifest) => return converted(model, form, manifest, shelf, &label.identity),
+            Some(manifest) => return converted(model, form, manifest, blob_store, &label.identity),
         };
         let name = form.name();
         let message =
@@ -110,45 +110,54 @@ impl Install {
         if self.is_synthetic() {
             return Err(Error::Request(format!("{} has every spine already; choose one with --spine", model.name())));
         }
-        let (shelf, identity) = (self.spines_shelf(), model.identity()?);
-        let _turn = shelf.take_turn()?;
-        let mut label = shelf.label::<Label>()?.unwrap_or_default();
+        let blob_store = self.spines_blob_store();
+        let identity = model.identity()?;
+        let _turn = blob_store.take_turn()?;
+        let mut label = blob_store.label::<Label>()?.unwrap_or_default();
         if label.identity != identity {
-            // The label is emptied first and filled last, so that no band outlives the weights that it came from.
-            shelf.set_label(&Label::default())?;
-            shelf.empty()?;
+            // The label is emptied first and filled last, so that no row block outlives the weights that it came from.
+            blob_store.set_label(&Label::default())?;
+            blob_store.empty()?;
             label = Label { model: self.anchor(), identity, forms: Vec::new() };
-            shelf.set_label(&label)?;
+            blob_store.set_label(&label)?;
         }
 
-        let bands: Vec<_> = model.catalog.matrices.iter().flat_map(|matrix| form.bands(matrix)).collect();
-        let unbuilt = bands.iter().filter(|band| shelf.describe(&form.band_name(&band.span)).is_err());
-        shelf.make_room(unbuilt.map(|band| form.usual_len(&band.span) as u64).sum())?;
-        let total = bands.iter().map(|band| band.span.len as u64).sum();
+        let row_blocks: Vec<_> = model.catalog.matrices.iter().flat_map(|matrix| form.row_blocks(matrix)).collect();
+        let unbuilt =
+            row_blocks.iter().filter(|row_block| blob_store.describe(&form.row_block_name(&row_block.span)).is_err());
+        blob_store.make_room(unbuilt.map(|row_block| form.usual_len(&row_block.span) as u64).sum())?;
+        let total = row_blocks.iter().map(|row_block| row_block.span.len as u64).sum();
         // A spine stands for the model, whatever mirrors a later run has.
         let has_mirrors = self.copies.all.len() > 1 && self.location.deltafin.is_none();
         let source = if has_mirrors { self.limited(self.first_copy()) } else { model.source.clone() };
-        let lengths = parallel::map(workers, &bands, |band| {
-            convert_band(&*source, &shelf, form, band).inspect(|_| on_progress(band.span.len as u64, total))
+        let lengths = parallel::map(workers, &row_blocks, |row_block| {
+            convert_row_block(&*source, &blob_store, form, row_block)
+                .inspect(|_| on_progress(row_block.span.len as u64, total))
         })?;
 
-        let (mut manifest, mut saved) = (Manifest::new(), 0);
-        for (Band { span, .. }, len) in bands.iter().zip(lengths) {
+        let mut manifest = Manifest::new();
+        let mut saved = 0;
+        for (RowBlock { span, .. }, len) in row_blocks.iter().zip(lengths) {
             manifest.entry(span.file.to_string()).or_default().push((span.offset, span.range().end, len));
             saved += if len > 0 { span.len - len } else { 0 };
         }
-        manifest.values_mut().for_each(|bands| bands.sort_unstable());
+        manifest.values_mut().for_each(|row_blocks| row_blocks.sort_unstable());
         label.forms.retain(|(name, _)| name != form.name());
         label.forms.push((form.name().into(), manifest));
-        shelf.set_label(&label)?;
+        blob_store.set_label(&label)?;
         let before = model.catalog.spine_bytes();
         Ok([before, before - saved].map(|bytes| bytes as u64))
     }
 }
 
-fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span, .. }: &Band) -> Result<usize> {
-    let name = form.band_name(span);
-    if let Ok(built) = (shelf as &dyn Source).read_all(&name, span.len as u64)
+fn convert_row_block(
+    source: &dyn Source,
+    blob_store: &BlobStore,
+    form: SpineForm,
+    RowBlock { span, .. }: &RowBlock,
+) -> Result<usize> {
+    let name = form.row_block_name(span);
+    if let Ok(built) = (blob_store as &dyn Source).read_all(&name, span.len as u64)
         && form.format(span, built.len()).is_some()
     {
         return Ok(built.len());
@@ -156,60 +165,67 @@ fn convert_band(source: &dyn Source, shelf: &Shelf, form: SpineForm, Band { span
     let mut bf16 = vec![0; span.len];
     source.read(&span.file, span.offset, &mut bf16)?;
     let Some(encoded) = form.encode(&bf16) else { return Ok(0) };
-    shelf.put(&name, 0o666, |append| append(&encoded))?;
+    blob_store.put(&name, 0o666, |append| append(&encoded))?;
     Ok(encoded.len())
 }
 
-/// A model that reads a manifest's bands from the shelf.
-fn converted(mut model: Model, form: SpineForm, manifest: &Manifest, shelf: Shelf, identity: &str) -> Result<Model> {
+/// A model that reads a manifest's row blocks from the blob store.
+fn converted(
+    mut model: Model,
+    form: SpineForm,
+    manifest: &Manifest,
+    blob_store: BlobStore,
+    identity: &str,
+) -> Result<Model> {
     for matrix in &mut Arc::make_mut(&mut model.catalog).matrices {
-        matrix.converted = listed_bands(form, manifest, matrix).ok_or_else(|| damaged(form, &shelf))?;
+        matrix.converted = listed_row_blocks(form, manifest, matrix).ok_or_else(|| damaged(form, &blob_store))?;
     }
-    let source = WithSpine { rest: model.source, shelf, identity: identity.into(), label: Mutex::default() };
+    let source = WithSpine { rest: model.source, blob_store, identity: identity.into(), label: Mutex::default() };
     Ok(Model { source: Arc::new(source), spine: form, ..model })
 }
 
-/// `None` unless the manifest's bands make up the matrix, or it has none of them.
-fn listed_bands(form: SpineForm, manifest: &Manifest, matrix: &MatrixEntry) -> Option<Vec<Band>> {
+/// `None` unless the manifest's row blocks make up the matrix, or it has none of them.
+fn listed_row_blocks(form: SpineForm, manifest: &Manifest, matrix: &MatrixEntry) -> Option<Vec<RowBlock>> {
     let span = &matrix.span;
     let row_bytes = (span.len / matrix.outputs) as u64;
     let listed = manifest.get(&*span.file).into_iter().flatten();
-    let (mut bands, mut row) = (Vec::new(), 0);
+    let mut row_blocks = Vec::new();
+    let mut row = 0;
     for &(start, end, len) in listed.filter(|(start, ..)| span.range().contains(start)) {
         let rows = (end.checked_sub(start)? / row_bytes).min((matrix.outputs - row) as u64) as usize;
-        let band = matrix.published(row..row + rows);
-        if rows == 0 || band.span.range() != (start..end) {
+        let row_block = matrix.published(row..row + rows);
+        if rows == 0 || row_block.span.range() != (start..end) {
             return None;
         }
-        bands.push(if len == 0 { band } else { form.converted(band, len)? });
+        row_blocks.push(if len == 0 { row_block } else { form.converted(row_block, len)? });
         row += rows;
     }
-    [0, matrix.outputs].contains(&row).then_some(bands)
+    [0, matrix.outputs].contains(&row).then_some(row_blocks)
 }
 
-fn damaged(form: SpineForm, shelf: &Shelf) -> moonwell_storage::Error {
+fn damaged(form: SpineForm, blob_store: &BlobStore) -> moonwell_storage::Error {
     let name = form.name();
     moonwell_storage::Error::Store(format!(
-        "the {name} spine in {shelf} is damaged; `moonwell convert --spine {name}` repairs it"
+        "the {name} spine in {blob_store} is damaged; `moonwell convert --spine {name}` repairs it"
     ))
 }
 
 struct WithSpine {
     rest: Arc<dyn Source>,
-    shelf: Shelf,
+    blob_store: BlobStore,
     identity: String,
     /// The label when it was last found to have that identity.
     label: Mutex<Option<Stamp>>,
 }
 
 impl WithSpine {
-    /// Another model's bands would have the same names, and checksums of their own. They come after their label.
+    /// Another model's row blocks would have the same names, and checksums of their own. They come after their label.
     fn check_label(&self, file: &str) -> moonwell_storage::Result<()> {
-        let mut known = self.label.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        let now = self.shelf.label_stamp();
+        let mut known = moonwell_storage::lock(&self.label);
+        let now = self.blob_store.label_stamp();
         let is_known = now.is_some() && now == *known;
-        if !is_known && self.shelf.label::<Label>()?.is_none_or(|label| label.identity != self.identity) {
-            return Err(moonwell_storage::Error::changed_in_use(file, &self.shelf));
+        if !is_known && self.blob_store.label::<Label>()?.is_none_or(|label| label.identity != self.identity) {
+            return Err(moonwell_storage::Error::changed_in_use(file, &self.blob_store));
         }
         *known = now;
         Ok(())
@@ -224,16 +240,20 @@ impl fmt::Display for WithSpine {
 
 impl Source for WithSpine {
     fn describe(&self, file: &str) -> moonwell_storage::Result<FileInfo> {
-        if SpineForm::parse_band_name(file).is_some() { self.shelf.describe(file) } else { self.rest.describe(file) }
+        if SpineForm::parse_row_block_name(file).is_some() {
+            self.blob_store.describe(file)
+        } else {
+            self.rest.describe(file)
+        }
     }
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> moonwell_storage::Result<()> {
-        let Some((form, ..)) = SpineForm::parse_band_name(file) else { return self.rest.read(file, offset, into) };
-        let outcome = self.shelf.read(file, offset, into);
+        let Some((form, ..)) = SpineForm::parse_row_block_name(file) else { return self.rest.read(file, offset, into) };
+        let outcome = self.blob_store.read(file, offset, into);
         self.check_label(file)?;
         outcome.map_err(|error| match error {
             moonwell_storage::Error::Io { .. } => error,
-            _ => damaged(form, &self.shelf),
+            _ => damaged(form, &self.blob_store),
         })
     }
 
@@ -243,5 +263,19 @@ impl Source for WithSpine {
 
     fn inner(&self) -> Option<&dyn Source> {
         Some(&*self.rest)
+    }
+}
+
+impl Model {
+    /// With the spine that a conversion would probably give. Only the synthetic source can be read so.
+    pub(crate) fn with_usual_spine(mut self, form: SpineForm) -> Self {
+        for matrix in &mut Arc::make_mut(&mut self.catalog).matrices {
+            let usual = |row_block: RowBlock| {
+                let len = form.usual_len(&row_block.span);
+                form.converted(row_block, len)
+            };
+            matrix.converted = form.row_blocks(matrix).into_iter().filter_map(usual).collect();
+        }
+        Self { spine: form, ..self }
     }
 }

@@ -1,121 +1,140 @@
 //! Multi-head latent attention, with no rotary embedding. Only latents are cached: `kv_b_proj` is absorbed into the
 //! queries and the results, for prompts as well as replies, so that both give the same bits.
 
-use super::{LATENT_EPSILON, Pass, Segment, with_rows};
-use crate::backend::{Backend, Factor, Groups, Pairwise, Place, Product, Rows, Sight, attend};
+use super::{Chunk, LATENT_EPSILON, with_rows};
+use crate::backend::{Backend, BatchedGemm, Elementwise, Factor, Groups, Mask, Tensor, WeightSlice, attend};
 use crate::checkpoint::Config;
 use crate::error::Result;
-use crate::weights::{Loader, Matrix, Role, Vector};
+use crate::weights::{Executor, Loader, Matrix, Role, Vector};
 
 /// Queries are taken this many at a time, which bounds their scores.
-pub const CHUNK: usize = 128;
+pub const QUERY_BLOCK: usize = 128;
 
 pub struct Mla {
     layer: usize,
-    query_down: Option<(Matrix, Vector)>,
-    query: Matrix,
-    compress: Matrix,
-    latent_norm: Vector,
+    /// With `q_a_layernorm`. Without them, `q_b_proj` is the checkpoint's `q_proj`.
+    q_a_proj: Option<(Matrix, Vector)>,
+    q_b_proj: Matrix,
+    kv_a_proj_with_mqa: Matrix,
+    kv_a_layernorm: Vector,
     /// For each head, the rows that make its keys and then those that make its values.
-    expand: Matrix,
-    gate: Option<Matrix>,
-    output: Matrix,
+    kv_b_proj: Matrix,
+    g_proj: Option<Matrix>,
+    o_proj: Matrix,
 }
 
 impl Mla {
     pub fn load(mut from: Loader) -> Result<Self> {
         let config = from.config;
-        let (hidden, heads, rank) = (config.hidden_size, config.num_attention_heads, config.kv_lora_rank);
-        let (own, shared, value) = (config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim);
-        let (query_down, query) = match config.q_lora_rank {
+        let Config { hidden_size: hidden, num_attention_heads: heads, kv_lora_rank: rank, .. } = *config;
+        let Config { qk_nope_head_dim: nope, qk_rope_head_dim: rope, v_head_dim: value, .. } = *config;
+        let (q_a_proj, q_b_proj) = match config.q_lora_rank {
             Some(rank) => {
-                let down = (from.matrix("q_a_proj", rank, hidden)?, from.norm("q_a_layernorm", rank)?);
-                (Some(down), from.matrix("q_b_proj", heads * (own + shared), rank)?)
+                let q_a_proj = (from.matrix("q_a_proj", rank, hidden)?, from.norm("q_a_layernorm", rank)?);
+                (Some(q_a_proj), from.matrix("q_b_proj", heads * (nope + rope), rank)?)
             }
-            None => (None, from.matrix("q_proj", heads * (own + shared), hidden)?),
+            None => (None, from.matrix("q_proj", heads * (nope + rope), hidden)?),
         };
         Ok(Self {
             layer: from.layer,
-            query_down,
-            query,
-            compress: from.matrix("kv_a_proj_with_mqa", rank + shared, hidden)?,
-            latent_norm: from.norm("kv_a_layernorm", rank)?,
-            expand: from.matrix_as(Role::Whole, "kv_b_proj", heads * (own + value), rank)?,
-            gate: config.mla_use_output_gate.then(|| from.matrix("g_proj", heads * value, hidden)).transpose()?,
-            output: from.matrix("o_proj", hidden, heads * value)?,
+            q_a_proj,
+            q_b_proj,
+            kv_a_proj_with_mqa: from.matrix("kv_a_proj_with_mqa", rank + rope, hidden)?,
+            kv_a_layernorm: from.norm("kv_a_layernorm", rank)?,
+            kv_b_proj: from.matrix_as(Role::Whole, "kv_b_proj", heads * (nope + value), rank)?,
+            g_proj: config.mla_use_output_gate.then(|| from.matrix("g_proj", heads * value, hidden)).transpose()?,
+            o_proj: from.matrix("o_proj", hidden, heads * value)?,
         })
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Rows, segments: &mut [Segment]) -> Result<Rows> {
-        let mut queries = x.clone();
-        if let Some((down, norm)) = self.query_down {
-            let narrow = pass.linear(x, down)?;
-            queries = pass.norm_with(&narrow, norm, LATENT_EPSILON);
+    pub fn forward(&self, ex: &mut Executor, x: &Tensor, chunks: &mut [Chunk]) -> Result<Tensor> {
+        let mut q_latent = x.clone();
+        if let Some((q_a_proj, q_a_layernorm)) = self.q_a_proj {
+            q_latent = ex.linear(x, q_a_proj)?; // [tokens, q_lora_rank]
+            q_latent = ex.norm_with(&q_latent, q_a_layernorm, LATENT_EPSILON);
         }
-        let queries = pass.linear(&queries, self.query)?;
-        let compressed = pass.linear(x, self.compress)?;
+        let q = ex.linear(&q_latent, self.q_b_proj)?; // [tokens, heads * (nope + rope)]
+        let kv = ex.linear(x, self.kv_a_proj_with_mqa)?; // [tokens, kv_lora_rank + rope]
 
-        let (backend, config, page) = (&*pass.backend, &pass.config, pass.page);
-        let (rank, norm) = (config.kv_lora_rank, pass.vector(self.latent_norm).clone());
-        let mut y = backend.rows(x.count, config.num_attention_heads * config.v_head_dim);
-        pass.weights.spine.each_tile(self.expand, |expand, _, _| {
-            for (rows, segment) in with_rows(segments) {
-                let (mut first, mut position) = (rows.start, segment.sequence.len);
-                let pages = &mut segment.sequence.layers[self.layer].pages;
-                while first < rows.end {
+        let norm = ex.vector(self.kv_a_layernorm).clone();
+        let page = ex.page;
+        let mut out = ex.backend.tensor(x.count, ex.config.num_attention_heads * ex.config.v_head_dim);
+        ex.with_whole(self.kv_b_proj, |backend, config, kv_b_proj| {
+            for (mut rows, chunk) in with_rows(chunks) {
+                let mut position = chunk.cache.len;
+                while !rows.is_empty() {
                     let filled = position % page;
-                    let chunk = first..rows.end.min(first + CHUNK.min(page - filled));
-                    let [queries, compressed, y] = [&queries, &compressed, &y].map(|all| all.rows(chunk.clone()));
-
-                    let mut seen = writable_pages(backend, pages, filled, page, compressed.width);
-                    let last = seen.last_mut().expect("there is a page for these rows");
-                    *last = last.rows(0..filled + chunk.len());
-                    let keys = last.rows(filled..last.count);
-                    backend.norm(&compressed.columns(0..rank), &norm, LATENT_EPSILON, &keys.columns(0..rank));
-                    backend.copy(&compressed.columns(rank..keys.width), &keys.columns(rank..keys.width));
-
-                    attend_by_head(backend, config, expand, &queries, &seen, &y);
-                    (first, position) = (chunk.end, position + chunk.len());
+                    let block = rows.start..rows.end.min(rows.start + QUERY_BLOCK.min(page - filled));
+                    let [q, kv, out] = [&q, &kv, &out].map(|all| all.rows(block.clone()));
+                    let pages = &mut chunk.cache.layers[self.layer].pages;
+                    let visible = append(backend, pages, [filled, page], &kv, &norm);
+                    attend_by_head(backend, config, kv_b_proj, &q, &visible, &out);
+                    rows.start = block.end;
+                    position += block.len();
                 }
             }
         })?;
 
-        if let Some(gate) = self.gate {
-            let gate = pass.linear(x, gate)?;
-            y = pass.pairwise(Pairwise::Gate, &y, &gate);
+        if let Some(g_proj) = self.g_proj {
+            let gate = ex.linear(x, g_proj)?; // [tokens, heads * v_head_dim]
+            out = ex.elementwise(Elementwise::Gate, &out, &gate);
         }
-        pass.linear(&y, self.output)
+        ex.linear(&out, self.o_proj)
     }
 }
 
-/// The pages, of which the last has `filled` rows and is this sequence's alone. Full pages stay shared with snapshots.
-fn writable_pages(backend: &dyn Backend, pages: &mut Vec<Rows>, filled: usize, page: usize, width: usize) -> Vec<Rows> {
+/// Adds tokens to the pages, of which the last has `filled` rows, and returns all the rows that they then have. Full
+/// pages stay shared with snapshots.
+fn append(
+    backend: &dyn Backend,
+    pages: &mut Vec<Tensor>,
+    [filled, page]: [usize; 2],
+    kv: &Tensor,
+    norm: &Tensor,
+) -> Vec<Tensor> {
     if filled == 0 {
-        pages.push(backend.rows(page, width));
+        pages.push(backend.tensor(page, kv.width));
     } else if let Some(last) = pages.last_mut().filter(|last| last.is_shared()) {
-        let own = backend.rows(page, width);
+        let own = backend.tensor(page, kv.width);
         backend.copy(&last.rows(0..filled), &own.rows(0..filled));
         *last = own;
     }
-    pages.clone()
+    let mut visible = pages.clone();
+    let last = visible.last_mut().expect("there is a page for these tokens");
+    *last = last.rows(0..filled + kv.count);
+    let keys = last.rows(filled..last.count);
+    let rank = norm.width;
+    backend.norm(&kv.columns(0..rank), norm, LATENT_EPSILON, &keys.columns(0..rank));
+    backend.copy(&kv.columns(rank..kv.width), &keys.columns(rank..kv.width));
+    visible
 }
 
-fn attend_by_head(backend: &dyn Backend, config: &Config, expand: &Place, queries: &Rows, pages: &[Rows], y: &Rows) {
-    let (heads, rank, key) = (config.num_attention_heads, config.kv_lora_rank, pages[0].width);
-    let (own, shared, value) = (config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim);
-    let by_head = |x: &Rows, depth, place, transposed, y: &Rows, outputs| {
-        let groups =
-            Groups { count: heads, x_step: x.width / heads, w_step: (own + value) * rank, y_step: y.width / heads };
-        let (x, w, y) = (&x.columns(0..depth), Factor::Bf16 { place, width: rank }, &y.columns(0..outputs));
-        backend.product(Product { x, w, y, transposed, accumulate: false, groups });
+fn attend_by_head(
+    backend: &dyn Backend,
+    config: &Config,
+    kv_b_proj: &WeightSlice,
+    q: &Tensor,
+    pages: &[Tensor],
+    out: &Tensor,
+) {
+    let Config { num_attention_heads: heads, kv_lora_rank: rank, .. } = *config;
+    let Config { qk_nope_head_dim: nope, qk_rope_head_dim: rope, v_head_dim: value, .. } = *config;
+    let by_head = |x: &Tensor, depth, slice, transposed, y: &Tensor, outputs| {
+        let w_step = (nope + value) * rank;
+        let groups = Groups { count: heads, x_step: x.width / heads, w_step, y_step: y.width / heads };
+        let [x, y] = [&x.columns(0..depth), &y.columns(0..outputs)];
+        let w = Factor::Bf16 { slice, width: rank };
+        backend.batched_gemm(BatchedGemm { x, w, y, transposed, accumulate: false, groups });
     };
-    let (absorbed, context) = (backend.rows(queries.count, heads * key), backend.rows(queries.count, heads * rank));
-    let value_rows = expand.after(2 * own * rank);
+    let key = rank + rope;
+    let absorbed = backend.tensor(q.count, heads * key); // [tokens, heads * (kv_lora_rank + rope)]
+    let context = backend.tensor(q.count, heads * rank); // [tokens, heads * kv_lora_rank]
+    let value_rows = kv_b_proj.after(2 * nope * rank);
 
-    by_head(queries, own, expand, true, &absorbed, rank);
-    backend.copy(&queries.reshape(own + shared).columns(own..own + shared), &absorbed.reshape(key).columns(rank..key));
-    let scale = ((own + shared) as f32).sqrt().recip();
+    by_head(q, nope, kv_b_proj, true, &absorbed, rank);
+    backend.copy(&q.reshape(nope + rope).columns(nope..nope + rope), &absorbed.reshape(key).columns(rank..key));
+    let scale = ((nope + rope) as f32).sqrt().recip();
     let pages: Vec<_> = pages.iter().map(|page| [page.clone(), page.columns(0..rank)]).collect();
-    attend(backend, &absorbed.reshape(key), &pages, Sight::Causal { heads }, scale, &context.reshape(rank));
-    by_head(&context, rank, &value_rows, false, y, value);
+    attend(backend, &absorbed.reshape(key), &pages, Mask::Causal { heads }, scale, &context.reshape(rank));
+    by_head(&context, rank, &value_rows, false, out, value);
 }

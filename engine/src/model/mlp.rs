@@ -1,27 +1,27 @@
-use super::Pass;
-use crate::backend::Rows;
+use crate::backend::Tensor;
 use crate::error::Result;
-use crate::weights::{Loader, Matrix};
+use crate::weights::{Executor, Loader, Matrix};
 
 /// A gated feed-forward block: the dense layer's, or the shared experts as one.
 pub struct Mlp {
-    gate: Matrix,
-    up: Matrix,
-    down: Matrix,
+    gate_proj: Matrix,
+    up_proj: Matrix,
+    down_proj: Matrix,
 }
 
 impl Mlp {
     pub fn load(mut from: Loader, inner: usize) -> Result<Self> {
         let hidden = from.config.hidden_size;
         Ok(Self {
-            gate: from.matrix("gate_proj", inner, hidden)?,
-            up: from.matrix("up_proj", inner, hidden)?,
-            down: from.matrix("down_proj", hidden, inner)?,
+            gate_proj: from.matrix("gate_proj", inner, hidden)?,
+            up_proj: from.matrix("up_proj", inner, hidden)?,
+            down_proj: from.matrix("down_proj", hidden, inner)?,
         })
     }
 
-    pub fn forward(&self, pass: &mut Pass, x: &Rows) -> Result<Rows> {
-        let (gate, up) = (pass.linear(x, self.gate)?, pass.linear(x, self.up)?);
-        pass.linear(&pass.pairwise(pass.config.activation(), &gate, &up), self.down)
+    pub fn forward(&self, ex: &mut Executor, x: &Tensor) -> Result<Tensor> {
+        let gate = ex.linear(x, self.gate_proj)?; // [tokens, inner]
+        let up = ex.linear(x, self.up_proj)?;
+        ex.linear(&ex.elementwise(ex.config.activation(), &gate, &up), self.down_proj)
     }
 }

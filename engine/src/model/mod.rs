@@ -1,74 +1,78 @@
-//! The forward pass of Kimi K3 and Kimi-Linear. It knows neither where weights come from nor which chip runs it.
+//! The maths of Kimi K3 and Kimi-Linear, in the checkpoint's names. An [`Executor`] fetches the weights and runs the
+//! operations. Start at `Layer::forward`.
 //!
-//! Each `load` asks for its matrices in the order in which `forward` uses them: that is the order of reading ahead.
+//! Each `load` asks for its matrices in the order in which `forward` uses them.
 
-mod footprint;
+mod cache;
 mod kda;
 mod mla;
 mod mlp;
 mod moe;
-mod pass;
 mod residuals;
-mod routes;
-mod sequence;
-mod shapes;
-mod sweep;
-#[cfg(test)]
-pub mod tests;
 mod vision;
 
-pub use footprint::footprint;
-pub use moe::run_experts;
-pub use pass::{Lap, Pass};
-pub use routes::Routes;
-pub use sequence::Sequence;
-pub use shapes::shapes;
-pub use sweep::{Segment, Sweep};
+pub use cache::{Chunk, KdaState, KvCache, LayerCache, with_rows};
+pub use mla::QUERY_BLOCK;
+pub use residuals::Residuals;
 pub use vision::Tower;
 
 use self::kda::Kda;
 use self::mla::Mla;
 use self::mlp::Mlp;
 use self::moe::Moe;
-use self::residuals::{Intake, Residuals};
-use self::sweep::with_rows;
+use self::residuals::PreNorm;
 use crate::checkpoint::Span;
 use crate::error::Result;
-use crate::weights::{Loader, Matrix};
+use crate::weights::{Executor, Loader, Matrix};
 
 /// For MLA's two latent norms and KDA's unit lengths, whatever `rms_norm_eps` is.
 const LATENT_EPSILON: f32 = 1e-6;
 
 pub struct Network {
-    pub embedding: Span,
-    layers: Vec<Layer>,
-    head_intake: Intake,
-    head: Matrix,
+    pub embed_tokens: Span,
+    pub layers: Vec<Layer>,
+    pub norm: PreNorm,
+    pub lm_head: Matrix,
 }
 
 impl Network {
     pub fn load(mut from: Loader) -> Result<Self> {
-        let (vocabulary, hidden) = (from.config.vocab_size, from.config.hidden_size);
+        let config = from.config;
         let mut layers = Vec::new();
-        while from.layer < from.config.num_hidden_layers {
+        while from.layer < config.num_hidden_layers {
             layers.push(Layer::load(from.under(&format!("model.layers.{}", from.layer)))?);
             from.layer += 1;
         }
         Ok(Self {
-            embedding: from.tensor("model.embed_tokens", &[vocabulary, hidden])?,
+            embed_tokens: from.tensor("model.embed_tokens", &[config.vocab_size, config.hidden_size])?,
             layers,
-            head_intake: Intake::load(&mut from, "model.output_attn_res", "model.norm")?,
-            head: from.matrix("lm_head", vocabulary, hidden)?,
+            norm: PreNorm::load(&mut from, "model.output_attn_res", "model.norm")?,
+            lm_head: from.matrix("lm_head", config.vocab_size, config.hidden_size)?,
         })
+    }
+
+    /// After a chunk's last layer: its cache with so many of the drafts, and its snapshots. No weight is read.
+    pub fn commit(&self, ex: &Executor, mut chunk: Chunk, accepted: usize) -> (KvCache, Vec<KvCache>) {
+        let kdas = self.layers.iter().filter_map(|layer| match &layer.self_attn {
+            Attention::Kda(kda) => Some(kda),
+            Attention::Mla(_) => None,
+        });
+        for (kda, inputs) in kdas.zip(chunk.drafted).filter(|_| accepted > 0) {
+            kda.replay(ex, &inputs.rows(0..accepted), &mut chunk.cache);
+        }
+        chunk.cache.len += chunk.tokens.len() - chunk.drafts + accepted;
+        chunk.snapshots.iter_mut().for_each(|snapshot| snapshot.share_pages(&chunk.cache, ex.page));
+        chunk.cache.share_pages(&chunk.cache.clone(), ex.page);
+        (chunk.cache, chunk.snapshots)
     }
 }
 
-struct Layer {
+pub struct Layer {
     starts_block: bool,
-    attention_intake: Intake,
-    attention: Attention,
-    feed_forward_intake: Intake,
-    feed_forward: FeedForward,
+    input_layernorm: PreNorm,
+    self_attn: Attention,
+    post_attention_layernorm: PreNorm,
+    mlp: FeedForward,
 }
 
 enum Attention {
@@ -83,56 +87,40 @@ enum FeedForward {
 
 impl Layer {
     fn load(mut from: Loader) -> Result<Self> {
-        let (config, index) = (from.config, from.layer);
+        let Loader { config, layer, .. } = from;
         Ok(Self {
-            starts_block: config.attn_res_block_size.is_some_and(|size| index.is_multiple_of(size)),
-            attention_intake: Intake::load(&mut from, "self_attention_res", "input_layernorm")?,
-            attention: match config.is_kda(index) {
+            starts_block: config.attn_res_block_size.is_some_and(|size| layer.is_multiple_of(size)),
+            input_layernorm: PreNorm::load(&mut from, "self_attention_res", "input_layernorm")?,
+            self_attn: match config.is_kda(layer) {
                 true => Attention::Kda(Kda::load(from.under("self_attn"))?),
                 false => Attention::Mla(Mla::load(from.under("self_attn"))?),
             },
-            feed_forward_intake: Intake::load(&mut from, "mlp_res", "post_attention_layernorm")?,
-            feed_forward: match index < config.first_k_dense_replace {
+            post_attention_layernorm: PreNorm::load(&mut from, "mlp_res", "post_attention_layernorm")?,
+            mlp: match layer < config.first_k_dense_replace {
                 true => FeedForward::Dense(Mlp::load(from.under("mlp"), config.intermediate_size)?),
                 false => FeedForward::Sparse(Moe::load(from.under("block_sparse_moe"))?),
             },
         })
     }
 
-    fn moe(&self) -> Option<&Moe> {
-        if let FeedForward::Sparse(moe) = &self.feed_forward { Some(moe) } else { None }
-    }
-
-    fn forward(
-        &self,
-        pass: &mut Pass,
-        residuals: &mut Residuals,
-        segments: &mut [Segment],
-        next: Option<&Self>,
-    ) -> Result<Option<Routes>> {
-        let mut x = residuals.input(pass, &self.attention_intake);
-        let (y, part) = match &self.attention {
-            Attention::Kda(kda) => (kda.forward(pass, &x, segments)?, "KDA"),
-            Attention::Mla(mla) => (mla.forward(pass, &x, segments)?, "MLA"),
+    pub fn forward(&self, ex: &mut Executor, residuals: &mut Residuals, chunks: &mut [Chunk]) -> Result<()> {
+        let mut x = self.input_layernorm.forward(ex, residuals); // [tokens, hidden]
+        let (y, part) = match &self.self_attn {
+            Attention::Kda(kda) => (kda.forward(ex, &x, chunks)?, "KDA"),
+            Attention::Mla(mla) => (mla.forward(ex, &x, chunks)?, "MLA"),
         };
-        if self.starts_block {
-            residuals.restart(pass, y)
-        } else {
-            residuals.add(pass, &y)
+        match self.starts_block {
+            true => residuals.start_block(ex, y),
+            false => residuals.add(ex, &y),
         }
-        pass.lap(part)?;
+        ex.end_span(part)?;
 
-        x = residuals.input(pass, &self.feed_forward_intake);
-        let (y, routes) = match &self.feed_forward {
-            FeedForward::Dense(mlp) => (mlp.forward(pass, &x)?, None),
-            FeedForward::Sparse(moe) => {
-                moe.forward(pass, &x, next.and_then(Self::moe)).map(|(y, routes)| (y, Some(routes)))?
-            }
+        x = self.post_attention_layernorm.forward(ex, residuals);
+        let (y, part) = match &self.mlp {
+            FeedForward::Dense(mlp) => (mlp.forward(ex, &x)?, "dense MLP"),
+            FeedForward::Sparse(moe) => (moe.forward(ex, &x)?, "router, shared experts"),
         };
-        residuals.add(pass, &y);
-        if routes.is_none() {
-            pass.lap("dense MLP")?;
-        }
-        Ok(routes)
+        residuals.add(ex, &y);
+        ex.end_span(part)
     }
 }

@@ -1,21 +1,21 @@
-//! Guessing a reply's next tokens, so that they can ride in the same sweep. A guess is kept only if it is the very
+//! Drafting a reply's next tokens, so that one batch can check them all. A draft is kept only if it is the very
 //! token that is then chosen, so a drafter can change nothing but the speed.
 
 pub trait Drafter: Send {
-    /// Up to `most` tokens to follow these, each with its chance of being right if those before it are. The tokens
+    /// Up to `most` tokens to follow these, each with its probability of being right if those before it are. The tokens
     /// start with those of the last call.
     fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<(u32, f32)>;
 }
 
-/// Matches are graded by their length: from 2 tokens, from 3, and so on. Each grade starts out with this chance.
+/// Matches are graded by their length: from 2 tokens, from 3, and so on. Each grade starts out with this probability.
 const GRADES: [(usize, f32); 5] = [(2, 0.15), (3, 0.3), (4, 0.5), (8, 0.7), (16, 0.85)];
 const LONGEST_MATCH: usize = GRADES[GRADES.len() - 1].0;
-/// How far an outcome moves its grade's chance.
+/// How far an outcome moves its grade's probability.
 const STEP: f32 = 0.15;
 
 /// Copies what followed the last time that the text ended as it does now.
 pub struct NGrams {
-    chances: [f32; GRADES.len()],
+    probabilities: [f32; GRADES.len()],
     /// The first token that has not been learnt from.
     learnt: usize,
 }
@@ -40,7 +40,7 @@ fn longest_match(tokens: &[u32]) -> (usize, usize) {
 
 impl NGrams {
     pub fn after(prompt: usize) -> Self {
-        Self { chances: GRADES.map(|(_, chance)| chance), learnt: prompt }
+        Self { probabilities: GRADES.map(|(_, probability)| probability), learnt: prompt }
     }
 }
 
@@ -49,8 +49,8 @@ impl Drafter for NGrams {
         // Every token shows whether it would have been guessed, so acceptance is measured at no risk.
         for position in std::mem::replace(&mut self.learnt, tokens.len())..tokens.len() {
             let (end, len) = longest_match(&tokens[..position]);
-            if let Some(chance) = grade(len).map(|grade| &mut self.chances[grade]) {
-                *chance += STEP * (f32::from(tokens[end] == tokens[position]) - *chance);
+            if let Some(probability) = grade(len).map(|grade| &mut self.probabilities[grade]) {
+                *probability += STEP * (f32::from(tokens[end] == tokens[position]) - *probability);
             }
         }
         let (end, len) = longest_match(tokens);
@@ -58,7 +58,7 @@ impl Drafter for NGrams {
             .iter()
             .cycle()
             .zip(len..len + most)
-            .map_while(|(&token, len)| Some((token, self.chances[grade(len)?])))
+            .map_while(|(&token, len)| Some((token, self.probabilities[grade(len)?])))
             .collect()
     }
 }
@@ -79,8 +79,8 @@ mod tests {
 
     #[test]
     fn its_confidence_follows_how_often_it_would_have_been_right() {
-        let chance = |tokens: Vec<u32>| NGrams::after(1).draft(&[&tokens[..], &[1, 2]].concat(), 1)[0].1;
-        assert!(chance((0..20).flat_map(|_| [1, 2, 3]).collect()) > 0.99);
-        assert!(chance((0..20).flat_map(|turn| [1, 2, 100 + turn]).collect()) < 0.01);
+        let probability = |tokens: Vec<u32>| NGrams::after(1).draft(&[&tokens[..], &[1, 2]].concat(), 1)[0].1;
+        assert!(probability((0..20).flat_map(|_| [1, 2, 3]).collect()) > 0.99);
+        assert!(probability((0..20).flat_map(|turn| [1, 2, 100 + turn]).collect()) < 0.01);
     }
 }

@@ -1,116 +1,91 @@
-//! The engine's thread: admits requests, launches sweeps of their rows, and steps those a layer at a time.
+//! Continuous batching: admits requests, schedules batches of their tokens, and steps those a layer at a time. It
+//! holds no tensors or files, only the [`ModelRunner`]'s ids for them.
 
+mod activity;
 mod admission;
+mod constraint;
 mod drafts;
-mod flight;
-mod generation;
-mod guide;
-mod images;
-mod kept;
-mod launch;
 mod policy;
+mod prefix_cache;
 mod queue;
+mod request;
+mod running;
 mod sampling;
-mod saved;
-mod scoring;
-mod states;
+mod schedule;
+mod sequence;
 mod stops;
 #[cfg(test)]
 mod tests;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
-pub use flight::Record;
-pub use generation::Generation;
+pub use activity::{Activity, Monitor};
 pub use queue::Queue;
-pub use states::States;
+pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
+pub use running::Record;
+pub use sequence::{Decoding, PlacedImage, Sequence};
 
-use self::flight::Flight;
-use self::kept::{Kept, Snapshot};
-use self::policy::{Lane, Lanes};
-use self::saved::Saved;
-use crate::activity::Board;
-use crate::awake::Awake;
-use crate::backend::Rows;
-use crate::error::{Error, Result};
-use crate::model::{Pass, Sequence};
-use crate::open::Model;
-use crate::settings::Settings;
-use crate::weights::{Plan, Traffic};
+use self::policy::{Phase, TimeSharing};
+use self::prefix_cache::PrefixCache;
+use self::running::{RunningBatch, Scheduled};
+use crate::checkpoint::Config;
+use crate::error::Result;
+use crate::runner::{ImageId, ModelRunner, Snapshot};
+use crate::weights::{Budget, IoCounters, Plan};
 
 pub struct Scheduler {
-    model: Arc<Model>,
-    pass: Pass,
+    runner: ModelRunner,
+    config: Config,
     plan: Plan,
-    settings: Settings,
-    board: Arc<Board>,
-    lanes: Lanes,
-    /// The sweep under way in each lane.
-    flights: [Option<Flight>; 2],
-    /// The requests that are between sweeps, oldest first.
-    idle: Vec<(Generation, Sequence)>,
-    kept: Kept,
-    saved: Option<Saved>,
-    /// The rows of an image that did not fit one sweep, with its digest.
-    last_image: Option<([u8; 32], Rows)>,
-    launched: u64,
+    budget: Budget,
+    sharing: TimeSharing,
+    /// A batch for each [`Phase`].
+    running: [Option<RunningBatch>; 2],
+    /// The sequences that are between batches, oldest first.
+    idle: Vec<Sequence>,
+    prefix_cache: PrefixCache,
+    /// An image that did not fit one batch, with its digest.
+    last_image: Option<([u8; 32], ImageId)>,
     /// How much of the reading has been put down to some request.
-    counted: Traffic,
-}
-
-/// Serves requests until the engine has been dropped and they have ended. When the device fails, so do the requests on
-/// it, and the next request has `restart` set everything up again.
-pub fn serve(first: Scheduler, mut queue: Queue, mut restart: impl FnMut() -> Result<Scheduler>) {
-    let mut sound = Some(first);
-    while queue.wait() {
-        let _awake = Awake::keep();
-        // wgpu panics on some failures of a device: in using it, in closing it, and in opening it again.
-        let scheduler = match sound.take() {
-            Some(scheduler) => Ok(scheduler),
-            None => catch_unwind(AssertUnwindSafe(&mut restart))
-                .unwrap_or_else(|_| Err(Error::Device("the GPU cannot be opened again; restart".into()))),
-        };
-        match scheduler {
-            Ok(scheduler) => sound = catch_unwind(AssertUnwindSafe(|| scheduler.work(&mut queue))).unwrap_or(None),
-            Err(error) => queue.waiting.pop_front().iter_mut().for_each(|generation| generation.fail(&error)),
-        }
-    }
+    counted: IoCounters,
+    pub monitor: Arc<Monitor>,
+    pub recorder: Option<Sender<Record>>,
 }
 
 impl Scheduler {
-    pub fn new(model: Arc<Model>, (pass, plan): (Pass, Plan), settings: &Settings, board: Arc<Board>) -> Result<Self> {
-        let home = settings.state_home.clone().filter(|_| settings.keeps_state).map(moonwell_storage::store::Home::at);
-        let saved = home.map(|home| Saved::open(&home, settings.state_size, &model, &pass)).transpose()?;
-        let company = if settings.batch.is_some() { 0 } else { plan.work.sequences - 1 };
-        Ok(Self {
-            lanes: Lanes::new(plan.work.sweep_rows, company, model.config.num_hidden_layers),
-            settings: settings.clone(),
-            flights: [None, None],
+    pub fn new(runner: ModelRunner, config: Config, plan: Plan, budget: Budget) -> Self {
+        let others = if budget.workload.offline.is_some() { 0 } else { plan.workspace.sequences - 1 };
+        Self {
+            sharing: TimeSharing::new(plan.workspace.batch_tokens, others, config.num_hidden_layers),
+            running: [None, None],
             idle: Vec::new(),
-            kept: Kept::default(),
+            prefix_cache: PrefixCache::default(),
             last_image: None,
-            launched: 0,
-            counted: pass.weights.traffic(),
-            model,
-            pass,
+            counted: runner.now().counters,
+            monitor: Arc::default(),
+            recorder: None,
+            runner,
+            config,
             plan,
-            board,
-            saved,
-        })
+            budget,
+        }
     }
 
     /// Until there is nothing to do. Returns itself if the device still works.
-    fn work(mut self, queue: &mut Queue) -> Option<Self> {
+    pub fn work(mut self, queue: &mut Queue) -> Option<Self> {
         loop {
             match self.tick(queue) {
                 Ok(true) => {}
-                Ok(false) => return Some(Self { last_image: None, ..self }),
+                Ok(false) => {
+                    self.last_image = None;
+                    self.runner.free_unused();
+                    return Some(self);
+                }
                 Err(error) => {
-                    let riders = self.flights.iter_mut().flatten().flat_map(|flight| &mut flight.riders);
-                    let idle = self.idle.iter_mut().map(|(generation, _)| generation);
-                    idle.chain(riders.map(|rider| &mut rider.generation))
-                        .for_each(|generation| generation.fail(&error));
+                    let scheduled = self.running.iter_mut().flatten().flat_map(|batch| &mut batch.members);
+                    let scheduled = scheduled.map(|member| &mut member.sequence);
+                    self.idle.iter_mut().chain(scheduled).for_each(|sequence| sequence.fail(&error));
                     return None;
                 }
             }
@@ -119,55 +94,59 @@ impl Scheduler {
 
     /// Runs at most one layer. Returns whether there is more to do, and fails only if the device has.
     fn tick(&mut self, queue: &mut Queue) -> Result<bool> {
-        queue.refresh(self.plan.work.context);
-        [Lane::Long, Lane::Quick].into_iter().for_each(|lane| self.let_riders_leave(lane));
-        self.idle.retain_mut(|(generation, _)| !generation.finish_if_over(self.plan.work.context));
-        self.make_way(queue);
+        queue.refresh(self.context());
+        Phase::ALL.into_iter().for_each(|phase| self.remove_cancelled(phase));
+        self.idle.retain_mut(|sequence| !sequence.finish_if_over(self.plan.workspace.context));
+        self.preempt(queue);
         self.admit(queue);
-        for lane in [Lane::Long, Lane::Quick] {
-            if self.flights[lane as usize].is_none() && !self.idle.is_empty() {
-                self.launch(lane, queue)?;
+        for phase in Phase::ALL {
+            if self.running[phase as usize].is_none() && !self.idle.is_empty() {
+                self.schedule(phase, queue)?;
             }
         }
         self.post(queue);
-        match self.lanes.next(self.flights.each_ref().map(Option::is_some)) {
-            Some(lane) => self.step(lane).map(|()| true),
+        match self.sharing.next(self.running.each_ref().map(Option::is_some)) {
+            Some(phase) => self.step(phase).map(|()| true),
             None => Ok(!self.idle.is_empty() || !queue.waiting.is_empty()),
         }
     }
 
-    fn riders(&self) -> impl Iterator<Item = &flight::Rider> {
-        self.flights.iter().flatten().flat_map(|flight| &flight.riders)
+    fn context(&self) -> usize {
+        self.plan.workspace.context
     }
 
-    fn live(&self) -> impl Iterator<Item = &Generation> {
-        self.idle.iter().map(|(generation, _)| generation).chain(self.riders().map(|rider| &rider.generation))
+    fn scheduled(&self) -> impl Iterator<Item = &Scheduled> {
+        self.running.iter().flatten().flat_map(|batch| &batch.members)
     }
 
-    /// Between sweeps.
-    fn rest(&mut self, mut generation: Generation, sequence: Sequence) {
-        if !generation.finish_if_over(self.plan.work.context) {
-            let place = self.idle.partition_point(|(other, _)| other.number < generation.number);
-            self.idle.insert(place, (generation, sequence));
+    fn live(&self) -> impl Iterator<Item = &Sequence> {
+        self.idle.iter().chain(self.scheduled().map(|member| &member.sequence))
+    }
+
+    fn make_idle(&mut self, mut sequence: Sequence) {
+        if !sequence.finish_if_over(self.context()) {
+            self.idle.insert(self.idle.partition_point(|other| other.number < sequence.number), sequence);
         }
     }
 
     fn keep(&mut self, snapshot: Snapshot, is_private: bool) {
-        if let Some(saved) = self.saved.as_mut().filter(|_| !is_private) {
-            saved.save(&self.pass, &snapshot);
+        if !is_private {
+            self.runner.save(&snapshot);
         }
-        for (generation, sequence) in &mut self.idle {
-            let is_going_on = generation.reason_to_finish(self.plan.work.context).is_none();
-            if is_going_on && snapshot.sequence.len > sequence.len && generation.can_resume(&snapshot) {
-                *sequence = generation.resume(&self.model, &snapshot);
+        for sequence in &mut self.idle {
+            let is_going_on = sequence.reason_to_finish(self.plan.workspace.context).is_none();
+            if is_going_on && snapshot.cache.len > sequence.cache.len && sequence.lookup().accepts(&snapshot) {
+                sequence.resume(&snapshot);
             }
         }
-        self.kept.add(snapshot);
+        self.prefix_cache.add(snapshot);
     }
 
     fn post(&self, queue: &Queue) {
-        let mut activity = self.board.activity();
-        (activity.running, activity.waiting) = (self.live().count(), queue.waiting.len());
-        activity.under_way = self.flights.iter().flatten().map(|flight| flight.under_way(&self.model)).collect();
+        let mut activity = self.monitor.activity();
+        activity.running = self.live().count();
+        activity.waiting = queue.waiting.len();
+        let layers = self.config.num_hidden_layers;
+        activity.under_way = self.running.iter().flatten().map(|batch| batch.under_way(layers)).collect();
     }
 }

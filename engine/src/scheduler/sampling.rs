@@ -1,11 +1,12 @@
 //! Choosing a token. The noise depends on the seed and the position alone, so the choice does not depend on how the
-//! rows were batched, or on whether the token was guessed beforehand.
+//! tokens were batched, or on whether the token was drafted beforehand.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
+use super::Sampling;
 use crate::random::{noise, uniform};
-use crate::request::Sampling;
+use crate::runner::first_highest;
 
 /// The token that comes after some, of which the first `prompt` are the prompt's. Some logit is finite, and the
 /// others may be minus infinity.
@@ -19,7 +20,8 @@ fn adjusted<'a>(logits: &'a [f32], sampling: &Sampling, tokens: &[u32], prompt: 
     let mut logits = Cow::Borrowed(logits);
     if sampling.repetition_penalty != 1.0 {
         for &token in BTreeSet::from_iter(tokens) {
-            let (logit, penalty) = (&mut logits.to_mut()[token as usize], sampling.repetition_penalty);
+            let logit = &mut logits.to_mut()[token as usize];
+            let penalty = sampling.repetition_penalty;
             *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
         }
     }
@@ -32,18 +34,6 @@ fn adjusted<'a>(logits: &'a [f32], sampling: &Sampling, tokens: &[u32], prompt: 
     }
     sampling.logit_bias.iter().for_each(|&(token, bias)| logits.to_mut()[token as usize] += bias);
     logits
-}
-
-/// Looks closely only at the few stretches that hold a new record, which is several times faster.
-pub fn first_highest(logits: &[f32]) -> (usize, f32) {
-    let mut best = (0, logits[0]);
-    for (stretch, first) in logits.chunks(64).zip((0..).step_by(64)) {
-        if stretch.iter().fold(false, |any, &logit| any | (logit > best.1)) {
-            best =
-                (first..).zip(stretch).fold(best, |best, (id, &logit)| if logit > best.1 { (id, logit) } else { best });
-        }
-    }
-    best
 }
 
 fn draw(logits: &[f32], highest: f32, sampling: &Sampling, position: usize) -> usize {
@@ -75,7 +65,7 @@ fn first_past(candidates: &[(usize, f64)], is_enough: impl Fn(f64) -> bool) -> u
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scheduler::scoring::score;
+    use crate::runner::score;
 
     const CHANCES: [f32; 4] = [0.1, 0.5, 0.15, 0.25];
 

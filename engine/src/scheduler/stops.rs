@@ -10,7 +10,8 @@ pub struct Stops {
 impl Stops {
     /// Takes more of the reply, and returns what is now known to come before any stop text.
     pub fn push(&mut self, texts: &[String], more: &str) -> String {
-        let (held, texts) = (&mut self.held, || texts.iter().filter(|text| !text.is_empty()));
+        let held = &mut self.held;
+        let texts = || texts.iter().filter(|text| !text.is_empty());
         held.push_str(more);
         // The one that is complete first, as it would be were the reply cut otherwise.
         let found = texts().filter_map(|text| held.find(text).map(|start| (start + text.len(), start))).min();

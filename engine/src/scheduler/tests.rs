@@ -7,16 +7,19 @@ use std::time::Instant;
 
 use super::drafts::Drafter;
 use super::*;
+use crate::allowance::Allowance;
+use crate::api::serve;
 use crate::backend::seeded::Seeded;
 use crate::backend::tests::gpu;
 use crate::backend::{Backend, cpu};
 use crate::support::deadline::{DEADLINE, block_on, wait_until};
-use crate::{Event, Finish, Install, Location, Prompt, Reply, Request, Stats, support};
+use crate::{Error, Install, Location, Model, Prompt, Settings, support};
 
 struct Rig {
+    model: Arc<Model>,
     scheduler: Scheduler,
     queue: Queue,
-    arrivals: Sender<Vec<Generation>>,
+    arrivals: Sender<Vec<Sequence>>,
     began: Instant,
 }
 
@@ -58,10 +61,10 @@ fn model(preset: &str) -> Arc<Model> {
 }
 
 /// With no drafts.
-pub fn generation(model: &Model, request: Request) -> (Generation, Reply) {
-    let allowance = crate::allowance::Allowance::new(0);
-    let grammars = crate::text::Grammars::new(model.tokenizer.clone(), 0, None, 0, allowance);
-    Generation::new(model, grammars.into(), request, false, true).unwrap()
+pub fn sequence(model: &Model, request: Request) -> (Sequence, Reply) {
+    let decoding = model.decoding(&Settings { drafts: false, ..Settings::default() }, 0, Allowance::new(0));
+    let (tokens, images) = model.lay_out(&request.prompt).unwrap();
+    Sequence::new(decoding.into(), request, tokens, images)
 }
 
 fn on_cpu() -> Rc<dyn Backend> {
@@ -91,7 +94,8 @@ impl Rig {
     fn new(model: &Arc<Model>, backend: &Rc<dyn Backend>, settings: &Settings) -> Self {
         let ((arrivals, receiver), loaded) = (mpsc::channel(), model.load(backend.clone(), settings).unwrap());
         Self {
-            scheduler: Scheduler::new(model.clone(), loaded, settings, Arc::default()).unwrap(),
+            model: model.clone(),
+            scheduler: model.scheduler(loaded, settings).unwrap(),
             queue: Queue::new(receiver),
             arrivals,
             began: Instant::now(),
@@ -99,9 +103,9 @@ impl Rig {
     }
 
     fn submit(&self, request: &Request, drafter: Option<Box<dyn Drafter>>) -> Client {
-        let (mut generation, reply) = self::generation(&self.scheduler.model, request.clone());
-        generation.drafter = drafter;
-        self.arrivals.send(vec![generation]).unwrap();
+        let (mut sequence, reply) = self::sequence(&self.model, request.clone());
+        sequence.drafter = drafter;
+        self.arrivals.send(vec![sequence]).unwrap();
         Client { reply, output: Vec::new(), ending: None, prefill_layers: 0 }
     }
 
@@ -194,11 +198,11 @@ fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>
             );
             let plan = &mut rig.scheduler.plan;
             if life % 2 == 1 {
-                (plan.work.live_bytes, plan.work.snapshots) = (plan.footprint.state(2, 110), dice.below(3));
+                (plan.workspace.live_bytes, plan.workspace.snapshots) = (plan.footprint.state(2, 110), dice.below(3));
             }
             let (mut clients, mut unsent): (Vec<(usize, Client)>, _) = (Vec::new(), 10);
             while rig.tick() || unsent > 0 || clients.iter_mut().any(|(_, client)| !client.listen()) {
-                seen[4] += rig.queue.waiting.iter().filter(|generation| generation.stats.sweeps > 0).count();
+                seen[4] += rig.queue.waiting.iter().filter(|sequence| sequence.stats.sweeps > 0).count();
                 let mut arrival = (unsent > 0 && dice.below(8) == 0).then(|| dice.below(cases.len()));
                 unsent -= usize::from(arrival.is_some());
                 if let Some((case, client)) =
@@ -263,8 +267,8 @@ fn a_draft_rejected_at_any_place_changes_no_bit_and_costs_no_read() {
             "{wrong}: {:?}",
             client.stats()
         );
-        let read = rig.scheduler.pass.weights.traffic().bytes
-            - Rig::plain(&model, &backend).scheduler.pass.weights.traffic().bytes;
+        let read = rig.scheduler.runner.now().counters.bytes
+            - Rig::plain(&model, &backend).scheduler.runner.now().counters.bytes;
         assert_eq!(read, client.stats().bytes_read, "something was read between sweeps");
     }
 }
@@ -310,17 +314,17 @@ fn a_client_that_keeps_leaving_at_six_tenths_of_its_prefill_gets_there() {
     let second = attempt(&mut rig);
     assert!(second.prefill_layers == 4 && second.output == Rig::plain(&model, &backend).answer(&long).output);
 
-    // With room for the other request's snapshots and little more, what is parked goes first.
+    // With room for the other request's snapshots and little more, what is suspended goes first.
     let mut rig = Rig::new(&model, &backend, &settings(1, None));
     let plan = &mut rig.scheduler.plan;
-    (plan.work.live_bytes, plan.work.snapshots) = (plan.footprint.state(1, 210), 0);
+    (plan.workspace.live_bytes, plan.workspace.snapshots) = (plan.footprint.state(1, 210), 0);
     assert_eq!([(); 2].map(|()| attempt(&mut rig).prefill_layers), [5, 5]);
 }
 
 #[test]
 fn a_retry_finds_its_prefill_though_snapshots_fill_the_memory() {
     let (mut rig, long) = (Rig::new(&model("k3-tiny"), &on_cpu(), &settings(1, None)), request(&text(2, 200), 1));
-    rig.scheduler.plan.work.snapshots = 2;
+    rig.scheduler.plan.workspace.snapshots = 2;
     (300..320).for_each(|first| drop(rig.answer(&request(&text(first, 5), 1))));
     let mut leaver = rig.submit(&long, None);
     while !leaver.listen() && leaver.prefill_layers < 5 {
@@ -404,13 +408,13 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
             let (gpu, settings) =
                 (gpu().unwrap(), Settings { context: Some(9999), sweep_rows: Some(8), ..Settings::default() });
             tell.send(gpu.raw_device()).unwrap();
-            Scheduler::new(served.clone(), served.load(Rc::new(gpu), &settings)?, &settings, Arc::default())
+            served.scheduler(served.load(Rc::new(gpu), &settings)?, &settings)
         };
         serve(start().unwrap(), Queue::new(receiver), start);
     });
     let submit = || {
-        let (generation, reply) = generation(&model, request(&[267], 9000));
-        sender.send(vec![generation]).map(|()| reply).unwrap()
+        let (sequence, reply) = sequence(&model, request(&[267], 9000));
+        sender.send(vec![sequence]).map(|()| reply).unwrap()
     };
     let next_token = |reply: &mut Reply| loop {
         if let Event::Token(token) = block_on(reply.next())? {
@@ -429,7 +433,7 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
 }
 
 #[test]
-fn a_parked_prefill_is_passed_over_once_a_snapshot_is_further_on() {
+fn a_suspended_prefill_is_passed_over_once_a_snapshot_is_further_on() {
     let mut rig = Rig::new(&model("k3-tiny"), &on_cpu(), &settings(2, None));
     let (start, longer) = (request(&text(2, 200), 1), request(&text(2, 205), 1));
     let mut leaver = rig.submit(&longer, None);

@@ -93,7 +93,8 @@ impl Chat<'_> {
             ResponseFormat::Text => {}
             ResponseFormat::JsonObject => self.note("response-format", &invoked("json_object")),
             ResponseFormat::JsonSchema(schema) => {
-                let (start, schema) = (invoked("json_schema"), fenced(&python_json::write(schema).map_err(invalid)?));
+                let start = invoked("json_schema");
+                let schema = fenced(&python_json::write(schema).map_err(invalid)?);
                 self.note(
                     "response-format",
                     &format!("{start}\nThe JSON data must match the following schema:\n{schema}"),

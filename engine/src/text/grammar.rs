@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
@@ -76,7 +76,7 @@ impl Grammars {
             return Ok(compiled);
         }
         let sources = grammar.sources.as_ref().map_err(Error::clone)?;
-        let mut factory = self.factory.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut factory = moonwell_storage::lock(&self.factory);
         if factory.is_none() {
             let mut lease = self.allowance.lease();
             lease.resize(Self::fixed_bytes(self.vocab_size))?;
@@ -130,7 +130,8 @@ impl Grammars {
     }
 
     fn factory(&self) -> Result<ParserFactory> {
-        let (tokenizer, count) = (self.tokenizer.clone(), self.vocab_size as u32);
+        let tokenizer = self.tokenizer.clone();
+        let count = self.vocab_size as u32;
         let stop = self.stop.filter(|&stop| stop < count).ok_or_else(|| {
             Error::Unsupported("this model has no stop token, so no reply can be held to a schema".into())
         })?;

@@ -3,7 +3,6 @@
 mod arguments;
 mod chat;
 pub mod conversation;
-mod encoding;
 mod grammar;
 mod openai;
 mod python_json;
@@ -17,7 +16,6 @@ pub(crate) mod xtml;
 
 use std::sync::Arc;
 
-pub use encoding::decode_file;
 pub use grammar::{Grammars, Matcher};
 pub use reply::{Part, Piece, ReplyForm, ReplyParser, ToolCall};
 pub use rules::end_of_thinking;

@@ -138,7 +138,8 @@ impl ReplyParser {
 
     fn switch_to(&mut self, channel: Channel) -> Option<Piece> {
         let rest = self.finish();
-        (self.channel, self.call) = (channel, None);
+        self.channel = channel;
+        self.call = None;
         rest
     }
 

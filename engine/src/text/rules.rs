@@ -66,7 +66,8 @@ impl<'a> Rules<'a> {
     }
 
     fn element(&mut self, tag: &str, attributes: &[(&str, &str)], content: &str) -> Result<String> {
-        let (open, close) = (self.markup(|out| out.open(tag, attributes))?, self.markup(|out| out.close(tag))?);
+        let open = self.markup(|out| out.open(tag, attributes))?;
+        let close = self.markup(|out| out.close(tag))?;
         Ok(format!("{open} {} {close}", self.rule(content)))
     }
 
@@ -106,7 +107,8 @@ impl<'a> Rules<'a> {
         let later_index = self.rule(&later_indexes.join(" | "));
         let end = self.markup(|out| out.close("call"))?;
         let any = self.any_arguments()?;
-        let (mut firsts, mut laters) = (Vec::new(), Vec::new());
+        let mut firsts = Vec::new();
+        let mut laters = Vec::new();
         for tool in tools {
             let name = tool["name"].as_str().unwrap_or_default();
             let start = self.markup(|out| {

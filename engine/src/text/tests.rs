@@ -188,9 +188,9 @@ fn files_are_decoded_as_they_were_saved() {
     for bytes in
         [&b"\xc3\xa9\r\n"[..], b"\xef\xbb\xbf\xc3\xa9\r\n", b"\xff\xfe\xe9\0\r\0\n\0", b"\xfe\xff\0\xe9\0\r\0\n"]
     {
-        assert_eq!(decode_file(bytes).unwrap(), "é\r\n");
+        assert_eq!(moonwell_storage::decode_file(bytes).unwrap(), "é\r\n");
     }
-    assert!(decode_file(b"\xe9\r\n").is_err());
+    assert!(moonwell_storage::decode_file(b"\xe9\r\n").is_err());
 }
 
 #[test]

@@ -120,7 +120,7 @@ impl Tokenizer {
 
 /// Lines of `base64(bytes) rank`, in the order of their ranks.
 fn parse_ranks(file: &[u8]) -> std::result::Result<Vec<Vec<u8>>, String> {
-    let text = super::decode_file(file).map_err(|cause| cause.to_string())?;
+    let text = moonwell_storage::decode_file(file).map_err(|cause| cause.to_string())?;
     let lines = text.lines().filter(|line| !line.trim().is_empty()).enumerate();
     let tokens = lines.map(|(rank, line)| {
         let (token, stated) = line.trim().split_once(' ').unwrap_or_default();
@@ -146,13 +146,17 @@ fn build_bpe(tokens: &[Vec<u8>]) -> tokenizers::Result<BPE> {
 }
 
 fn chunks(text: &str) -> Vec<&str> {
-    let (mut chunks, mut start, mut run, mut was_space) = (Vec::new(), 0, 0, false);
+    let mut chunks = Vec::new();
+    let mut start = 0;
+    let mut run = 0;
+    let mut was_space = false;
     for (index, (at, character)) in text.char_indices().enumerate() {
         let is_space = character.is_whitespace() || ('\x1c'..='\x1f').contains(&character);
         run = if is_space == was_space { run + 1 } else { 1 };
         if run > LONGEST_RUN || (index > 0 && index % LONGEST_CHUNK == 0) {
             chunks.push(&text[start..at]);
-            (start, run) = (at, 1);
+            start = at;
+            run = 1;
         }
         was_space = is_space;
     }

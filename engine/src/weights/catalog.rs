@@ -6,6 +6,8 @@ use crate::backend::Format;
 use crate::checkpoint::{Config, Dtype, Span, Tensors};
 use crate::error::Result;
 
+pub const TILE_BYTES: usize = 64 << 20;
+
 /// A matrix of the spine.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
@@ -34,7 +36,7 @@ pub enum Role {
 
 /// Whole rows of a matrix, as they are stored.
 #[derive(Clone, Debug)]
-pub struct Band {
+pub struct RowBlock {
     pub rows: Range<usize>,
     pub span: Span,
     pub format: Format,
@@ -48,20 +50,21 @@ pub struct MatrixEntry {
     pub layer: usize,
     pub role: Role,
     /// Empty unless a converted spine has fixed them.
-    pub converted: Vec<Band>,
+    pub converted: Vec<RowBlock>,
 }
 
 impl MatrixEntry {
-    pub fn published(&self, rows: Range<usize>) -> Band {
+    pub fn published(&self, rows: Range<usize>) -> RowBlock {
         let row_bytes = self.span.len / self.outputs;
-        Band { span: self.span.part(rows.start * row_bytes..rows.end * row_bytes), rows, format: Format::Bf16 }
+        RowBlock { span: self.span.part(rows.start * row_bytes..rows.end * row_bytes), rows, format: Format::Bf16 }
     }
 
-    /// As published, in bands of about equal size.
-    pub fn cut(&self, most_bytes: usize) -> Vec<Band> {
+    /// As published, in row blocks of about equal size.
+    pub fn cut(&self, most_bytes: usize) -> Vec<RowBlock> {
         // A GPU's workgroup takes this many rows of weights.
         const GROUP: usize = 128;
-        let (outputs, row_bytes) = (self.outputs, self.span.len / self.outputs);
+        let outputs = self.outputs;
+        let row_bytes = self.span.len / self.outputs;
         let most = if self.role == Role::Whole { outputs } else { (most_bytes / row_bytes).max(1) };
         let height = outputs.div_ceil(outputs.div_ceil(most)).next_multiple_of(GROUP).min(most);
         (0..outputs).step_by(height).map(|first| self.published(first..outputs.min(first + height))).collect()
@@ -83,10 +86,12 @@ pub struct Catalog {
     pub matrices: Vec<MatrixEntry>,
     pub vectors: Vec<VectorEntry>,
     pub experts: Vec<Vec<ExpertEntry>>,
+    /// For each set of experts, what scores them and what biases the choice.
+    pub gates: Vec<(Matrix, Vector)>,
     pub expert_bytes: usize,
     pub expert_weights: usize,
     /// How many of a layer's experts a row wants.
-    pub chosen: usize,
+    pub top_k: usize,
 }
 
 impl Catalog {
@@ -101,12 +106,13 @@ impl Catalog {
     /// How many weights a row meets, the head's among them.
     pub fn weights_of_a_row(&self) -> usize {
         self.spine().map(|matrix| matrix.span.len / 2).sum::<usize>()
-            + self.experts.len() * self.chosen * self.expert_weights
+            + self.experts.len() * self.top_k * self.expert_weights
     }
 
     /// In its form.
     pub fn spine_bytes(&self) -> usize {
-        let converted = |matrix: &MatrixEntry| matrix.converted.iter().map(|band| band.span.len).reduce(|a, b| a + b);
+        let converted =
+            |matrix: &MatrixEntry| matrix.converted.iter().map(|row_block| row_block.span.len).reduce(|a, b| a + b);
         self.spine().map(|matrix| converted(matrix).unwrap_or(matrix.span.len)).sum()
     }
 
@@ -172,8 +178,9 @@ impl<'a> Loader<'a> {
         Ok(Vector(self.catalog.vectors.len() - 1))
     }
 
-    pub fn experts(&mut self) -> Result<ExpertSet> {
-        let (width, inner) = (self.config.expert_width(), self.config.moe_intermediate_size);
+    pub fn experts(&mut self, gate: Matrix, bias: Vector) -> Result<ExpertSet> {
+        let width = self.config.expert_width();
+        let inner = self.config.moe_intermediate_size;
         let format = self.config.expert_format();
         let fields: &[_] = match format {
             Format::Mxfp4 => &[("weight_packed", Dtype::U8, 2), ("weight_scale", Dtype::U8, 32)],
@@ -195,8 +202,10 @@ impl<'a> Loader<'a> {
         });
         let experts = experts.collect::<Result<_>>()?;
         self.catalog.experts.push(experts);
+        self.catalog.gates.push((gate, bias));
         self.catalog.expert_bytes = 3 * format.bytes(width * inner);
-        (self.catalog.expert_weights, self.catalog.chosen) = (3 * width * inner, self.config.num_experts_per_token);
+        self.catalog.expert_weights = 3 * width * inner;
+        self.catalog.top_k = self.config.num_experts_per_token;
         Ok(ExpertSet(self.catalog.experts.len() - 1))
     }
 }

@@ -5,201 +5,220 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::catalog::{Catalog, ExpertSet};
-use super::movers::Urgency;
+use super::expert_cache::ExpertCache;
+use super::io::Priority;
 use super::plan::Plan;
-use super::shelves::Shelves;
-use super::supply::{Arriving, Slots, Supply, Tile, room_for};
-use crate::backend::{Memory, Slab, Tier};
+use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile, room_for};
+use crate::backend::{Memory, Tier, WeightBuffer};
 use crate::error::Result;
 
-/// An expert that is guessed for this many rows is as good as certain.
+/// An expert that is predicted for this many rows is as good as certain.
 const CERTAIN: usize = 3;
 /// It takes this many experts at once to occupy a large GPU.
-const FULL_BATCH: usize = 32;
+const FULL_GROUP: usize = 32;
 
 pub struct Experts {
-    supply: Rc<Supply>,
+    streamer: Rc<Streamer>,
     catalog: Arc<Catalog>,
-    slots: Slots,
-    layers: Vec<Shelves>,
-    /// How many experts in slots are worth waiting for, to run together.
-    batch: usize,
-    takes_guesses: bool,
+    staging: StagingBuffers,
+    layers: Vec<ExpertCache>,
+    /// How many experts in staging buffers are worth waiting for, to run together.
+    group: usize,
+    prefetches: bool,
     /// What the next layer will probably want.
-    guessed: Delivery,
-    /// Their slots are taken until their journeys end.
-    wrong: Vec<Arriving>,
+    prefetched: PendingExperts,
+    /// Their staging buffers are taken until their transfers end.
+    unwanted: Vec<PendingTile>,
 }
 
-/// The experts that one layer of one sweep is waiting for, by how far they have come.
+/// The experts that one layer of one batch is waiting for, by how far they have come.
 #[derive(Default)]
-pub struct Delivery {
+pub struct PendingExperts {
     set: usize,
-    unread: VecDeque<(usize, Urgency)>,
-    /// On the host, but wanted on the card.
+    unread: VecDeque<(usize, Priority)>,
+    /// On the host, but wanted on the device.
     unsent: VecDeque<(usize, Tile)>,
-    arriving: Vec<(usize, Arriving)>,
+    in_flight: Vec<(usize, PendingTile)>,
     ready: Vec<(usize, Tile)>,
 }
 
-/// Experts that lie in one slab, each with its byte offset.
-pub struct Batch {
-    pub slab: Rc<Slab>,
+/// Experts that lie in one buffer, each with its byte offset.
+pub struct ExpertGroup {
+    pub buffer: Rc<WeightBuffer>,
     pub experts: Vec<(usize, usize)>,
 }
 
 impl Experts {
-    pub fn new(supply: Rc<Supply>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
-        let (bytes, count) = (catalog.expert_bytes, catalog.experts.len());
-        // Dealt out as evenly as can be, the card's homes and the host's from opposite ends.
+    pub fn new(streamer: Rc<Streamer>, catalog: Arc<Catalog>, plan: &Plan) -> Result<Self> {
+        let bytes = catalog.expert_bytes;
+        let count = catalog.experts.len();
+        // Dealt out as evenly as can be, the device's slots and the host's from opposite ends.
         let share = |total: usize, index: usize| total / count + usize::from(index < total % count);
         let layers = catalog.experts.iter().enumerate().map(|(index, experts)| {
-            // Slabs of its own, because only experts that share a slab can share a dispatch.
-            let card = supply.areas(share(plan.experts_on_device, index), room_for(bytes), Tier::Device)?;
-            let host = supply.areas(share(plan.experts_on_host, count - 1 - index), room_for(bytes), Tier::Host)?;
-            let homes = if plan.card_repeats_host { vec![card, host] } else { vec![[card, host].concat()] };
-            Ok(Shelves::new(homes, experts.len()))
+            // Buffers of its own, because only experts that share a buffer can share a dispatch.
+            let device = streamer.areas(share(plan.experts_on_device, index), room_for(bytes), Tier::Device)?;
+            let host = streamer.areas(share(plan.experts_on_host, count - 1 - index), room_for(bytes), Tier::Host)?;
+            let slots = if plan.device_repeats_host { vec![device, host] } else { vec![[device, host].concat()] };
+            Ok(ExpertCache::new(slots, experts.len()))
         });
-        let (layers, slots) = (layers.collect::<Result<_>>()?, supply.slots(plan.expert_slots, bytes)?);
-        let batch = match supply.backend.info().memory {
+        let layers = layers.collect::<Result<_>>()?;
+        let staging = streamer.staging(plan.expert_staging, bytes)?;
+        let group = match streamer.backend.info().memory {
             Memory::Host => 1,
-            Memory::Unified(_) => FULL_BATCH.min(plan.expert_slots.host / 2),
-            Memory::Discrete { .. } => FULL_BATCH.min(plan.expert_slots.card / 2),
+            Memory::Unified(_) => FULL_GROUP.min(plan.expert_staging.host / 2),
+            Memory::Discrete { .. } => FULL_GROUP.min(plan.expert_staging.device / 2),
         };
-        let (guessed, wrong) = Default::default();
-        Ok(Self { supply, catalog, slots, layers, batch, takes_guesses: plan.guesses, guessed, wrong })
+        let (prefetched, unwanted) = Default::default();
+        Ok(Self { streamer, catalog, staging, layers, group, prefetches: plan.prefetches, prefetched, unwanted })
     }
 
     /// Starts reading. `wanted` has each expert's share of the rows.
     ///
-    /// The routes that name these experts were read back, so no kernel can still be using a home. A wrong guess may
-    /// still be on its way from one to the card, but nothing reads that copy.
-    pub fn request(&mut self, set: ExpertSet, wanted: &[(usize, f32)]) -> Delivery {
+    /// The routes that name these experts were read back, so no kernel can still be using a slot. A wrong prefetch may
+    /// still be on its way from one to the device, but nothing reads that copy.
+    pub fn request(&mut self, set: ExpertSet, wanted: &[(usize, f32)]) -> PendingExperts {
         self.layers[set.0].admit(wanted);
-        let (mut delivery, mut guessed) = (Delivery::of(set), std::mem::take(&mut self.guessed));
+        let mut pending = PendingExperts::of(set);
+        let mut prefetched = std::mem::take(&mut self.prefetched);
         for &(expert, _) in wanted {
-            match guessed.arriving.iter().position(|(guess, _)| (guessed.set, *guess) == (set.0, expert)) {
-                Some(index) => delivery.arriving.push(guessed.arriving.swap_remove(index)),
-                None => self.add(expert, Urgency::Now, &mut delivery),
+            match prefetched.in_flight.iter().position(|(prefetch, _)| (prefetched.set, *prefetch) == (set.0, expert)) {
+                Some(index) => pending.in_flight.push(prefetched.in_flight.swap_remove(index)),
+                None => self.add(expert, Priority::Now, &mut pending),
             }
         }
-        self.wrong.extend(guessed.arriving.drain(..).map(|(_, wrong)| wrong).filter(|wrong| wrong.ticket.cancel()));
-        delivery.arriving.iter().for_each(|(_, arriving)| arriving.ticket.hasten());
-        self.start(&mut delivery);
-        delivery
+        self.unwanted.extend(
+            prefetched.in_flight.drain(..).map(|(_, unwanted)| unwanted).filter(|unwanted| unwanted.handle.cancel()),
+        );
+        pending.in_flight.iter().for_each(|(_, in_flight)| in_flight.handle.promote());
+        self.start(&mut pending);
+        pending
     }
 
     /// Of the layer with so many sets of experts before it.
     pub fn in_memory(&self, set: usize) -> Vec<usize> {
-        self.layers[set].tenants()
+        self.layers[set].cached()
     }
 
-    pub fn takes_guesses(&self) -> bool {
-        self.takes_guesses
+    pub fn prefetches(&self) -> bool {
+        self.prefetches
     }
 
     /// Has experts fetched once those that were requested are under way: the likeliest first, each with the number of
     /// rows that may want it.
-    pub fn guess(&mut self, set: ExpertSet, likeliest: &[(usize, usize)], delivery: &mut Delivery) {
-        let mut guessed = Delivery::of(set);
+    pub fn prefetch(&mut self, set: ExpertSet, likeliest: &[(usize, usize)], pending: &mut PendingExperts) {
+        let mut prefetched = PendingExperts::of(set);
         for &(expert, rows) in likeliest {
-            self.add(expert, if rows >= CERTAIN { Urgency::Ahead } else { Urgency::Guess }, &mut guessed);
+            self.add(expert, if rows >= CERTAIN { Priority::Ahead } else { Priority::Prefetch }, &mut prefetched);
         }
-        // A wrong guess is not worth a download.
-        guessed.unread.retain(|(expert, _)| self.catalog.experts[set.0][*expert][0].is_held_by(&*self.supply.source));
-        self.guessed = guessed;
-        self.start(delivery);
+        // A wrong prefetch is not worth a download.
+        prefetched
+            .unread
+            .retain(|(expert, _)| self.catalog.experts[set.0][*expert][0].is_held_by(&*self.streamer.source));
+        self.prefetched = prefetched;
+        self.start(pending);
     }
 
-    fn add(&self, expert: usize, urgency: Urgency, delivery: &mut Delivery) {
-        match self.layers[delivery.set].content(expert) {
-            Some(place) => delivery.take(expert, Tile::at_home(place.clone(), self.catalog.expert_bytes), &self.supply),
-            None => delivery.unread.push_back((expert, urgency)),
+    fn add(&self, expert: usize, priority: Priority, pending: &mut PendingExperts) {
+        match self.layers[pending.set].content(expert) {
+            Some(slice) => {
+                pending.take(expert, Tile::resident(slice.clone(), self.catalog.expert_bytes), &self.streamer)
+            }
+            None => pending.unread.push_back((expert, priority)),
         }
     }
 
-    /// Calls `use_batch` until it has had each requested expert once, in whatever order they arrive.
-    pub fn deliver(&mut self, mut delivery: Delivery, mut use_batch: impl FnMut(Batch)) -> Result<()> {
+    /// Calls `use_group` until it has had each requested expert once, in whatever order they arrive.
+    pub fn for_each_group(
+        &mut self,
+        mut pending: PendingExperts,
+        mut use_group: impl FnMut(ExpertGroup),
+    ) -> Result<()> {
         loop {
-            self.collect(&mut delivery)?;
-            self.start(&mut delivery);
-            // Batches shrink towards the end, so that little is left to do once the last expert is in.
-            let is_enough = delivery.ready.len() >= self.batch.min(delivery.arriving.len());
-            if let Some((_, last)) = delivery.ready.last().filter(|(_, last)| is_enough || !last.holds_a_slot()) {
-                let slab = last.place.slab.clone();
+            self.collect(&mut pending)?;
+            self.start(&mut pending);
+            // Groups shrink towards the end, so that little is left to do once the last expert is in.
+            let is_enough = pending.ready.len() >= self.group.min(pending.in_flight.len());
+            if let Some((_, last)) = pending.ready.last().filter(|(_, last)| is_enough || !last.is_staged()) {
+                let buffer = last.slice.buffer.clone();
                 let tiles: Vec<_> =
-                    delivery.ready.extract_if(.., |(_, tile)| Rc::ptr_eq(&tile.place.slab, &slab)).collect();
-                use_batch(Batch { slab, experts: tiles.iter().map(|(id, tile)| (*id, tile.place.offset)).collect() });
-            } else if !delivery.arriving.is_empty() {
+                    pending.ready.extract_if(.., |(_, tile)| Rc::ptr_eq(&tile.slice.buffer, &buffer)).collect();
+                use_group(ExpertGroup {
+                    buffer,
+                    experts: tiles.iter().map(|(id, tile)| (*id, tile.slice.offset)).collect(),
+                });
+            } else if !pending.in_flight.is_empty() {
                 // The device gets on with what is recorded while we wait.
-                self.supply.backend.fence();
-                self.supply.movers.wait_for_any(delivery.arriving.iter().map(|(_, arriving)| &arriving.ticket));
-            } else if delivery.unread.is_empty() && delivery.unsent.is_empty() {
+                self.streamer.backend.fence();
+                self.streamer.io.wait_for_any(pending.in_flight.iter().map(|(_, in_flight)| &in_flight.handle));
+            } else if pending.unread.is_empty() && pending.unsent.is_empty() {
                 return Ok(());
             } else {
-                assert!(self.wrong.pop().is_some(), "with nothing under way, only wrong guesses hold slots");
+                assert!(
+                    self.unwanted.pop().is_some(),
+                    "with nothing under way, only unwanted prefetches hold staging buffers"
+                );
             }
         }
     }
 
-    /// Starts all that there are slots for. Guesses get only those that the delivery cannot come to need.
-    fn start(&mut self, delivery: &mut Delivery) {
-        self.wrong.retain(|wrong| wrong.ticket.cancel());
-        self.start_each(delivery, Urgency::Now, true);
-        if delivery.unread.is_empty() {
-            let is_sent = |(_, arriving): &(_, Arriving)| arriving.reaches_the_card();
-            let onward = delivery.unsent.is_empty() && delivery.arriving.iter().all(is_sent);
-            let mut guessed = std::mem::take(&mut self.guessed);
-            self.start_each(&mut guessed, Urgency::Guess, onward);
-            self.guessed = guessed;
+    /// Starts all that there are staging buffers for. Prefetches get only those that the layer cannot come to need.
+    fn start(&mut self, pending: &mut PendingExperts) {
+        self.unwanted.retain(|unwanted| unwanted.handle.cancel());
+        self.start_each(pending, Priority::Now, true);
+        if pending.unread.is_empty() {
+            let is_sent = |(_, in_flight): &(_, PendingTile)| in_flight.reaches_the_device();
+            let onward = pending.unsent.is_empty() && pending.in_flight.iter().all(is_sent);
+            let mut prefetched = std::mem::take(&mut self.prefetched);
+            self.start_each(&mut prefetched, Priority::Prefetch, onward);
+            self.prefetched = prefetched;
         }
     }
 
-    fn start_each(&self, delivery: &mut Delivery, urgency: Urgency, onward: bool) {
+    fn start_each(&self, pending: &mut PendingExperts, priority: Priority, onward: bool) {
         while onward
-            && self.slots.has_one_on_the_card()
-            && let Some((expert, tile)) = delivery.unsent.pop_front()
+            && self.staging.has_one_on_the_device()
+            && let Some((expert, tile)) = pending.unsent.pop_front()
         {
-            delivery.arriving.push((expert, self.supply.send(tile, &self.slots, urgency)));
+            pending.in_flight.push((expert, self.streamer.send(tile, &self.staging, priority)));
         }
-        while let Some(&(expert, own_urgency)) = delivery.unread.front() {
-            // A guess has no home of its own: one that it had could be given away while it is read.
-            let home = self.layers[delivery.set].home_on_the_host(expert).filter(|_| urgency == Urgency::Now);
-            let spans = &self.catalog.experts[delivery.set][expert];
-            let Some(arriving) = self.supply.fetch(spans, home, &self.slots, own_urgency, onward) else { return };
-            delivery.arriving.push((expert, arriving));
-            delivery.unread.pop_front();
+        while let Some(&(expert, own_priority)) = pending.unread.front() {
+            // A prefetch has no slot of its own: one that it had could be given away while it is read.
+            let slot = self.layers[pending.set].slot_on_the_host(expert).filter(|_| priority == Priority::Now);
+            let spans = &self.catalog.experts[pending.set][expert];
+            let Some(in_flight) = self.streamer.fetch(spans, slot, &self.staging, own_priority, onward) else { return };
+            pending.in_flight.push((expert, in_flight));
+            pending.unread.pop_front();
         }
     }
 
-    fn collect(&mut self, delivery: &mut Delivery) -> Result<()> {
-        let is_over = |(_, arriving): &mut (_, Arriving)| arriving.ticket.outcome().is_some();
-        for (expert, arriving) in delivery.arriving.extract_if(.., is_over).collect::<Vec<_>>() {
-            let mut copies = self.supply.receive(arriving)?;
-            self.layers[delivery.set].keep(expert, &mut copies, &self.supply);
-            delivery.take(expert, copies.furthest(), &self.supply);
+    fn collect(&mut self, pending: &mut PendingExperts) -> Result<()> {
+        let is_over = |(_, in_flight): &mut (_, PendingTile)| in_flight.handle.outcome().is_some();
+        for (expert, in_flight) in pending.in_flight.extract_if(.., is_over).collect::<Vec<_>>() {
+            let mut copies = self.streamer.receive(in_flight)?;
+            self.layers[pending.set].keep(expert, &mut copies, &self.streamer);
+            pending.take(expert, copies.furthest(), &self.streamer);
         }
         Ok(())
     }
 }
 
-impl Delivery {
+impl PendingExperts {
     fn of(set: ExpertSet) -> Self {
-        let (unread, unsent, arriving, ready) = Default::default();
-        Self { set: set.0, unread, unsent, arriving, ready }
+        let (unread, unsent, in_flight, ready) = Default::default();
+        Self { set: set.0, unread, unsent, in_flight, ready }
     }
 
-    fn take(&mut self, expert: usize, tile: Tile, supply: &Supply) {
-        match supply.is_usable(&tile.place) {
+    fn take(&mut self, expert: usize, tile: Tile, streamer: &Streamer) {
+        match streamer.is_usable(&tile.slice) {
             true => self.ready.push((expert, tile)),
             false => self.unsent.push_back((expert, tile)),
         }
     }
 }
 
-impl Drop for Delivery {
-    /// All at once, or each journey would start in turn while we wait for the one before it.
+impl Drop for PendingExperts {
+    /// All at once, or each transfer would start in turn while we wait for the one before it.
     fn drop(&mut self) {
-        self.arriving.iter().for_each(|(_, arriving)| _ = arriving.ticket.cancel());
+        self.in_flight.iter().for_each(|(_, in_flight)| _ = in_flight.handle.cancel());
     }
 }

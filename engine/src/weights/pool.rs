@@ -23,7 +23,8 @@ impl Pool {
             return Ok(());
         }
         // Rounded up, with room for the little that differs from one start to the next.
-        let (budget, needed) = (size(self.budget), size(self.taken + self.taken / 16));
+        let budget = size(self.budget);
+        let needed = size(self.taken + self.taken / 16);
         Err(Error::Memory(format!(
             "{budget} of {kind} is too little for this model and context, which need about {needed}; raise {flag}"
         )))

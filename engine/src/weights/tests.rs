@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use moonwell_storage::Folder;
 
-use super::supply::room_for;
-use super::{Machine, Plan};
+use super::Machine;
+use super::streamer::room_for;
 use crate::backend::{Info, Memory, Tier};
-use crate::model::footprint;
-use crate::{Model, Result, Settings, support};
+use crate::{Model, Settings, support};
 
 const GB: u64 = 1_000_000_000;
 
@@ -24,10 +23,6 @@ fn machine(gib: u64, memory: Memory) -> Machine {
     Machine { ram: gib << 30, available: None, cgroup: None, in_use: GB / 5, threads: 8, device }
 }
 
-fn plan(model: &Model, machine: &Machine, settings: &Settings) -> Result<Plan> {
-    Plan::new(&model.catalog, &footprint(&model.config, settings.page), machine, settings)
-}
-
 fn tiny() -> Model {
     Model::open(Arc::new(Folder::open(support::fixture("k3-tiny")).unwrap())).unwrap()
 }
@@ -39,13 +34,13 @@ fn macs_stay_under_their_safe_ceilings_and_warn_above_them() {
         [(48, 38 * GB, 35..37), (64, 55 * GB, 46..49), (128, 115 * GB, 102..110), (64, 40 * GB, 40..41)]
     {
         let mac = machine(gib, Memory::Unified(Some(working_set)));
-        let chosen = plan(&model, &mac, &Settings::default()).unwrap();
+        let chosen = model.plan(&mac, &Settings::default()).unwrap();
         assert!(
             ceiling.contains(&(chosen.host_budget / GB)) && chosen.warnings.is_empty(),
             "{gib} GiB: {}",
             chosen.host_budget
         );
-        let asked = plan(&model, &mac, &Settings { memory: Some(ceiling.end * GB), ..Settings::default() }).unwrap();
+        let asked = model.plan(&mac, &Settings { memory: Some(ceiling.end * GB), ..Settings::default() }).unwrap();
         assert_eq!((asked.host_budget, asked.warnings.len()), (ceiling.end * GB, 1));
     }
 }
@@ -53,20 +48,20 @@ fn macs_stay_under_their_safe_ceilings_and_warn_above_them() {
 #[test]
 fn a_containers_limit_is_the_budget() {
     let contained = Machine { cgroup: Some(2 * GB), available: Some(100 * GB), ..machine(128, Memory::Host) };
-    assert_eq!(plan(&tiny(), &contained, &Settings::default()).unwrap().host_budget, 2 * GB);
+    assert_eq!(tiny().plan(&contained, &Settings::default()).unwrap().host_budget, 2 * GB);
 }
 
 #[test]
-fn the_hosts_budget_is_no_more_than_a_card_can_map() {
+fn the_hosts_budget_is_no_more_than_a_device_can_map() {
     let half = machine(128, Memory::Discrete { free: 24 * GB, mappable: Some(60 * GB) });
-    assert_eq!(plan(&tiny(), &half, &Settings::default()).unwrap().host_budget, 57 * GB);
+    assert_eq!(tiny().plan(&half, &Settings::default()).unwrap().host_budget, 57 * GB);
 }
 
 #[test]
 fn pinned_layers_are_the_first_ones() {
     let (model, settings) = (tiny(), Settings { pinned_layers: Some(3), ..Settings::default() });
-    for tile in plan(&model, &machine(16, Memory::Host), &settings).unwrap().tiles {
-        assert_eq!(tile.home.is_some(), tile.is_spine && model.catalog.matrices[tile.matrix].layer < 3);
+    for tile in model.plan(&machine(16, Memory::Host), &settings).unwrap().tiles {
+        assert_eq!(tile.tier.is_some(), tile.is_spine && model.catalog.matrices[tile.matrix].layer < 3);
     }
 }
 
@@ -82,28 +77,31 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
         (512, Memory::Discrete { free: 80 * GB, mappable: None }),
     ];
     for (gib, memory) in machines {
-        let plan = plan(&model, &machine(gib, memory), &Settings::default()).unwrap();
-        let slots = (plan.spine_slots.host * plan.tile_bytes) as u64 + plan.expert_slots.host as u64 * expert;
+        let plan = model.plan(&machine(gib, memory), &Settings::default()).unwrap();
+        let staging = (plan.spine_staging.host * plan.tile_bytes) as u64 + plan.expert_staging.host as u64 * expert;
         let host = plan.spine_in(Some(Tier::Host)) + plan.experts_on_host as u64 * expert;
         let device = plan.spine_in(Some(Tier::Device)) + plan.experts_on_device as u64 * expert;
-        assert!(host + slots < plan.host_budget && device <= plan.device_budget.unwrap_or(0), "{gib} GiB");
+        assert!(host + staging < plan.host_budget && device <= plan.device_budget.unwrap_or(0), "{gib} GiB");
         let requests = (plan.requests.held + plan.requests.decoding) as u64;
         assert!(
             host + device + requests > (plan.host_budget + plan.device_budget.unwrap_or(0)) / 10 * 6,
             "{gib} GiB goes unused"
         );
-        assert!(plan.tile_bytes <= 64 << 20 && plan.work.context >= 4000 && plan.work.sweep_rows >= 256, "{gib} GiB");
+        assert!(
+            plan.tile_bytes <= 64 << 20 && plan.workspace.context >= 4000 && plan.workspace.batch_tokens >= 256,
+            "{gib} GiB"
+        );
         assert_eq!(plan.experts_on_host > 4, plan.spine_in(None) == 0, "{gib} GiB");
 
         let streamed = plan.spine_in(None) as f64 / spine as f64;
         let tiles: Vec<_> = plan.tiles.iter().filter(|tile| tile.is_spine).collect();
         for tenth in tiles.chunks(tiles.len().div_ceil(10)) {
             let bytes = |all: bool| {
-                tenth.iter().filter(|t| all || t.home.is_none()).map(|t| t.band.span.len as f64).sum::<f64>()
+                tenth.iter().filter(|t| all || t.tier.is_none()).map(|t| t.row_block.span.len as f64).sum::<f64>()
             };
             assert!((bytes(false) / bytes(true) - streamed).abs() < 0.03, "{gib} GiB is not spread evenly");
         }
     }
     let small = Settings { memory: Some(GB / 2), ..Settings::default() };
-    assert!(plan(&model, &machine(64, Memory::Host), &small).unwrap_err().to_string().contains("raise --memory"));
+    assert!(model.plan(&machine(64, Memory::Host), &small).unwrap_err().to_string().contains("raise --memory"));
 }

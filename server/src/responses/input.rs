@@ -42,8 +42,8 @@ impl Item {
             "function_call" => Self::Call(call(item, &item["arguments"])?),
             "custom_tool_call" => Self::Call(call(item, &json!({"input": item["input"]}))?),
             "function_call_output" | "custom_tool_call_output" => {
-                let (call_id, content) =
-                    (item["call_id"].as_str().map(String::from), content(&item["output"], "output")?);
+                let call_id = item["call_id"].as_str().map(String::from);
+                let content = content(&item["output"], "output")?;
                 Self::Whole(Message { role: Role::Tool, call_id, content, ..Message::default() })
             }
             other => return Err(invalid(format!("has an item of type {other:?}, which is not supported"))),

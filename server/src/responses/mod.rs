@@ -11,8 +11,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::tools::{Declared, Tools};
+use crate::adapter::Adapter;
 use crate::choice::{Choice, Usage, number};
-use crate::dialect::Dialect;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
 use crate::random::new_id;
@@ -150,7 +150,7 @@ impl Responses {
     }
 }
 
-impl Dialect for Responses {
+impl Adapter for Responses {
     const ROUTE: &str = "/v1/responses";
     const NAME: &str = "response";
     const FORMAT: &str = "text.format";

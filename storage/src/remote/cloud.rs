@@ -49,7 +49,8 @@ fn server(settings: &Settings) -> std::result::Result<Option<String>, String> {
 impl Cloud {
     pub fn open(address: &str, variables: &Variables) -> Result<Self> {
         let (scheme, rest) = address.split_once("://").expect("the registry has read the scheme");
-        let (scheme, rest) = (scheme.to_lowercase(), rest.trim_end_matches('/'));
+        let scheme = scheme.to_lowercase();
+        let rest = rest.trim_end_matches('/');
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         if !is_plain(bucket) || rest.contains('?') {
             let remedy = format!("write {scheme}://bucket/prefix, and give any keys in variables");
@@ -126,7 +127,8 @@ impl Source for Cloud {
     }
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        let (info, path) = (self.describe(file)?, self.path(file)?);
+        let info = self.describe(file)?;
+        let path = self.path(file)?;
         let end = info.range(file, offset, into.len())?.end;
         fill(&self.place, into, |done| {
             let options = GetOptions { range: Some((offset + done..end).into()), ..GetOptions::default() };

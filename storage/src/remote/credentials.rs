@@ -5,6 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
+
+use ini::{Ini, ParseOption};
 
 use crate::variables::Variables;
 
@@ -31,7 +34,7 @@ pub fn s3(variables: &Variables) -> Result<Settings, String> {
         ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", name.into()),
     ] {
         let path = variables.path_or(variable, variables.expand(default));
-        profile.extend(section(&fs::read_to_string(path).unwrap_or_default(), &heading));
+        profile.extend(section(&path, &heading)?);
     }
     let keys = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
     if !has(&settings, &keys[..2]) {
@@ -55,13 +58,16 @@ pub fn s3(variables: &Variables) -> Result<Settings, String> {
     Ok(unsigned_unless(has_credentials, "aws", settings, variables))
 }
 
-/// One section of an INI file.
-fn section(text: &str, heading: &str) -> Settings {
-    let is_heading =
-        |line: &str| line.strip_prefix('[').and_then(|rest| Some(rest.split_once(']')?.0.trim())) == Some(heading);
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).skip_while(|line| !is_heading(line)).skip(1);
-    let pairs = lines.take_while(|line| !line.starts_with('[')).filter_map(|line| line.split_once('='));
-    pairs.map(|(key, value)| (key.trim().to_lowercase(), value.trim().into())).collect()
+/// One section of an INI file. A file that is missing has none.
+fn section(path: &Path, heading: &str) -> Result<Settings, String> {
+    // The cause is left out, as it could quote a secret.
+    let malformed = || format!("{} is malformed; check it with `aws configure list`", path.display());
+    let bytes = fs::read(path).unwrap_or_default();
+    let options = ParseOption { enabled_escape: false, ..ParseOption::default() };
+    let text = crate::decode_file(&bytes).map_err(|_| malformed())?;
+    let file = Ini::load_from_str_opt(&text, options).map_err(|_| malformed())?;
+    let pairs = file.section(Some(heading)).into_iter().flat_map(|section| section.iter());
+    Ok(pairs.map(|(key, value)| (key.to_lowercase(), value.into())).collect())
 }
 
 pub fn gcs(variables: &Variables) -> Settings {

@@ -117,7 +117,8 @@ impl Http {
     }
 
     pub fn explain(&self, file: &str, answer: &Response) -> Error {
-        let (status, place) = (answer.status(), self.place.clone());
+        let status = answer.status();
+        let place = self.place.clone();
         let detail =
             header(answer, "x-error-message").map(|text| format!(" ({})", printable(text))).unwrap_or_default();
         match status.as_u16() {

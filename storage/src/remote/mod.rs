@@ -54,7 +54,8 @@ fn fill<B: Stream<Item = Result<Bytes>>>(
     mut fetch: impl FnMut(u64) -> Result<B>,
 ) -> Result<()> {
     const MOST_BREAKS: usize = 16;
-    let (mut filled, mut breaks) = (0, 0);
+    let mut filled = 0;
+    let mut breaks = 0;
     while filled < into.len() {
         let before = filled;
         let mut body = std::pin::pin!(fetch(filled as u64)?);

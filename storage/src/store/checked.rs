@@ -112,7 +112,8 @@ impl Checked {
                 self.overrule_zeros(file, &info)?;
                 return self.read_checked(read, file, offset, bytes);
             }
-            let (block, sums) = (blocks.at(offset).0, blocks.sums(file, offset, bytes));
+            let block = blocks.at(offset).0;
+            let sums = blocks.sums(file, offset, bytes);
             self.ledger.compare(&self.member, Subject { file, fingerprint }, info.version.as_deref(), block, sums)
         })
     }

@@ -85,7 +85,9 @@ impl Piece {
 
 /// A whole file's sums and its sha256. `fill` is given each stride in turn.
 pub fn digest(file: &str, size: u64, mut fill: impl FnMut(u64, &mut [u8]) -> Result<()>) -> Result<(Vec<u8>, String)> {
-    let (mut all, mut sha256, mut bytes) = (Vec::new(), Sha256::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut sha256 = Sha256::new();
+    let mut bytes = Vec::new();
     for stride in steps(0..size, STRIDE) {
         bytes.resize(len(&stride) as usize, 0);
         fill(stride.start, &mut bytes)?;

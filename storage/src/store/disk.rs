@@ -1,20 +1,21 @@
 //! Files that appear whole or not at all, locks, and free space. Nothing here needs links or permissions.
 
-use std::fs::{self, DirEntry, File, TryLockError};
-use std::hash::{BuildHasher, RandomState};
+use std::fs::{self, DirEntry, File, Permissions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
 
 use crate::error::is_absent;
 use crate::remote::is_hexadecimal;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
-const DRAFTS: &str = "tmp";
+const TEMP: &str = "tmp";
+const TEMP_PREFIX: &str = "moonwell-";
 const UNINDEXED: &str = ".metadata_never_index";
 pub const LOCK: &str = "lock";
 /// Permissions, where the drive has them.
@@ -22,50 +23,45 @@ pub const FOR_ALL: u32 = 0o666;
 pub const FOR_OWNER: u32 = 0o600;
 
 /// A file being written. Its lock tells other processes that its writer is alive.
-pub struct Draft {
-    file: File,
-    path: PathBuf,
-}
+pub struct TempFile(NamedTempFile);
 
-impl Draft {
+impl TempFile {
     /// `root` is on the drive where it will be published, and must exist.
     pub fn new(root: &Path, mode: u32) -> Result<Self> {
-        let folder = root.join(DRAFTS);
-        let path = folder.join(format!("{:016x}", RandomState::new().hash_one(std::process::id())));
+        let folder = root.join(TEMP);
         let _ = fs::create_dir(&folder);
-        let file = File::options().write(true).create_new(true).mode(mode).open(&path).map_err(Error::writing(root))?;
+        let mut builder = tempfile::Builder::new();
+        let file = builder.prefix(TEMP_PREFIX).permissions(Permissions::from_mode(mode)).tempfile_in(folder);
+        let file = file.map_err(Error::writing(root))?;
         // Where there are no locks, there is no sweeping either.
-        let _ = file.lock();
-        crate::keep_out_of_cache(&file);
-        Ok(Self { file, path })
+        let _ = file.as_file().lock();
+        crate::keep_out_of_cache(file.as_file());
+        Ok(Self(file))
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(Error::writing(self.path.ancestors().nth(2).unwrap_or(&self.path)))
+        self.0
+            .as_file()
+            .write_all(bytes)
+            .map_err(Error::writing(self.0.path().ancestors().nth(2).unwrap_or(self.0.path())))
     }
 
     /// For what could not be fetched again cheaply, were the power to fail.
     pub fn flush(self) -> Result<Self> {
-        self.file.sync_all().map_err(Error::writing(&self.path))?;
+        self.0.as_file().sync_all().map_err(Error::writing(self.0.path()))?;
         Ok(self)
     }
 
     pub fn publish(self, path: &Path) -> Result<()> {
-        move_file(&self.path, path).map_err(Error::writing(path))
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        move_file(self.0.path(), path).map_err(Error::writing(path))
     }
 }
 
 /// A small file, flushed.
 pub fn write(root: &Path, path: &Path, mode: u32, bytes: &[u8]) -> Result<()> {
-    let mut draft = Draft::new(root, mode)?;
-    draft.write(bytes)?;
-    draft.flush()?.publish(path)
+    let mut temp = TempFile::new(root, mode)?;
+    temp.write(bytes)?;
+    temp.flush()?.publish(path)
 }
 
 /// Where downloads will go. Without the mark, macOS would read every shard to index it.
@@ -81,8 +77,9 @@ pub fn is_pair(name: &str, radix: u32) -> bool {
     name.split_once('-').is_some_and(|(first, second)| is_number(first, 10) && is_number(second, radix))
 }
 
-fn is_draft(name: &str) -> bool {
-    name.strip_prefix(DRAFTS).and_then(|rest| rest.strip_prefix('/')).is_some_and(|name| is_hexadecimal(name, 16))
+/// Version 1 of the store may also have some whose names are 16 hexadecimal digits.
+fn is_temp_name(name: &str) -> bool {
+    name.starts_with(TEMP_PREFIX) || is_hexadecimal(name, 16)
 }
 
 /// Deletes the files under a folder whose relative names pass a test, and the folders that this leaves empty. What
@@ -98,7 +95,11 @@ pub fn remove_files(folder: &Path, is_ours: impl Fn(&str) -> bool) -> Result<()>
 
 /// Like [`remove_files`], with the files that any folder of ours may have.
 pub fn remove_own(folder: &Path, is_ours: impl Fn(&str) -> bool) -> Result<()> {
-    remove_files(folder, |name| is_ours(name) || is_draft(name) || [UNINDEXED, LOCK].contains(&name))
+    remove_files(folder, |name| {
+        is_ours(name)
+            || name.split_once('/').is_some_and(|(folder, name)| folder == TEMP && is_temp_name(name))
+            || [UNINDEXED, LOCK].contains(&name)
+    })
 }
 
 fn remove_empty(folder: &Path) {
@@ -117,10 +118,10 @@ pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)
 }
 
-/// Removes the drafts of writers that were killed. An empty one may be just about to be locked.
+/// Removes the temporary files of writers that were killed. An empty one may be just about to be locked.
 pub fn sweep(root: &Path) {
-    let drafts = entries(&root.join(DRAFTS)).filter(|entry| is_hexadecimal(&entry.file_name().to_string_lossy(), 16));
-    for path in drafts.map(|entry| entry.path()) {
+    let temp_files = entries(&root.join(TEMP)).filter(|entry| is_temp_name(&entry.file_name().to_string_lossy()));
+    for path in temp_files.map(|entry| entry.path()) {
         let Ok((metadata, file)) = File::open(&path).and_then(|file| Ok((file.metadata()?, file))) else { continue };
         let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60));
         if (metadata.len() > 0 || is_old) && file.try_lock().is_ok() {
@@ -162,11 +163,15 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         Err(cause) if is_absent(&cause) => return Ok(None),
         text => text.map_err(Error::reading(path))?,
     };
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
     let name = path.display();
-    let damaged = |cause| Error::Store(format!("{name} is damaged ({cause}); delete it, and it will be made again"));
-    match serde_json::from_slice::<Versioned<serde_json::Value>>(text).map_err(damaged)? {
-        Versioned { version: VERSION, contents } => serde_json::from_value(contents).map(Some).map_err(damaged),
+    let damaged = |cause: &dyn std::fmt::Display| {
+        Error::Store(format!("{name} is damaged ({cause}); delete it, and it will be made again"))
+    };
+    let text = crate::decode_file(&text).map_err(|cause| damaged(&cause))?;
+    match serde_json::from_str::<Versioned<serde_json::Value>>(&text).map_err(|cause| damaged(&cause))? {
+        Versioned { version: VERSION, contents } => {
+            serde_json::from_value(contents).map(Some).map_err(|cause| damaged(&cause))
+        }
         Versioned { version, .. } => Err(Error::Store(format!("{name} has format {version}; upgrade moonwell"))),
     }
 }
@@ -209,7 +214,8 @@ impl Drive {
             let (cluster, space) = rustix::fs::statfs(existing).map(|space| (u64::from(space.f_bsize), space))?;
             #[cfg(not(target_vendor = "apple"))]
             let (cluster, space) = rustix::fs::statvfs(existing).map(|space| (space.f_frsize, space))?;
-            let (size, free) = (space.f_blocks * cluster, space.f_bavail * cluster);
+            let size = space.f_blocks * cluster;
+            let free = space.f_bavail * cluster;
             Ok(Self { id: existing.metadata()?.dev(), size, free, cluster })
         };
         measure().map_err(Error::reading(existing))

@@ -7,8 +7,8 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::disk::{self, Draft, FOR_ALL, FOR_OWNER};
-use super::{Model, Shelf, Store};
+use super::disk::{self, FOR_ALL, FOR_OWNER, TempFile};
+use super::{BlobStore, Model, Store};
 use crate::remote::without_query;
 use crate::{Error, Result, Source, hexadecimal};
 
@@ -70,17 +70,17 @@ impl Home {
     }
 
     /// A folder for what is made here and not downloaded.
-    pub fn shelf(&self, name: &str) -> Shelf {
-        Shelf::new(self.clone(), self.0.join(name))
+    pub fn blob_store(&self, name: &str) -> BlobStore {
+        BlobStore::new(self.clone(), self.0.join(name))
     }
 
-    /// The shelf for one model, among those of a kind.
-    pub fn shelf_for(&self, kind: &str, identity: &str) -> Shelf {
-        self.shelf(&format!("{kind}/{}", key(identity)))
+    /// The blob store for one model, among those of a kind.
+    pub fn blob_store_for(&self, kind: &str, identity: &str) -> BlobStore {
+        self.blob_store(&format!("{kind}/{}", key(identity)))
     }
 
-    pub fn shelves(&self, kind: &str) -> Vec<Shelf> {
-        self.folders(kind).into_iter().map(|folder| Shelf::new(self.clone(), folder)).collect()
+    pub fn blob_stores(&self, kind: &str) -> Vec<BlobStore> {
+        self.folders(kind).into_iter().map(|folder| BlobStore::new(self.clone(), folder)).collect()
     }
 
     pub(super) fn folders(&self, kind: &str) -> Vec<PathBuf> {
@@ -168,7 +168,7 @@ impl Home {
     pub fn allow(&self, identity: &str, is_allowed: bool) -> Result<()> {
         let path = self.consent_path(identity);
         match (self.allows(identity), is_allowed) {
-            (false, true) => self.create().and_then(|()| Draft::new(&self.0, FOR_ALL)?.publish(&path)),
+            (false, true) => self.create().and_then(|()| TempFile::new(&self.0, FOR_ALL)?.publish(&path)),
             (true, false) => fs::remove_file(&path).map_err(Error::writing(&path)),
             _ => Ok(()),
         }

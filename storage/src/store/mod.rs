@@ -3,22 +3,22 @@
 //! Everything is published by a rename and never changed afterwards, so any number of processes can share a store, and
 //! any of them can be killed.
 
+mod blob_store;
 mod blocks;
 mod cache;
 mod checked;
 mod checksums;
 mod disk;
-mod holdings;
+mod extents;
 mod home;
+mod identity;
 mod ledger;
 mod pull;
 mod recorded;
 mod records;
 mod seen;
-mod shelf;
 mod stored;
 mod verify;
-mod witness;
 mod zeros;
 
 use std::collections::HashMap;
@@ -26,6 +26,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+pub use blob_store::{BlobStore, Stamp};
 pub use blocks::Blocks;
 pub use cache::Limits;
 pub use checked::Checked;
@@ -35,12 +36,11 @@ pub use pull::{Cost, Want};
 pub use recorded::Recorded;
 pub use seen::Seen;
 use serde::{Deserialize, Serialize};
-pub use shelf::{Shelf, Stamp};
 pub use stored::Stored;
 pub use verify::{FolderFiles, Report};
 
 use self::disk::FOR_ALL;
-use self::holdings::Holding;
+use self::extents::ExtentMap;
 use self::records::{RECORDS, Record};
 use crate::{Error, Result, lock};
 
@@ -60,7 +60,7 @@ pub struct Store {
     folder: PathBuf,
     model: Mutex<Model>,
     records: Mutex<HashMap<String, Arc<Record>>>,
-    holdings: Mutex<HashMap<String, Arc<Holding>>>,
+    extents: Mutex<HashMap<String, Arc<ExtentMap>>>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -89,7 +89,7 @@ pub struct Usage {
 
 impl Store {
     fn new(folder: PathBuf, model: Model) -> Self {
-        Self { folder, model: model.into(), records: Mutex::default(), holdings: Mutex::default() }
+        Self { folder, model: model.into(), records: Mutex::default(), extents: Mutex::default() }
     }
 
     fn open(folder: PathBuf) -> Result<Option<Self>> {
@@ -166,11 +166,11 @@ impl Store {
     pub fn usage(&self) -> Result<Usage> {
         let mut usage = Usage::default();
         for (file, info) in self.files()? {
-            let holding = self.rescan(&file)?;
-            let pulled = holding.bytes(0..info.size, |piece| !piece.is_cached);
+            let extents = self.rescan(&file)?;
+            let pulled = extents.bytes(0..info.size, |piece| !piece.is_cached);
             usage.total += info.size;
             usage.pulled += pulled;
-            usage.cached += holding.bytes(0..info.size, |_| true) - pulled;
+            usage.cached += extents.bytes(0..info.size, |_| true) - pulled;
         }
         Ok(usage)
     }

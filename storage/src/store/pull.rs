@@ -60,7 +60,8 @@ impl Cost {
 impl Stored {
     /// Where a pull writes: under `to`, or else where the last one did.
     pub fn target(&self, to: Option<&Path>) -> Result<PathBuf> {
-        let (folder, model) = (&self.store.folder, lock(&self.store.model));
+        let folder = &self.store.folder;
+        let model = lock(&self.store.model);
         let Some(to) = to else { return Ok(model.target.clone().unwrap_or(folder.clone())) };
         let to = std::path::absolute(to).map_err(Error::reading(to))?;
         let to = to.canonicalize().unwrap_or(to);
@@ -81,26 +82,27 @@ impl Stored {
     /// `from` is the model with all its copies.
     pub fn cost(&self, wants: &[Want], from: &dyn Source, target: &Path) -> Result<Cost> {
         let drive = Drive::of(target)?;
-        let (mut cost, mut largest_assembly) = (Cost::default(), 0);
+        let mut cost = Cost::default();
+        let mut largest_assembly = 0;
         let mut near = self.store.roots();
         near.retain(|root| Drive::of(root).is_ok_and(|other| other.id == drive.id));
         let is_near = |piece: &Piece| near.iter().any(|root| piece.path.starts_with(root));
         let mut evictable = Ranking::of(self.neighbours(target)?).bytes;
         for want in wants {
-            let holding = self.store.rescan(&want.file)?;
-            let will_assemble = want.is_whole() && holding.whole().is_none();
+            let extents = self.store.rescan(&want.file)?;
+            let will_assemble = want.is_whole() && extents.whole().is_none();
             let mut rounding = 0;
             for range in &want.ranges {
-                let gaps = holding.gaps(range.clone());
+                let gaps = extents.gaps(range.clone());
                 let missing: u64 = gaps.iter().map(len).sum();
                 rounding += gaps.iter().cloned().flat_map(cut).count() as u64 * (drive.cluster + BLOCK as u64);
                 cost.wanted += len(range);
                 cost.missing += missing;
                 cost.download +=
                     gaps.iter().filter(|gap| !from.holds(&want.file, (*gap).clone())).map(len).sum::<u64>();
-                cost.space += if will_assemble { len(range) - holding.bytes(range.clone(), is_near) } else { missing };
+                cost.space += if will_assemble { len(range) - extents.bytes(range.clone(), is_near) } else { missing };
                 evictable =
-                    evictable.saturating_sub(holding.bytes(range.clone(), |piece| piece.is_cached && is_near(piece)));
+                    evictable.saturating_sub(extents.bytes(range.clone(), |piece| piece.is_cached && is_near(piece)));
             }
             if will_assemble {
                 largest_assembly = largest_assembly.max(want.info.size + rounding);
@@ -143,13 +145,13 @@ impl Stored {
     fn jobs<'a>(&self, wants: &'a [Want]) -> Result<Vec<Job<'a>>> {
         let mut jobs = Vec::new();
         for want in wants {
-            let holding = self.store.promote(&want.file, &want.ranges)?;
-            if holding.whole().is_some() {
+            let extents = self.store.promote(&want.file, &want.ranges)?;
+            if extents.whole().is_some() {
                 // A pull may have been killed between assembling a file and dropping its pieces.
                 self.store.drop_pieces(&want.file);
                 continue;
             }
-            let gaps = want.ranges.iter().flat_map(|range| holding.gaps(range.clone()));
+            let gaps = want.ranges.iter().flat_map(|range| extents.gaps(range.clone()));
             let mut pieces: Vec<_> = gaps.flat_map(cut).collect();
             // So that a file that only needs assembling has a job too.
             pieces.push(0..0);
@@ -166,7 +168,8 @@ impl Stored {
         let largest_piece = jobs.iter().map(|job| len(&job.range)).max().unwrap_or(0);
         let reserve = largest_file + largest_piece * from.parallelism() as u64;
 
-        let (caches, assembling) = (Mutex::new(Ranking::default()), Mutex::new(()));
+        let caches = Mutex::new(Ranking::default());
+        let assembling = Mutex::new(());
         let outcome = parallel::map(from.parallelism(), jobs, |Job { want, range, left }| {
             self.make_room(target, reserve, &mut lock(&caches))?;
             // A run may have fetched some of it meanwhile.

@@ -8,8 +8,8 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use super::cache::{Cache, Limits};
+use super::identity::IdentityCheck;
 use super::records::Record;
-use super::witness::Witness;
 use super::{CACHE, CHECKPOINT, Checked, Ledger, PIECES, Store, checksums, disk};
 use crate::ranges::{self, part};
 use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
@@ -42,8 +42,8 @@ impl Stored {
         store.check_drives()?;
         store.roots().iter().for_each(|root| disk::sweep(root));
         ledger.add_store(&store);
-        let witness = |source| Arc::new(Witness { source, store: store.clone() }) as Arc<dyn Source>;
-        let copies: Vec<_> = copies.into_iter().map(witness).collect();
+        let identity = |source| Arc::new(IdentityCheck { source, store: store.clone() }) as Arc<dyn Source>;
+        let copies: Vec<_> = copies.into_iter().map(identity).collect();
         let checked = copies.iter().map(|copy| Arc::new(Checked::new(ledger, copy.clone(), false)) as _);
         Ok(Self {
             remote: Mirrors::of(checked.collect()),
@@ -110,7 +110,7 @@ impl Stored {
     }
 
     fn keep(&self, file: &str, offset: u64, bytes: &[u8]) -> Result<()> {
-        if self.is_pulling.load(Relaxed) || self.store.holding(file)?.whole().is_some() {
+        if self.is_pulling.load(Relaxed) || self.store.extents(file)?.whole().is_some() {
             return Ok(());
         }
         let put = |kind| self.store.put(&self.store.folder, kind, file, offset, bytes);
@@ -178,7 +178,7 @@ impl Source for Stored {
 
     fn parallelism(&self) -> usize {
         let is_whole =
-            |(file, _): &(String, FileInfo)| self.store.holding(file).is_ok_and(|held| held.whole().is_some());
+            |(file, _): &(String, FileInfo)| self.store.extents(file).is_ok_and(|held| held.whole().is_some());
         match self.store.files() {
             Ok(files) if self.experts.get().is_some() && files.iter().all(is_whole) => {
                 uncached::READERS * self.store.roots().len()
@@ -192,7 +192,7 @@ impl Source for Stored {
     }
 
     fn holds(&self, file: &str, range: Range<u64>) -> bool {
-        self.store.holding(file).is_ok_and(|holding| holding.gaps(range).is_empty())
+        self.store.extents(file).is_ok_and(|extents| extents.gaps(range).is_empty())
     }
 
     fn fingerprint(&self, file: &str) -> Result<u64> {

@@ -123,9 +123,9 @@ impl Stored {
     /// `from` is the model with all its copies. `on_progress` hears of each number of bytes checked.
     pub fn verify(&self, from: &dyn Source, on_progress: impl Fn(u64) + Sync) -> Result<Report> {
         Report::of(&self.store.files()?, |file, info| {
-            let holding = self.store.rescan(file)?;
+            let extents = self.store.rescan(file)?;
             let mut report = Report::default();
-            for piece in &holding.pieces {
+            for piece in &extents.pieces {
                 match is_sound(file, info, piece, &on_progress) {
                     Ok(true) => {}
                     // It has been evicted or assembled meanwhile.
@@ -137,8 +137,8 @@ impl Stored {
                 }
                 report.checked += len(&piece.range);
             }
-            if !holding.pieces.is_empty() {
-                report.add_sound(file, holding.whole().is_some() && info.sha256.is_some());
+            if !extents.pieces.is_empty() {
+                report.add_sound(file, extents.whole().is_some() && info.sha256.is_some());
             }
             Ok(report)
         })

@@ -24,7 +24,7 @@ const STRIP_ROWS: usize = 192;
 const BATCH_BYTES: usize = 8 << 20;
 
 /// Some rows of `x`, the matrix that they meet, and where the results go. Offsets count elements.
-pub struct Work<W> {
+pub struct Workspace<W> {
     pub x_offset: usize,
     pub y_offset: usize,
     pub rows: usize,
@@ -43,7 +43,7 @@ pub struct Matmul<'a> {
 
 impl Matmul<'_> {
     /// `R` rows by four outputs of sums fit the instruction set's registers.
-    pub fn run<S: Simd, const R: usize, W: Matrix>(&self, simd: S, works: &[Work<W>]) {
+    pub fn run<S: Simd, const R: usize, W: Matrix>(&self, simd: S, works: &[Workspace<W>]) {
         let order = W::order(simd);
         let strips = works.iter().flat_map(|work| {
             (0..work.rows).step_by(STRIP_ROWS).map(move |first| (work, first..work.rows.min(first + STRIP_ROWS)))
@@ -82,7 +82,7 @@ impl Matmul<'_> {
                 let blocks = self.x[offset + row * self.x_stride..][..self.depth].chunks(BLOCK);
                 for (block, places) in blocks.zip(arranged.chunks_mut(group * vectors::<S>())) {
                     let block: S::Block = cast(order.map(|column| block.get(column).copied().unwrap_or(0.0)));
-                    places.chunks_mut(group).zip(block.as_ref()).for_each(|(place, vector)| place[member] = *vector);
+                    places.chunks_mut(group).zip(block.as_ref()).for_each(|(slice, vector)| slice[member] = *vector);
                 }
             }
         });
@@ -125,18 +125,26 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
 
     /// Memory is the limit: the panel's quarters are read side by side, as four long streams, and decoded in registers.
     fn few_rows(&self, x: &[S::Vector], sums: &mut [[f32; PANEL]]) {
-        let (simd, blocks, quarter) = (self.simd, self.blocks, self.outputs.len().div_ceil(4));
+        let simd = self.simd;
+        let blocks = self.blocks;
+        let quarter = self.outputs.len().div_ceil(4);
         let rows = cast_slice::<_, S::Block>(x).chunks(self.blocks);
         simd.enter(
             #[inline(always)]
             || {
                 for first in 0..quarter {
                     let decoder = |stream| self.matrix.decoder(simd, self.row_of(first + stream * quarter), 0..blocks);
-                    let (a, b, c, d) = (decoder(0), decoder(1), decoder(2), decoder(3));
+                    let a = decoder(0);
+                    let b = decoder(1);
+                    let c = decoder(2);
+                    let d = decoder(3);
                     for (x, sums) in rows.clone().zip(&mut *sums) {
-                        let (x, mut totals, mut i) = (&x[..blocks], [0.0; 4], 0);
+                        let x = &x[..blocks];
+                        let mut totals = [0.0; 4];
+                        let mut i = 0;
                         while i < blocks {
-                            let (end, mut lanes) = (blocks.min(i + CHUNK), [S::Vector::zeroed(); 4]);
+                            let end = blocks.min(i + CHUNK);
+                            let mut lanes = [S::Vector::zeroed(); 4];
                             loop {
                                 lanes[0] = chain(simd, lanes[0], &a(i), &x[i]);
                                 lanes[1] = chain(simd, lanes[1], &b(i), &x[i]);
@@ -166,7 +174,8 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
         decoded: &mut Vec<[S::Vector; 4]>,
         sums: &mut [[f32; PANEL]],
     ) {
-        let (simd, per_block) = (self.simd, vectors::<S>());
+        let simd = self.simd;
+        let per_block = vectors::<S>();
         decoded.resize(PANEL / 4 * CHUNK.min(self.blocks) * per_block, Zeroable::zeroed());
         simd.enter(
             #[inline(always)]
@@ -179,8 +188,8 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
                         // A chunk of a row is too short for the hardware to notice in time.
                         self.matrix.prefetch(simd, self.row_of(output + 2), chunk.clone());
                         for (i, places) in decoded[output / 4 * len..][..len].chunks_exact_mut(per_block).enumerate() {
-                            for (place, vector) in places.iter_mut().zip(decode(i).as_ref()) {
-                                place[output % 4] = *vector;
+                            for (slice, vector) in places.iter_mut().zip(decode(i).as_ref()) {
+                                slice[output % 4] = *vector;
                             }
                         }
                     }

@@ -84,8 +84,10 @@ impl Matrix for Converted<Packed<'_>> {
         fn escaping(packed: &Packed, block: usize) -> [u8; 2 * BLOCK] {
             cast::<[_; BLOCK / 8], _>(from_fn(|unit| packed.unit(BLOCK / 8 * block + unit)))
         }
-        let (packed, first) = (self.weights, row * self.width / BLOCK + blocks.start);
-        let (mantissas, offsets) = (self.run(packed.mantissas, row, &blocks), self.run(packed.offsets, row, &blocks));
+        let packed = self.weights;
+        let first = row * self.width / BLOCK + blocks.start;
+        let mantissas = self.run(packed.mantissas, row, &blocks);
+        let offsets = self.run(packed.offsets, row, &blocks);
         #[inline(always)]
         move |i| match simd.unpack(&mantissas[i], &offsets[i], packed.base) {
             Some(bf16) => simd.bf16(&bf16),
@@ -107,7 +109,8 @@ impl Matrix for Converted<Int8<'_>> {
 
     #[inline(always)]
     fn decoder<S: Simd>(&self, simd: S, row: usize, blocks: Range<usize>) -> impl Fn(usize) -> S::Block {
-        let (int8, first) = (self.weights, row * self.width + blocks.start * BLOCK);
+        let int8 = self.weights;
+        let first = row * self.width + blocks.start * BLOCK;
         let codes = self.run(int8.codes, row, &blocks);
         #[inline(always)]
         move |i| simd.int8(&codes[i], int8.scale(first + i * BLOCK))

@@ -17,7 +17,7 @@ use bytemuck::Zeroable;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use self::matmul::{Matmul, Work};
+use self::matmul::{Matmul, Workspace};
 use self::matrix::{Bf16, Converted, Matrix, Mxfp4, Plain};
 use self::simd::{BLOCK, Simd};
 use super::formats::bf16_at;
@@ -32,10 +32,12 @@ pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
 
 fn pool(threads: usize) -> Result<Arc<rayon::ThreadPool>> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("kernel-{index}"));
-    pool.build().map(Arc::new).map_err(|cause| crate::Error::Device(format!("cannot start {threads} threads: {cause}")))
+    pool.build()
+        .map(Arc::new)
+        .map_err(|cause| crate::error::Error::Device(format!("cannot start {threads} threads: {cause}")))
 }
 
-/// A back end for each instruction set that this processor has, from the best to the scalar twin.
+/// A back end for each instruction set that this processor has, from the best to the scalar reference kernel.
 pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
     let pool = pool(threads)?;
     let backends = [
@@ -67,11 +69,11 @@ struct Cpu<S, const R: usize> {
     info: Info,
 }
 
-fn values(rows: &Rows) -> Ref<'_, Vec<f32>> {
+fn values(rows: &Tensor) -> Ref<'_, Vec<f32>> {
     rows.buffer::<RefCell<Vec<f32>>>().borrow()
 }
 
-fn values_mut(rows: &Rows) -> RefMut<'_, Vec<f32>> {
+fn values_mut(rows: &Tensor) -> RefMut<'_, Vec<f32>> {
     rows.buffer::<RefCell<Vec<f32>>>().borrow_mut()
 }
 
@@ -79,12 +81,14 @@ fn values_mut(rows: &Rows) -> RefMut<'_, Vec<f32>> {
 macro_rules! borrow_rows {
     ($($name:ident),+) => {$(
         let borrowed = values($name);
-        let (data, stride, width) = (&borrowed[$name.offset..], $name.stride, $name.width);
+        let data = &borrowed[$name.offset..];
+        let stride = $name.stride;
+        let width = $name.width;
         let $name = move |row: usize| &data[row * stride..][..width];
     )+};
 }
 
-fn rows_mut<'a>(rows: &Rows, values: &'a mut [f32]) -> impl IndexedParallelIterator<Item = &'a mut [f32]> + use<'a> {
+fn rows_mut<'a>(rows: &Tensor, values: &'a mut [f32]) -> impl IndexedParallelIterator<Item = &'a mut [f32]> + use<'a> {
     let width = rows.width;
     // Fewer elements than this are not worth another thread.
     let least_rows = 4096usize.div_ceil(width);
@@ -92,8 +96,8 @@ fn rows_mut<'a>(rows: &Rows, values: &'a mut [f32]) -> impl IndexedParallelItera
     rows.map(move |row| &mut row[..width]).with_min_len(least_rows)
 }
 
-fn host(slab: &Slab) -> &HostMemory {
-    slab.host.as_ref().expect("the CPU's slabs are host memory")
+fn host(buffer: &WeightBuffer) -> &HostMemory {
+    buffer.host.as_ref().expect("the CPU's slabs are host memory")
 }
 
 impl<S: Simd, const R: usize> Cpu<S, R> {
@@ -124,12 +128,13 @@ impl<S: Simd, const R: usize> Cpu<S, R> {
         });
     }
 
-    fn each_row(&self, y: &Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
+    fn each_row(&self, y: &Tensor, work: impl Fn(usize, &mut [f32]) + Sync) {
         self.each(rows_mut(y, &mut values_mut(y)), work);
     }
 
-    fn multiply<W: Matrix>(&self, x: &Rows, y: &Rows, accumulate: bool, works: impl Iterator<Item = Work<W>>) {
-        let (x_values, mut y_values) = (values(x), values_mut(y));
+    fn multiply<W: Matrix>(&self, x: &Tensor, y: &Tensor, accumulate: bool, works: impl Iterator<Item = Workspace<W>>) {
+        let x_values = values(x);
+        let mut y_values = values_mut(y);
         let matmul = Matmul {
             x: &x_values[x.offset..],
             x_stride: x.stride,
@@ -139,12 +144,13 @@ impl<S: Simd, const R: usize> Cpu<S, R> {
             outputs: y.width,
             accumulate,
         };
-        let (simd, works) = (self.simd, works.collect::<Vec<_>>());
+        let simd = self.simd;
+        let works = works.collect::<Vec<_>>();
         self.pool.install(|| matmul.run::<S, R, W>(simd, &works));
     }
 
     /// A product with a matrix whose rows are `stride` elements apart.
-    fn plain_product(&self, product: &Product, stride: usize, element: impl Fn(usize) -> f32 + Sync + Copy) {
+    fn plain_product(&self, product: &BatchedGemm, stride: usize, element: impl Fn(usize) -> f32 + Sync + Copy) {
         let (output_step, depth_step) = if product.transposed { (1, stride) } else { (stride, 1) };
         self.grouped_product(product, |first| Plain {
             element: move |output, k| element(first + output * output_step + k * depth_step),
@@ -152,9 +158,9 @@ impl<S: Simd, const R: usize> Cpu<S, R> {
         });
     }
 
-    fn grouped_product<W: Matrix>(&self, product: &Product, matrix_from: impl Fn(usize) -> W) {
-        let Product { x, y, groups, accumulate, .. } = *product;
-        let works = (0..groups.count).map(|group| Work {
+    fn grouped_product<W: Matrix>(&self, product: &BatchedGemm, matrix_from: impl Fn(usize) -> W) {
+        let BatchedGemm { x, y, groups, accumulate, .. } = *product;
+        let works = (0..groups.count).map(|group| Workspace {
             x_offset: group * groups.x_step,
             y_offset: group * groups.y_step,
             rows: x.count,
@@ -169,33 +175,33 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         &self.info
     }
 
-    fn rows(&self, count: usize, width: usize) -> Rows {
+    fn tensor(&self, count: usize, width: usize) -> Tensor {
         // Tests would notice a read of what nothing wrote.
         let filler = if cfg!(test) { f32::NAN } else { 0.0 };
-        Rows::new(RefCell::new(vec![filler; count * width]), count, width)
+        Tensor::new(RefCell::new(vec![filler; count * width]), count, width)
     }
 
-    fn zeros(&self, count: usize, width: usize) -> Rows {
-        Rows::new(RefCell::new(vec![0f32; count * width]), count, width)
+    fn zeros(&self, count: usize, width: usize) -> Tensor {
+        Tensor::new(RefCell::new(vec![0f32; count * width]), count, width)
     }
 
-    fn upload(&self, values: &[f32], width: usize) -> Rows {
-        Rows::new(RefCell::new(values.to_vec()), values.len() / width, width)
+    fn upload(&self, values: &[f32], width: usize) -> Tensor {
+        Tensor::new(RefCell::new(values.to_vec()), values.len() / width, width)
     }
 
-    fn read_later(&self, rows: &Rows) -> Pending {
+    fn read_later(&self, rows: &Tensor) -> Pending {
         let values = values(rows);
         let copy = (0..rows.count).map(|row| &values[rows.span(row)]).collect::<Vec<_>>().concat();
         Box::new(|| Ok(copy))
     }
 
-    fn slab(&self, bytes: usize, _: Tier) -> Result<Slab> {
-        Ok(Slab { host: Some(Arc::new(HostMemory::allocate(bytes)?)), handle: Box::new(()) })
+    fn weight_buffer(&self, bytes: usize, _: Tier) -> Result<WeightBuffer> {
+        Ok(WeightBuffer { host: Some(Arc::new(HostMemory::allocate(bytes)?)), handle: Box::new(()) })
     }
 
-    fn transfer(&self, from: &Place, to: &Place, bytes: usize) {
-        host(&from.slab).read(&[from.range(bytes)], |source| {
-            host(&to.slab).write(to.range(bytes), |target| target.copy_from_slice(source[0]));
+    fn transfer(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize) {
+        host(&from.buffer).read(&[from.range(bytes)], |source| {
+            host(&to.buffer).write(to.range(bytes), |target| target.copy_from_slice(source[0]));
         });
     }
 
@@ -203,24 +209,27 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         None
     }
 
-    fn matmul(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows) {
+    fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
         fn works<'a, W>(
-            (x, jobs, y): (&Rows, &[Job], &Rows),
+            (x, jobs, y): (&Tensor, &[Job], &Tensor),
             bytes: &[&'a [u8]],
             matrix: impl Fn(&'a [u8]) -> W,
-        ) -> impl Iterator<Item = Work<W>> {
-            jobs.iter().zip(bytes).map(move |(job, bytes)| Work {
+        ) -> impl Iterator<Item = Workspace<W>> {
+            jobs.iter().zip(bytes).map(move |(job, bytes)| Workspace {
                 x_offset: job.x_row * x.stride,
                 y_offset: job.y_row * y.stride,
                 rows: job.rows,
                 matrix: matrix(bytes),
             })
         }
-        let (all, width, outputs) = ((x, jobs, y), x.width, y.width);
+        let all = (x, jobs, y);
+        let width = x.width;
+        let outputs = y.width;
         let ranges: Vec<Range<_>> =
             jobs.iter().map(|job| job.weights..job.weights + format.bytes(outputs * width)).collect();
-        let (weights, is_ragged) = (outputs * width, !width.is_multiple_of(BLOCK));
-        host(slab).read(&ranges, |bytes| match format {
+        let weights = outputs * width;
+        let is_ragged = !width.is_multiple_of(BLOCK);
+        host(buffer).read(&ranges, |bytes| match format {
             Format::Mxfp4 => self.multiply(x, y, false, works(all, bytes, |bytes| Mxfp4::new(bytes, outputs, width))),
             _ if is_ragged => {
                 let weight = move |bytes, index| match format {
@@ -243,17 +252,17 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         });
     }
 
-    fn product(&self, product: Product) {
-        let Product { x, y, groups, transposed, .. } = product;
+    fn batched_gemm(&self, product: BatchedGemm) {
+        let BatchedGemm { x, y, groups, transposed, .. } = product;
         match product.w {
             Factor::F32(w) => {
                 let values = values(w);
                 let values = &values[w.offset..];
                 self.plain_product(&product, w.stride, |index| values[index]);
             }
-            Factor::Bf16 { place, width } => {
+            Factor::Bf16 { slice, width } => {
                 let len = (groups.count - 1) * groups.w_step + width * if transposed { x.width } else { y.width };
-                host(&place.slab).read(&[place.range(2 * len)], |bytes| match bytes[0] {
+                host(&slice.buffer).read(&[slice.range(2 * len)], |bytes| match bytes[0] {
                     bytes if transposed || !x.width.is_multiple_of(BLOCK) => {
                         self.plain_product(&product, width, |index| bf16_at(bytes, index));
                     }
@@ -263,21 +272,21 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         }
     }
 
-    fn norm(&self, x: &Rows, weight: &Rows, epsilon: f32, y: &Rows) {
+    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor) {
         borrow_rows!(x, weight);
         self.each_row(y, |row, y| rowwise::norm(x(row), weight(0), epsilon, y));
     }
 
-    fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows, y: &Rows) {
+    fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor) {
         borrow_rows!(a, b);
         self.each_row(
             y,
             #[inline(always)]
-            |row, y| rowwise::pairwise(function, a(row), b(row), y),
+            |row, y| rowwise::elementwise(function, a(row), b(row), y),
         );
     }
 
-    fn gather(&self, x: &Rows, picks: &[Pick], y: &Rows) {
+    fn gather(&self, x: &Tensor, picks: &[Pick], y: &Tensor) {
         let count = picks.len() / y.count;
         borrow_rows!(x);
         self.each_row(y, |row, y| {
@@ -288,14 +297,16 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         });
     }
 
-    fn mix_residuals(&self, blocks: &Rows, running: &Rows, scorer: &Rows, epsilon: f32, y: &Rows) {
+    fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor) {
         borrow_rows!(blocks, running, scorer);
         let scorer: Vec<_> = scorer(0).iter().zip(scorer(1)).map(|(norm, projection)| norm * projection).collect();
         self.each_row(y, |row, y| rowwise::mix_residuals(blocks(row), running(row), &scorer, epsilon, y));
     }
 
     fn convolve(&self, Convolution { x, history, taps, y, next_history }: Convolution) {
-        let (count, kept, taps) = (x.count, history.count, &taps.reshape(taps.count * taps.width));
+        let count = x.count;
+        let kept = history.count;
+        let taps = &taps.reshape(taps.count * taps.width);
         borrow_rows!(x, history, taps);
         let joined = |row: usize| if row < kept { history(row) } else { x(row - kept) };
         self.each_row(
@@ -308,8 +319,11 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
 
     fn delta_rule(&self, rule: DeltaRule) {
         let DeltaRule { qkv, forget, beta, bias, log_rate, lower_bound, epsilon, state, y, next_state } = rule;
-        let (count, inner, dim) = (y.count, y.width, state.width);
-        let (state, next_state) = (&state.reshape(dim * dim), &next_state.reshape(dim * dim));
+        let count = y.count;
+        let inner = y.width;
+        let dim = state.width;
+        let state = &state.reshape(dim * dim);
+        let next_state = &next_state.reshape(dim * dim);
         borrow_rows!(qkv, forget, beta, bias, log_rate, state);
         let mut by_head = vec![0.0; count * inner];
         self.each(
@@ -357,19 +371,20 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         );
     }
 
-    fn route(&self, logits: &Rows, bias: &Rows, scale: f32, y: &Rows) {
+    fn route(&self, logits: &Tensor, bias: &Tensor, scale: f32, y: &Tensor) {
         borrow_rows!(logits, bias);
         self.each_row(y, |row, y| rowwise::route(logits(row), bias(0), scale, y));
     }
 
-    fn plain_read(&self, place: &Place, bytes: usize) {
-        host(&place.slab).read(&[place.range(bytes)], |bytes| {
+    fn plain_read(&self, slice: &WeightSlice, bytes: usize) {
+        host(&slice.buffer).read(&[slice.range(bytes)], |bytes| {
             self.each(
                 bytes[0].par_chunks(1 << 20),
                 #[inline(always)]
                 |_, piece| {
                     // Several streams at once is the fastest way that we know.
-                    let (lines, mut seen) = (piece.as_chunks::<64>().0, [0u8; 64]);
+                    let lines = piece.as_chunks::<64>().0;
+                    let mut seen = [0u8; 64];
                     let quarter = lines.len() / 4;
                     for i in 0..quarter {
                         for line in [i, i + quarter, i + 2 * quarter, i + 3 * quarter].map(|i| &lines[i]) {
@@ -384,7 +399,8 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
 
     fn peak(&self) -> u64 {
         const ROUNDS: usize = 1 << 20;
-        let (simd, tasks) = (self.simd, 16 * self.pool.current_num_threads());
+        let simd = self.simd;
+        let tasks = 16 * self.pool.current_num_threads();
         self.each(
             (0..tasks).into_par_iter(),
             #[inline(always)]

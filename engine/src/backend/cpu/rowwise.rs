@@ -1,7 +1,7 @@
-//! The operations other than matrix products, each for one row or one head. They are the GPU kernels' plain twins.
+//! The operations other than matrix products, each for one row or one head. They are the GPU kernels' plain reference kernels.
 
 use super::math::{add_scaled, dot, exp, normal_cdf, sigmoid, sum_of, tanh};
-use crate::backend::Pairwise;
+use crate::backend::Elementwise;
 
 #[inline(always)]
 fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
@@ -22,20 +22,20 @@ pub fn norm(x: &[f32], weight: &[f32], epsilon: f32, y: &mut [f32]) {
 }
 
 #[inline(always)]
-pub fn pairwise(function: Pairwise, a: &[f32], b: &[f32], y: &mut [f32]) {
+pub fn elementwise(function: Elementwise, a: &[f32], b: &[f32], y: &mut [f32]) {
     match function {
-        Pairwise::First => y.copy_from_slice(a),
-        Pairwise::Add => combine(a, b, y, |a, b| a + b),
-        Pairwise::Gate => combine(a, b, y, |a, b| a * sigmoid(b)),
-        Pairwise::Silu => combine(a, b, y, |a, b| a * sigmoid(a) * b),
-        Pairwise::GeluTanh => combine(a, b, y, |a, _| a * sigmoid(1.595_769_2 * (a + 0.044_715 * a * a * a))),
-        Pairwise::Gelu => combine(a, b, y, |a, _| a * normal_cdf(a)),
-        Pairwise::Rotate => {
+        Elementwise::First => y.copy_from_slice(a),
+        Elementwise::Add => combine(a, b, y, |a, b| a + b),
+        Elementwise::Gate => combine(a, b, y, |a, b| a * sigmoid(b)),
+        Elementwise::Silu => combine(a, b, y, |a, b| a * sigmoid(a) * b),
+        Elementwise::GeluTanh => combine(a, b, y, |a, _| a * sigmoid(1.595_769_2 * (a + 0.044_715 * a * a * a))),
+        Elementwise::Gelu => combine(a, b, y, |a, _| a * normal_cdf(a)),
+        Elementwise::Rotate => {
             for ((y, [a, b]), [cos, sin]) in y.as_chunks_mut().0.iter_mut().zip(a.as_chunks().0).zip(b.as_chunks().0) {
                 *y = [a * cos - b * sin, a * sin + b * cos];
             }
         }
-        Pairwise::Situ { gate_limit, up_limit } => {
+        Elementwise::Situ { gate_limit, up_limit } => {
             for ((y, a), b) in y.iter_mut().zip(a).zip(b) {
                 *y = gate_limit * tanh(a / gate_limit) * sigmoid(*a) * (up_limit * tanh(b / up_limit));
             }
@@ -83,7 +83,9 @@ pub struct DeltaStep<'a> {
 /// `S = diag(decay) S;  S += k (β (v − k S))ᵀ;  y = q S / √dim`, with q and k scaled to unit length.
 #[inline(always)]
 pub fn delta_step(step: DeltaStep, state: &mut [f32], y: &mut [f32]) {
-    let ([q, k, v], dim, rate) = (step.qkv, y.len(), exp(step.log_rate));
+    let [q, k, v] = step.qkv;
+    let dim = y.len();
+    let rate = exp(step.log_rate);
     let [q_scale, k_scale] = [q, k].map(|x| 1.0 / (dot(x, x) + step.epsilon).sqrt());
     let mut decay = vec![0.0; dim];
     let softplus = |z: f32| z.max(0.0) + exp(-z.abs()).ln_1p();
@@ -99,7 +101,8 @@ pub fn delta_step(step: DeltaStep, state: &mut [f32], y: &mut [f32]) {
             *surprise -= k * k_scale * *cell;
         }
     }
-    let (write, read) = (k_scale * sigmoid(step.beta), q_scale / (dim as f32).sqrt());
+    let write = k_scale * sigmoid(step.beta);
+    let read = q_scale / (dim as f32).sqrt();
     y.fill(0.0);
     for ((row, k), q) in state.chunks_exact_mut(dim).zip(k).zip(q) {
         for ((cell, surprise), y) in row.iter_mut().zip(&surprise).zip(&mut *y) {
@@ -137,6 +140,7 @@ pub fn route(logits: &[f32], bias: &[f32], scale: f32, y: &mut [f32]) {
     chosen.sort();
     let total: f32 = chosen.iter().map(|&expert| scores[expert]).sum();
     for ((id, weight), expert) in ids.iter_mut().zip(weights).zip(chosen) {
-        (*id, *weight) = (expert as f32, scores[expert] * scale / total);
+        *id = expert as f32;
+        *weight = scores[expert] * scale / total;
     }
 }

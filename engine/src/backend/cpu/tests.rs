@@ -44,7 +44,7 @@ impl Simd for Faulty {
 #[test]
 fn the_self_check_catches_planted_faults() {
     let model = crate::Model::open(crate::registry().open(crate::DEMO).unwrap()).unwrap();
-    let shapes = crate::model::shapes(&model.config, &model.catalog, 8);
+    let shapes = crate::runner::shapes(&model.config, &model.catalog, 8);
     let (pool, twin) = (super::pool(2).unwrap(), open(2).unwrap());
     for (fault, report) in [
         (Faulty::LosesHalves, ["the MXFP4 product", "differs from its CPU twin"]),

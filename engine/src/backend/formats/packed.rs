@@ -30,8 +30,10 @@ fn best_base(weights: &[[u8; 2]]) -> u8 {
 
 /// Returns the bytes, and how many units escaped.
 pub fn encode(bf16: &[u8]) -> (Vec<u8>, usize) {
-    let (weights, base) = (bf16.len() / 2, best_base(bf16.as_chunks().0));
-    let (mut packed, mut escaped) = (vec![0; bytes(weights, 0)], Vec::<Unit>::new());
+    let weights = bf16.len() / 2;
+    let base = best_base(bf16.as_chunks().0);
+    let mut packed = vec![0; bytes(weights, 0)];
+    let mut escaped = Vec::<Unit>::new();
     let first_escape = packed.len() / size_of::<Unit>();
     packed[..4].copy_from_slice(&(u32::from(base) * 0x0080_0080).to_le_bytes());
     let (mantissas, offsets) = packed[HEADER..].split_at_mut(weights);
@@ -68,12 +70,14 @@ impl<'a> Packed<'a> {
 
     /// The plain decoder, which the kernels' are held to.
     pub fn unit(&self, index: usize) -> Unit {
-        let (mantissas, offsets) = (self.mantissas.as_chunks::<8>().0[index], self.offsets.as_chunks::<4>().0[index]);
+        let mantissas = self.mantissas.as_chunks::<8>().0[index];
+        let offsets = self.offsets.as_chunks::<4>().0[index];
         if offsets == [0; 4] {
             return self.bytes.as_chunks().0[u64::from_le_bytes(mantissas) as usize];
         }
         let weight = |i: usize| {
-            let (byte, offset) = (u16::from(mantissas[i]), u16::from(offsets[i / 2] >> (i % 2 * 4) & 15));
+            let byte = u16::from(mantissas[i]);
+            let offset = u16::from(offsets[i / 2] >> (i % 2 * 4) & 15);
             (((byte & 0x80) << 8 | byte & 0x7f) + self.base as u16 + (offset << 7)).to_le_bytes()
         };
         bytemuck::cast::<[[u8; 2]; 8], _>(from_fn(weight))

@@ -8,7 +8,7 @@ use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::{BufferUsages, DeviceType, Features};
 
 #[cfg(not(target_vendor = "apple"))]
-use super::link::Link;
+use super::copy_queue::CopyQueue;
 use super::native::{self, Mapping};
 use super::pipelines::Compiled;
 use crate::backend::{Info, Memory, Tier};
@@ -24,7 +24,7 @@ pub struct Device {
     /// The kernel for its matrix units, if it was opened with them.
     pub approximation: Option<&'static Shader>,
     #[cfg(not(target_vendor = "apple"))]
-    link: Option<Arc<Link>>,
+    copy_queue: Option<Arc<CopyQueue>>,
     pub compiled: Arc<Compiled>,
     /// The first thing that went wrong. Nothing computed after it can be trusted.
     failure: Arc<OnceLock<String>>,
@@ -48,7 +48,8 @@ pub fn find_adapter(allow_software: bool) -> Option<wgpu::Adapter> {
 }
 
 pub fn describe(adapter: &wgpu::Adapter) -> Info {
-    let (about, limits) = (adapter.get_info(), adapter.limits());
+    let about = adapter.get_info();
+    let limits = adapter.limits();
     let [own, mappable] = [Tier::Device, Tier::Host].map(|tier| native::memory_budget(adapter, tier));
     let memory = match (about.device_type, own) {
         (DeviceType::DiscreteGpu, Some(free)) => Memory::Discrete { free, mappable },
@@ -62,7 +63,7 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
     Info {
         name: format!("{} ({:?})", about.name, about.backend),
         arithmetic: format!("{}, {:?}, {} {}{system}", about.name, about.backend, about.driver, about.driver_info),
-        // A slab needs room to start at a page boundary.
+        // A buffer needs room to start at a page boundary.
         largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
         alignment: 16,
         memory,
@@ -88,7 +89,7 @@ fn failure(cause: &str) -> Error {
 }
 
 impl Device {
-    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool, _wants_link: bool) -> Result<Self> {
+    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool, _wants_copy_queue: bool) -> Result<Self> {
         let approximation = approximation(adapter).filter(|_| wants_matrix_units);
         let more = if approximation.is_some() { MATRIX_UNITS } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
@@ -99,11 +100,11 @@ impl Device {
             ..Default::default()
         };
         #[cfg(not(target_vendor = "apple"))]
-        if _wants_link
+        if _wants_copy_queue
             && adapter.get_info().device_type == DeviceType::DiscreteGpu
-            && let Some((raw, queue, link)) = Link::open(adapter, &descriptor)
+            && let Some((raw, queue, copy_queue)) = CopyQueue::open(adapter, &descriptor)
         {
-            return Ok(Self { link: Some(Arc::new(link)), ..Self::watching(raw, queue, approximation) });
+            return Ok(Self { copy_queue: Some(Arc::new(copy_queue)), ..Self::watching(raw, queue, approximation) });
         }
         let (raw, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", adapter.get_info().name)))?;
@@ -112,7 +113,8 @@ impl Device {
 
     fn watching(raw: wgpu::Device, queue: wgpu::Queue, approximation: Option<&'static Shader>) -> Self {
         let failure = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        let on_error = failure.clone();
+        let on_loss = failure.clone();
         raw.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| match error {
                 wgpu::Error::OutOfMemory { .. } => OUT_OF_MEMORY.into(),
@@ -127,7 +129,7 @@ impl Device {
             queue,
             approximation,
             #[cfg(not(target_vendor = "apple"))]
-            link: None,
+            copy_queue: None,
             compiled: Arc::default(),
             failure,
         }
@@ -139,11 +141,13 @@ impl Device {
     }
 
     /// A buffer for weights, which [`upload`](Self::upload) can use. One on the host has a page to spare.
-    pub fn slab(&self, bytes: usize, tier: Tier) -> Result<(wgpu::Buffer, Option<Mapping>)> {
+    pub fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<(wgpu::Buffer, Option<Mapping>)> {
         let bytes = bytes + if tier == Tier::Host { moonwell_storage::BLOCK } else { 0 };
         #[cfg(not(target_vendor = "apple"))]
-        if let Some(link) = &self.link {
-            return link.buffer(bytes.max(1).next_multiple_of(16) as u64, tier).map_err(|_| failure(OUT_OF_MEMORY));
+        if let Some(copy_queue) = &self.copy_queue {
+            return copy_queue
+                .buffer(bytes.max(1).next_multiple_of(16) as u64, tier)
+                .map_err(|_| failure(OUT_OF_MEMORY));
         }
         // MAP_READ is cached host memory everywhere. MAP_WRITE may be the card's, which refuses direct reads.
         let mappable = if tier == Tier::Host { BufferUsages::MAP_READ } else { BufferUsages::empty() };
@@ -156,8 +160,8 @@ impl Device {
     /// Copies from a host buffer, and waits.
     pub fn upload(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> Result<()> {
         #[cfg(not(target_vendor = "apple"))]
-        if let Some(link) = &self.link {
-            link.copy(from, to, bytes).unwrap_or_else(|cause| self.fail(cause));
+        if let Some(copy_queue) = &self.copy_queue {
+            copy_queue.copy(from, to, bytes).unwrap_or_else(|cause| self.fail(cause));
             return self.check();
         }
         let mut encoder = self.raw.create_command_encoder(&Default::default());

@@ -3,7 +3,7 @@
 use moonwell_shaders as shaders;
 
 use super::{Gpu, MOST_GROUPS, THREADS, buffer, parameters, weights};
-use crate::backend::{Format, Job, Rows, Slab};
+use crate::backend::{Format, Job, Tensor, WeightBuffer};
 
 pub const TILE: usize = 128;
 /// More rows than this are worth a tile of 64.
@@ -14,8 +14,8 @@ const LONGEST_DISPATCH: usize = 1 << 31;
 const NO_TABLE: usize = u32::MAX as usize;
 
 impl Gpu {
-    pub(super) fn multiply(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows) {
-        let (slab, origin) = weights(slab);
+    pub(super) fn multiply(&self, x: &Tensor, weight_buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
+        let (raw, origin) = weights(weight_buffer);
         let mut by_height = [TILE, TILE / 2, 4, 1].map(|height| (height, Vec::new()));
         for job in jobs {
             let mut done = 0;
@@ -39,7 +39,7 @@ impl Gpu {
             for pieces in pieces.chunks((LONGEST_DISPATCH / (x.width * y.width)).clamp(1, MOST_GROUPS)) {
                 let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
                 let parameters = [&pieces[0][..], &parameters![x, y, y.width, x.width, first]].concat();
-                let inputs = [buffer(x), slab, slab, slab, &recorder.table_buffer.clone()];
+                let inputs = [buffer(x), raw, raw, raw, &recorder.table_buffer.clone()];
                 let [along, across] = self.fold(y.width.div_ceil(group_outputs));
                 let groups = [pieces.len(), along, across];
                 recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, groups);

@@ -1,8 +1,8 @@
 //! The GPU back end: each operation records a WGSL kernel.
 
-mod device;
 #[cfg(not(target_vendor = "apple"))]
-mod link;
+mod copy_queue;
+mod device;
 mod matmul;
 mod native;
 mod pipelines;
@@ -67,7 +67,7 @@ impl Parameter for f32 {
     }
 }
 
-impl Parameter for &Rows {
+impl Parameter for &Tensor {
     fn append_to(self, words: &mut Vec<u32>) {
         words.extend([self.offset as u32, self.stride as u32]);
     }
@@ -82,19 +82,19 @@ macro_rules! parameters {
 }
 use parameters;
 
-fn buffer(rows: &Rows) -> &wgpu::Buffer {
+fn buffer(rows: &Tensor) -> &wgpu::Buffer {
     &rows.buffer::<Pooled>().buffer
 }
 
-/// A slab's buffer, and where in it the slab starts.
-fn weights(slab: &Slab) -> (&wgpu::Buffer, usize) {
-    let (buffer, origin) = slab.handle.downcast_ref().expect("slabs stay on the back end that made them");
+/// A buffer's buffer, and where in it the buffer starts.
+fn weights(buffer: &WeightBuffer) -> (&wgpu::Buffer, usize) {
+    let (buffer, origin) = buffer.handle.downcast_ref().expect("slabs stay on the back end that made them");
     (buffer, *origin)
 }
 
-fn address(place: &Place) -> (wgpu::Buffer, u64) {
-    let (buffer, origin) = weights(&place.slab);
-    (buffer.clone(), (origin + place.offset) as u64)
+fn address(slice: &WeightSlice) -> (wgpu::Buffer, u64) {
+    let (buffer, origin) = weights(&slice.buffer);
+    (buffer.clone(), (origin + slice.offset) as u64)
 }
 
 impl Gpu {
@@ -105,7 +105,7 @@ impl Gpu {
     }
 
     /// Runs a kernel whose workgroups form one list.
-    fn run(&self, kernel: Kernel, inputs: &[&wgpu::Buffer], outputs: &[&Rows], parameters: &[u32], groups: usize) {
+    fn run(&self, kernel: Kernel, inputs: &[&wgpu::Buffer], outputs: &[&Tensor], parameters: &[u32], groups: usize) {
         let [along, across] = self.fold(groups);
         let outputs: Vec<_> = outputs.iter().copied().map(buffer).collect();
         self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, [along, across, 1]);
@@ -117,26 +117,26 @@ impl Backend for Gpu {
         &self.info
     }
 
-    fn rows(&self, count: usize, width: usize) -> Rows {
+    fn tensor(&self, count: usize, width: usize) -> Tensor {
         if self.pool.has_dropped() {
             self.recorder.borrow_mut().pipelines.forget_buffers();
         }
-        Rows::new(self.pool.take(&self.device, 4 * count * width, self.info.largest_buffer), count, width)
+        Tensor::new(self.pool.take(&self.device, 4 * count * width, self.info.largest_buffer), count, width)
     }
 
-    fn zeros(&self, count: usize, width: usize) -> Rows {
-        let rows = self.rows(count, width);
+    fn zeros(&self, count: usize, width: usize) -> Tensor {
+        let rows = self.tensor(count, width);
         self.recorder.borrow_mut().encoder().clear_buffer(buffer(&rows), 0, None);
         rows
     }
 
-    fn upload(&self, values: &[f32], width: usize) -> Rows {
-        let rows = self.rows(values.len() / width, width);
+    fn upload(&self, values: &[f32], width: usize) -> Tensor {
+        let rows = self.tensor(values.len() / width, width);
         self.recorder.borrow_mut().write(buffer(&rows), bytemuck::cast_slice(values));
         rows
     }
 
-    fn read_later(&self, rows: &Rows) -> Pending {
+    fn read_later(&self, rows: &Tensor) -> Pending {
         assert!(rows.is_dense());
         self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
     }
@@ -145,28 +145,31 @@ impl Backend for Gpu {
         self.pool.set_limit(bytes);
     }
 
-    fn slab(&self, bytes: usize, tier: Tier) -> Result<Slab> {
+    fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<WeightBuffer> {
         // This one may be replacing others.
         self.recorder.borrow_mut().pipelines.forget_buffers();
-        let (buffer, mapping) = self.device.slab(bytes, tier)?;
+        let (buffer, mapping) = self.device.weight_buffer(bytes, tier)?;
         self.recorder.borrow_mut().encoder().clear_buffer(&buffer, 0, None);
         (self as &dyn Backend).finish()?;
         if tier == Tier::Device {
-            return Ok(Slab { host: None, handle: Box::new((buffer, 0usize)) });
+            return Ok(WeightBuffer { host: None, handle: Box::new((buffer, 0usize)) });
         }
         let (host, origin) = native::map(&self.device.raw, &buffer, mapping).ok_or_else(|| {
-            crate::Error::Device("the GPU cannot share memory with the host; --device cpu runs without it".into())
+            crate::error::Error::Device(
+                "the GPU cannot share memory with the host; --device cpu runs without it".into(),
+            )
         })?;
-        Ok(Slab { host: Some(Arc::new(host)), handle: Box::new((buffer, origin)) })
+        Ok(WeightBuffer { host: Some(Arc::new(host)), handle: Box::new((buffer, origin)) })
     }
 
-    fn transfer(&self, from: &Place, to: &Place, bytes: usize) {
+    fn transfer(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize) {
         let [(source, from), (target, to)] = [from, to].map(address);
         self.recorder.borrow_mut().encoder().copy_buffer_to_buffer(&source, from, &target, to, bytes as u64);
     }
 
-    fn send(&self, from: &Place, to: &Place, bytes: usize) -> Errand {
-        let (device, [from, to]) = (self.device.clone(), [from, to].map(address));
+    fn send(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize) -> Task {
+        let device = self.device.clone();
+        let [from, to] = [from, to].map(address);
         Box::new(move || device.upload((&from.0, from.1), (&to.0, to.1), bytes as u64))
     }
 
@@ -174,17 +177,17 @@ impl Backend for Gpu {
         self.recorder.borrow_mut().fence()
     }
 
-    fn matmul(&self, x: &Rows, slab: &Slab, format: Format, jobs: &[Job], y: &Rows) {
-        self.multiply(x, slab, format, jobs, y);
+    fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
+        self.multiply(x, buffer, format, jobs, y);
     }
 
-    fn product(&self, Product { x, w, y, transposed, accumulate, groups }: Product) {
+    fn batched_gemm(&self, BatchedGemm { x, w, y, transposed, accumulate, groups }: BatchedGemm) {
         let is_bf16 = matches!(w, Factor::Bf16 { .. });
         let (w, offset, stride) = match w {
             Factor::F32(rows) => (buffer(rows), rows.offset, rows.stride),
-            Factor::Bf16 { place, width } => {
-                let (buffer, origin) = weights(&place.slab);
-                (buffer, (origin + place.offset) / 2, width)
+            Factor::Bf16 { slice, width } => {
+                let (buffer, origin) = weights(&slice.buffer);
+                (buffer, (origin + slice.offset) / 2, width)
             }
         };
         let tall = self.paths.many_rows && x.count > TILE;
@@ -199,25 +202,25 @@ impl Backend for Gpu {
         recorder.count_work(count * groups[0] * y.width * x.width);
     }
 
-    fn norm(&self, x: &Rows, weight: &Rows, epsilon: f32, y: &Rows) {
+    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor) {
         let parameters = parameters![x, weight, y, y.count, epsilon];
         self.run((&shaders::NORM, &[("WIDTH", y.width)]), &[x, weight].map(buffer), &[y], &parameters, y.count);
     }
 
-    fn pairwise(&self, function: Pairwise, a: &Rows, b: &Rows, y: &Rows) {
+    fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor) {
         let (case, gate_limit, up_limit) = match function {
-            Pairwise::First => (0, 1.0, 1.0),
-            Pairwise::Add => (1, 1.0, 1.0),
-            Pairwise::Gate => (2, 1.0, 1.0),
-            Pairwise::Silu => (3, 1.0, 1.0),
-            Pairwise::Situ { gate_limit, up_limit } => (4, gate_limit, up_limit),
-            Pairwise::GeluTanh => (5, 1.0, 1.0),
-            Pairwise::Gelu => (6, 1.0, 1.0),
-            Pairwise::Rotate => (7, 1.0, 1.0),
+            Elementwise::First => (0, 1.0, 1.0),
+            Elementwise::Add => (1, 1.0, 1.0),
+            Elementwise::Gate => (2, 1.0, 1.0),
+            Elementwise::Silu => (3, 1.0, 1.0),
+            Elementwise::Situ { gate_limit, up_limit } => (4, gate_limit, up_limit),
+            Elementwise::GeluTanh => (5, 1.0, 1.0),
+            Elementwise::Gelu => (6, 1.0, 1.0),
+            Elementwise::Rotate => (7, 1.0, 1.0),
         };
         let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
         self.run(
-            (&shaders::PAIRWISE, &[]),
+            (&shaders::ELEMENTWISE, &[]),
             &[a, b].map(buffer),
             &[y],
             &parameters,
@@ -225,7 +228,7 @@ impl Backend for Gpu {
         );
     }
 
-    fn gather(&self, x: &Rows, picks: &[Pick], y: &Rows) {
+    fn gather(&self, x: &Tensor, picks: &[Pick], y: &Tensor) {
         let first = self.recorder.borrow_mut().table(picks);
         let parameters = parameters![x, y, y.count, y.width, picks.len() / y.count, first];
         let table = self.recorder.borrow().table_buffer.clone();
@@ -238,7 +241,7 @@ impl Backend for Gpu {
         );
     }
 
-    fn mix_residuals(&self, blocks: &Rows, running: &Rows, scorer: &Rows, epsilon: f32, y: &Rows) {
+    fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor) {
         let parameters = parameters![blocks, running, scorer, y, y.count, blocks.width / y.width, epsilon];
         self.run(
             (&shaders::MIX_RESIDUALS, &[("WIDTH", y.width)]),
@@ -256,13 +259,15 @@ impl Backend for Gpu {
     }
 
     fn delta_rule(&self, rule: DeltaRule) {
-        let (count, dim, heads) = (rule.y.count, rule.state.width, rule.beta.width);
+        let count = rule.y.count;
+        let dim = rule.state.width;
+        let heads = rule.beta.width;
         // Software Vulkan silently ends a thread's loops after 65,535 rounds in all.
         let most_rows = 24_000 / dim;
         let mut state = rule.state.clone();
         for first in (0..count).step_by(most_rows) {
             let end = count.min(first + most_rows);
-            let next = if end == count { rule.next_state.clone() } else { self.rows(state.count, dim) };
+            let next = if end == count { rule.next_state.clone() } else { self.tensor(state.count, dim) };
             let [qkv, forget, beta, y] = [rule.qkv, rule.forget, rule.beta, rule.y].map(|rows| rows.rows(first..end));
             let mut parameters = parameters![&qkv, &forget, &beta, &y, rule.bias.offset, rule.log_rate.offset];
             let lower_bound = rule.lower_bound.unwrap_or(0.0);
@@ -279,7 +284,7 @@ impl Backend for Gpu {
         self.run((&shaders::SOFTMAX_PAGE, &[]), &[], &[scores, running, context], &parameters, scores.count);
     }
 
-    fn route(&self, logits: &Rows, bias: &Rows, scale: f32, y: &Rows) {
+    fn route(&self, logits: &Tensor, bias: &Tensor, scale: f32, y: &Tensor) {
         let parameters = parameters![logits, bias, y, y.count, y.width / 2, scale];
         self.run(
             (&shaders::ROUTE, &[("EXPERTS", logits.width)]),
@@ -290,12 +295,13 @@ impl Backend for Gpu {
         );
     }
 
-    fn plain_read(&self, place: &Place, bytes: usize) {
-        let (slab, origin) = weights(&place.slab);
-        let (first, sink) = ((origin + place.offset) / 16, self.rows(1, 1));
+    fn plain_read(&self, slice: &WeightSlice, bytes: usize) {
+        let (buffer, origin) = weights(&slice.buffer);
+        let first = (origin + slice.offset) / 16;
+        let sink = self.tensor(1, 1);
         self.run(
             (&shaders::PLAIN_READ, &[]),
-            &[slab],
+            &[buffer],
             &[&sink],
             &parameters![first, first + bytes / 16],
             bytes.div_ceil(16 << 10),
@@ -304,8 +310,9 @@ impl Backend for Gpu {
     }
 
     fn peak(&self) -> u64 {
-        let (groups, rounds) = (8192, 256);
-        self.run((&shaders::PEAK, &[]), &[], &[&self.rows(1, 1)], &parameters![rounds], groups);
+        let groups = 8192;
+        let rounds = 256;
+        self.run((&shaders::PEAK, &[]), &[], &[&self.tensor(1, 1)], &parameters![rounds], groups);
         2 * 256 * (groups * THREADS * rounds) as u64
     }
 }

@@ -82,7 +82,8 @@ pub fn memory_budget(adapter: &wgpu::Adapter, tier: Tier) -> Option<u64> {
     use ash::vk;
     // SAFETY: the handle is only queried.
     let raw = unsafe { adapter.as_hal::<Api>() }?;
-    let (instance, physical) = (raw.shared_instance(), raw.raw_physical_device());
+    let instance = raw.shared_instance();
+    let physical = raw.raw_physical_device();
     // SAFETY: the physical device belongs to the instance.
     let memory = unsafe { instance.raw_instance().get_physical_device_memory_properties(physical) };
     let wanted = match tier {

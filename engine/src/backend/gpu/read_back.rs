@@ -39,7 +39,8 @@ impl ReadBack {
         let signal = is_mapped.clone();
         self.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |_| signal.store(true, Ordering::Release));
         move || {
-            let (started, sleep) = (Instant::now(), PollType::Wait { submission_index: submission, timeout: None });
+            let started = Instant::now();
+            let sleep = PollType::Wait { submission_index: submission, timeout: None };
             while !is_mapped.load(Ordering::Acquire) {
                 self.device.check()?;
                 self.device.poll(if started.elapsed() < SPIN { PollType::Poll } else { sleep.clone() });

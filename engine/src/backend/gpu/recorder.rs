@@ -118,15 +118,17 @@ impl Recorder {
         self.submit();
         // Whoever asks is about to wait, and the GPU will run dry meanwhile.
         self.batch = FIRST_BATCH;
-        let (device, index) = (self.device.clone(), self.last_submission.clone()?);
+        let device = self.device.clone();
+        let index = self.last_submission.clone()?;
         Some(Arc::new(move || {
             device.poll(wgpu::PollType::Wait { submission_index: Some(index.clone()), timeout: None })
         }))
     }
 
     pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> Pending {
-        let (target, tally, bytes) =
-            (ReadBack::new(&self.device, &self.read_back, len), self.tally.clone(), 4 * len as u64);
+        let target = ReadBack::new(&self.device, &self.read_back, len);
+        let tally = self.tally.clone();
+        let bytes = 4 * len as u64;
         self.end_pass();
         self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &target.buffer, 0, bytes);
         self.encoder().copy_buffer_to_buffer(&tally, 0, &target.buffer, bytes, 4);

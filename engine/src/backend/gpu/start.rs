@@ -84,7 +84,9 @@ impl Gpu {
 
     /// Makes back ends on this device, with its pipelines, for any thread to check.
     pub(super) fn checkers(&self) -> impl Fn() -> Self + Sync + use<> {
-        let (device, info, paths) = (self.device.clone(), self.info.clone(), self.paths);
+        let device = self.device.clone();
+        let info = self.info.clone();
+        let paths = self.paths;
         move || Self { always_folds: true, ..Self::on(device.clone(), info.clone(), paths) }
     }
 

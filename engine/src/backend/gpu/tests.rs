@@ -6,7 +6,7 @@ use moonwell_shaders::Shader;
 
 use super::pipelines::Key;
 use super::*;
-use crate::model::tests::{alone, matches_the_reference};
+use crate::runner::tests::{alone, matches_the_reference};
 use crate::support::{copy_of, fixture, skip};
 use crate::{Install, Location, Model, Settings, SpineForm};
 
@@ -77,7 +77,7 @@ fn open(address: &str, home: &std::path::Path, spine: SpineForm) -> Model {
 }
 
 fn shapes_of(model: &Model) -> Shapes {
-    crate::model::shapes(&model.config, &model.catalog, 1024)
+    crate::runner::shapes(&model.config, &model.catalog, 1024)
 }
 
 fn tiny(preset: &str) -> Model {

@@ -66,7 +66,8 @@ pub static MXFP4: [[f32; 16]; 256] = {
     let mut table = [[0.0; 16]; 256];
     let mut i = 0;
     while i < 256 * 8 {
-        let (scale, code) = (i / 8, i % 8);
+        let scale = i / 8;
+        let code = i % 8;
         let power = f64::from_bits((1023 + scale as u64 - 127) << 52);
         table[scale][code] = ([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code] * power) as f32;
         table[scale][code + 8] = -table[scale][code];
@@ -81,7 +82,8 @@ static MXFP4_BYTES: [[[u8; 16]; 2]; 256] = {
     let mut table = [[[0; 16]; 2]; 256];
     let mut i = 0;
     while i < 256 * 16 {
-        let (scale, code) = (i / 16, i % 16);
+        let scale = i / 16;
+        let code = i % 16;
         [_, _, table[scale][0][code], table[scale][1][code]] = MXFP4[scale][code].to_le_bytes();
         i += 1;
     }

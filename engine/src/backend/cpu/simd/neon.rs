@@ -26,7 +26,8 @@ impl Neon {
     fn look_up(self, nibbles: uint8x16_t, [low, high]: [uint8x16_t; 2]) -> [[float32x4_t; 2]; 2] {
         // SAFETY: `self` proves NEON.
         unsafe {
-            let (low, high) = (vqtbl1q_u8(low, nibbles), vqtbl1q_u8(high, nibbles));
+            let low = vqtbl1q_u8(low, nibbles);
+            let high = vqtbl1q_u8(high, nibbles);
             [self.widen(vzip1q_u8(low, high)), self.widen(vzip2q_u8(low, high))]
         }
     }

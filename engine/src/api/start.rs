@@ -1,0 +1,154 @@
+//! Setting a model up on a device: its back end, memory plan, runner and scheduler.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use moonwell_storage::hexadecimal;
+use moonwell_storage::store::Home;
+use sha2::{Digest, Sha256};
+
+use super::{Device, Settings};
+use crate::backend::gpu::Gpu;
+use crate::backend::{Backend, Tier, cpu};
+use crate::error::{Error, Result, size};
+use crate::install::Model;
+use crate::runner::{ModelRunner, Saved, footprint, shapes};
+use crate::scheduler::Scheduler;
+use crate::weights::{Executor, Machine, Plan, RequestMemory, SpineForm};
+
+/// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
+const SMALL_MODEL: usize = 32 << 20;
+
+/// What an engine chose when it started.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    pub device: String,
+    /// One line for people: the device, the memory plan and the way of reading.
+    pub summary: String,
+    /// What the user should hear about, such as a safe path that was taken.
+    pub warnings: Vec<String>,
+    /// The most tokens in a prompt and its reply together.
+    pub context: usize,
+    /// The most requests that run at once.
+    pub sequences: usize,
+    /// The most tokens in one image.
+    pub image_tokens: usize,
+    /// The bytes of weights other than the embedding that were read to get ready.
+    pub bytes_read: u64,
+    /// Whether prompts are multiplied in 16 bits.
+    pub is_approximate: bool,
+    /// Names the spine and `approximates`, and changes whenever the same request could give other bits.
+    pub fingerprint: String,
+    /// How long a GPU's self-check took.
+    pub self_check: Duration,
+    pub(super) requests: RequestMemory,
+}
+
+impl Model {
+    pub(crate) fn plan(&self, machine: &Machine, settings: &Settings) -> Result<Plan> {
+        Plan::new(&self.catalog, &footprint(&self.config, settings.page), machine, &settings.budget())
+    }
+
+    /// Plans memory for a back end, and allocates it.
+    pub(crate) fn load(&self, backend: Rc<dyn Backend>, settings: &Settings) -> Result<(Executor, Plan)> {
+        let plan = self.plan(&Machine::here(backend.info(), settings.thread_count()), settings)?;
+        let mut ex = Executor::new(backend, self.source.clone(), self.catalog.clone(), self.config.clone(), &plan)?;
+        ex.spans = settings.profile.then(Vec::new);
+        Ok((ex, plan))
+    }
+
+    pub(crate) fn scheduler(&self, (ex, plan): (Executor, Plan), settings: &Settings) -> Result<Scheduler> {
+        let mut saved = None;
+        if let Some(home) = settings.state_home.clone().filter(|_| settings.keeps_state).map(Home::at) {
+            let weights = format!("{} {}", self.identity()?, self.spine.name());
+            saved = Some(Saved::open(&home, settings.state_size, &ex, [&self.anchor, &weights, &self.mirrors]));
+        }
+        let mut runner = ModelRunner::new(ex, &plan, self.network.clone(), self.tower.clone());
+        runner.saved = saved;
+        runner.trace = settings.trace.clone();
+        let mut scheduler = Scheduler::new(runner, self.config.clone(), plan, settings.budget());
+        scheduler.recorder = settings.recorder.clone();
+        Ok(scheduler)
+    }
+}
+
+pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)> {
+    let mut warnings = Vec::new();
+    let is_small = settings.device == Device::Auto && model.catalog.bytes() < SMALL_MODEL;
+    let settings = &Settings { device: if is_small { Device::Cpu } else { settings.device }, ..settings.clone() };
+    let backend = open_backend(model, settings, &mut warnings)?;
+    if model.spine == SpineForm::Int8 {
+        warnings.push("the int8 spine is lossy, so this is not exactly the published model; --spine bf16 is".into());
+    }
+    let (ex, plan) = model.load(backend, settings)?;
+    warnings.extend(plan.warnings.iter().cloned());
+    let info = ex.backend.info();
+    let arithmetic = hexadecimal(&Sha256::digest(format!("{} {}", model.identity()?, info.arithmetic))[..6]);
+    let approx = if info.is_approximate() { "-approx" } else { "" };
+    let setup = Setup {
+        device: info.name.clone(),
+        summary: summary(model, &info.name, &plan),
+        warnings,
+        context: plan.workspace.context,
+        sequences: plan.workspace.sequences,
+        image_tokens: plan.workspace.image_tokens,
+        bytes_read: ex.now().counters.bytes,
+        is_approximate: info.is_approximate(),
+        fingerprint: format!("{}{approx}-{arithmetic}", model.spine.name()),
+        self_check: info.self_check,
+        requests: plan.requests,
+    };
+    Ok((model.scheduler((ex, plan), settings)?, setup))
+}
+
+pub fn open_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
+    let backend = choose_backend(model, settings, warnings)?;
+    if backend.info().is_approximate() {
+        warnings.push("--approx multiplies prompts in 16 bits, so results are not exact".into());
+    } else if settings.approximates {
+        warnings.push("--approx changes nothing here, as this device has no matrix units that moonwell can use".into());
+    }
+    Ok(backend)
+}
+
+fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
+    if settings.device != Device::Cpu {
+        let shapes = shapes(&model.config, &model.catalog, settings.page);
+        match (Gpu::start(settings.device == Device::Gpu, settings.approximates, &shapes), settings.device) {
+            (Ok(Some((gpu, warning))), _) => {
+                warnings.extend(warning);
+                return Ok(Rc::new(gpu));
+            }
+            (Ok(None), Device::Gpu) => {
+                return Err(Error::Device("no GPU was found; install its Vulkan driver, or use --device cpu".into()));
+            }
+            (Err(error), Device::Gpu) => return Err(error),
+            (Err(error), _) => warnings.push(format!("running on the CPU, because {error}")),
+            (Ok(None), _) => {}
+        }
+    }
+    Ok(cpu::open(settings.thread_count())?.into())
+}
+
+fn summary(model: &Model, device: &str, plan: &Plan) -> String {
+    let mut memory = format!("{} of memory", size(plan.host_budget));
+    if let Some(budget) = plan.device_budget {
+        memory += &format!(" and {} on the GPU", size(budget));
+    }
+    let resident = plan.spine_in(Some(Tier::Device)) + plan.spine_in(Some(Tier::Host));
+    let form = if model.spine == SpineForm::Bf16 { String::new() } else { format!("{} ", model.spine.name()) };
+    let experts = model.catalog.expert_count();
+    let parts = [
+        Some(format!("{} on {device}", model.source)),
+        Some(memory),
+        Some(format!("{} of the {} {form}spine resident", size(resident), size(resident + plan.spine_in(None)))),
+        Some(format!("room for {} of {experts} experts", plan.experts())),
+        Some(format!("context {}", plan.workspace.context)),
+        (plan.workspace.sequences > 1).then(|| format!("{} requests at once", plan.workspace.sequences)),
+        model.source.method(),
+        (plan.spine_staging.host == 1).then(|| "no reading ahead".into()),
+        plan.prefetches.then(|| "guessing experts ahead".into()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}

@@ -1,0 +1,66 @@
+//! What the model remembers of a sequence's tokens, and the tokens that come next.
+
+use std::ops::Range;
+
+use super::kda::KdaInputs;
+use crate::backend::Tensor;
+use crate::checkpoint::Config;
+
+/// A clone is a snapshot, and costs nothing until one of the two goes on.
+#[derive(Clone, Default)]
+pub struct KvCache {
+    pub len: usize,
+    pub layers: Vec<LayerCache>,
+}
+
+/// A layer uses the field of its kind of attention.
+#[derive(Clone, Default)]
+pub struct LayerCache {
+    pub kda: Option<KdaState>,
+    pub pages: Vec<Tensor>, // [page, kv_lora_rank + rope]
+}
+
+/// Never written in place.
+#[derive(Clone)]
+pub struct KdaState {
+    pub conv: Tensor,      // [taps - 1, 3 * heads * dim]
+    pub recurrent: Tensor, // [heads * dim, dim]
+}
+
+impl KdaState {
+    pub fn shapes(Config { kda, .. }: &Config) -> [[usize; 2]; 2] {
+        let inner = kda.num_heads * kda.head_dim;
+        [[kda.short_conv_kernel_size - 1, 3 * inner], [inner, kda.head_dim]]
+    }
+}
+
+impl KvCache {
+    /// Takes as many pages as its length needs from a cache that is at least as long.
+    pub(super) fn share_pages(&mut self, longer: &Self, page: usize) {
+        for (own, other) in self.layers.iter_mut().zip(&longer.layers) {
+            own.pages = other.pages.iter().take(self.len.div_ceil(page)).cloned().collect();
+        }
+    }
+}
+
+/// The next tokens of a sequence.
+#[derive(Default)]
+pub struct Chunk {
+    pub cache: KvCache,
+    pub tokens: Vec<u32>,
+    /// How many of the last tokens may yet be rejected.
+    pub drafts: usize,
+    /// To be filled in. Each has a length inside the tokens that are certain, and they rise.
+    pub snapshots: Vec<KvCache>,
+    /// For each KDA layer so far, what it was given for the drafts.
+    pub drafted: Vec<KdaInputs>,
+}
+
+/// Each chunk with the rows that its tokens have in their batch.
+pub fn with_rows(chunks: &mut [Chunk]) -> impl Iterator<Item = (Range<usize>, &mut Chunk)> {
+    chunks.iter_mut().scan(0, |first, chunk| {
+        let rows = *first..*first + chunk.tokens.len();
+        *first = rows.end;
+        Some((rows, chunk))
+    })
+}

@@ -1,0 +1,85 @@
+//! From a batch's last layer to logits, or only to log-probabilities, as a scored prompt's logits would take gigabytes.
+
+use std::sync::Arc;
+
+use super::logprobs::{Score, Scorer, score};
+use super::{BatchId, ModelRunner};
+use crate::backend::Tensor;
+use crate::error::Result;
+use crate::weights::{Executor, Matrix, Workspace, not_finite};
+
+/// What is needed of the logits after one token.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Logits,
+    Score { token: u32, top: usize },
+}
+
+pub enum HeadOutput {
+    Logits(Arc<[f32]>),
+    Score(Score),
+}
+
+impl ModelRunner {
+    /// `wanted` is for the last tokens of each chunk. The outputs come in the same order.
+    pub fn head(&mut self, batch: &BatchId, wanted: &[Vec<Wanted>]) -> Result<Vec<HeadOutput>> {
+        let counts: Vec<_> = wanted.iter().map(Vec::len).collect();
+        let Some(x) = self.batches.get(&batch.0).head_input(&self.ex, &self.network, &counts) else {
+            return Ok(Vec::new());
+        };
+        // A token's logits take about as much memory as four tokens of a batch, which have no more use for theirs.
+        let Workspace { batch_tokens, sequences, draft_tokens, .. } = self.workspace;
+        let at_once = (batch_tokens / 4).min(64).max(sequences + draft_tokens);
+        run(&mut self.ex, self.network.lm_head, &x, &wanted.concat(), at_once)
+    }
+}
+
+/// The head is read once, or twice if there are more tokens than `at_once` and some are scored.
+pub fn run(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_once: usize) -> Result<Vec<HeadOutput>> {
+    let outputs = if x.count <= at_once { whole(ex, head, x, wanted) } else { in_parts(ex, head, x, wanted, at_once) };
+    outputs.and_then(|outputs| ex.end_span("head").map(|()| outputs))
+}
+
+fn finite(logits: Vec<f32>) -> Result<Vec<f32>> {
+    if logits.iter().fold(true, |all, logit| all & logit.is_finite()) { Ok(logits) } else { Err(not_finite()) }
+}
+
+fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted]) -> Result<Vec<HeadOutput>> {
+    let y = ex.linear(x, head)?; // [tokens, vocab]
+    let logits = finite(ex.backend.read(&y)?)?;
+    drop(y);
+    let outputs = logits.chunks(head.outputs).zip(wanted).map(|(logits, wanted)| match *wanted {
+        Wanted::Logits => HeadOutput::Logits(logits.into()),
+        Wanted::Score { token, top } => HeadOutput::Score(score(logits, token, top)),
+    });
+    Ok(outputs.collect())
+}
+
+fn in_parts(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_once: usize) -> Result<Vec<HeadOutput>> {
+    let backend = ex.backend.clone();
+    let mut each_part = |show: &mut dyn FnMut(usize, usize, &[f32])| {
+        ex.linear_in_parts(x, head, at_once * head.outputs, |first_row, first_token, y| {
+            let logits = finite(backend.read(y)?)?;
+            logits.chunks(y.width).zip(first_row..).for_each(|(part, row)| show(row, first_token, part));
+            Ok(())
+        })
+    };
+    let scorer = |wanted: &Wanted| match *wanted {
+        Wanted::Logits => None,
+        Wanted::Score { token, top } => Some(Scorer::new(token, top)),
+    };
+    let mut scorers: Vec<_> = wanted.iter().map(scorer).collect();
+    let mut logits = vec![Vec::<f32>::new(); wanted.len()];
+    each_part(&mut |row, first, part| match &mut scorers[row] {
+        Some(scorer) => scorer.look(first, part),
+        None => logits[row].extend(part),
+    })?;
+    if scorers.iter().any(Option::is_some) {
+        each_part(&mut |row, _, part| scorers[row].iter_mut().for_each(|scorer| scorer.add(part)))?;
+    }
+    let outputs = scorers.into_iter().zip(logits).map(|(scorer, logits)| match scorer {
+        Some(scorer) => HeadOutput::Score(scorer.finish()),
+        None => HeadOutput::Logits(logits.into()),
+    });
+    Ok(outputs.collect())
+}

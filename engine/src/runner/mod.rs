@@ -1,0 +1,183 @@
+//! Runs batches through the model, and owns their tensors and files. Only ids and plain data cross into it.
+
+mod batch;
+mod footprint;
+mod head;
+mod ids;
+mod logprobs;
+mod saved;
+mod shapes;
+mod snapshot;
+mod states;
+#[cfg(test)]
+pub mod tests;
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+pub use footprint::footprint;
+pub use head::{HeadOutput, Wanted};
+pub use logprobs::{Score, first_highest, score};
+pub use saved::{LEAST_SAVED, Saved};
+pub use shapes::shapes;
+pub use snapshot::{CacheId, Lookup, Snapshot};
+pub use states::States;
+
+use self::batch::Batch;
+use self::ids::{Id, Table};
+use crate::backend::Tensor;
+use crate::error::{Error, Result};
+use crate::image::Image;
+use crate::model::{self, KvCache, Network, Tower};
+use crate::weights::{Executor, Plan, Routes, SpanEnd, Workspace};
+
+pub struct BatchId(Id);
+
+#[derive(Clone)]
+pub struct ImageId(Id);
+
+/// The next tokens of a sequence.
+pub struct Chunk {
+    pub cache: CacheId,
+    pub tokens: Vec<u32>,
+    /// How many of the last tokens may yet be rejected.
+    pub drafts: usize,
+    /// The lengths at which to take snapshots: inside the tokens that are certain, and rising.
+    pub snapshots: Vec<usize>,
+    pub images: Vec<ImagePart>,
+}
+
+/// Some of an image's tokens, which stand in for a chunk's from `first` on.
+pub struct ImagePart {
+    pub image: ImageId,
+    pub tokens: Range<usize>,
+    pub first: usize,
+}
+
+/// Of one layer: each token's experts, and those that are now cached.
+pub struct ExpertUse {
+    pub used: Vec<usize>,
+    pub cached: Vec<usize>,
+}
+
+pub struct ModelRunner {
+    ex: Executor,
+    network: Arc<Network>,
+    tower: Result<Arc<Tower>>,
+    workspace: Workspace,
+    image_token_bytes: usize,
+    caches: Table<KvCache>,
+    batches: Table<Batch>,
+    images: Table<Tensor>,
+    started: u64,
+    /// The prefix cache's disk tier.
+    pub saved: Option<Saved>,
+    /// Receives each layer's routes.
+    pub trace: Option<Arc<File>>,
+}
+
+impl ModelRunner {
+    pub fn new(ex: Executor, plan: &Plan, network: Arc<Network>, tower: Result<Arc<Tower>>) -> Self {
+        Self {
+            ex,
+            network,
+            tower,
+            workspace: plan.workspace.clone(),
+            image_token_bytes: plan.footprint.image_token,
+            caches: Table::new(),
+            batches: Table::new(),
+            images: Table::new(),
+            started: 0,
+            saved: None,
+            trace: None,
+        }
+    }
+
+    /// Takes an image through the vision tower, in the memory that a batch would have. `None` if it was cancelled.
+    pub fn encode(&mut self, image: &Image, is_cancelled: &AtomicBool) -> Result<Option<ImageId>> {
+        self.free_unused();
+        let tower = self.tower.clone()?;
+        let pixels = image.pixels(tower.config.patch_size)?;
+        let Workspace { image_bytes, spare_bytes, .. } = self.workspace;
+        let left_over = image_bytes.saturating_sub(image.tokens(tower.config.patch_size) * self.image_token_bytes);
+        self.ex.backend.keep_spare(spare_bytes.min(left_over));
+        let tokens = tower.encode(&mut self.ex, &pixels, || !is_cancelled.load(Relaxed));
+        self.ex.backend.keep_spare(spare_bytes);
+        Ok(tokens?.map(|tokens| ImageId(self.images.insert(tokens))))
+    }
+
+    /// There must be a chunk, and each must have a certain token, and none outside the vocabulary.
+    pub fn start(&mut self, chunks: Vec<Chunk>) -> Result<BatchId> {
+        let mut images = Vec::new();
+        let mut first_row = 0;
+        let chunks = chunks.into_iter().map(|Chunk { cache, tokens, drafts, snapshots, images: parts }| {
+            for ImagePart { image, tokens, first } in parts {
+                images.push((first_row + first, self.images.get(&image.0).rows(tokens)));
+            }
+            first_row += tokens.len();
+            let cache = cache.id.map(|id| self.caches.get(&id).clone()).unwrap_or_default();
+            let snapshots = snapshots.into_iter().map(|len| KvCache { len, layers: Vec::new() }).collect();
+            model::Chunk { cache, tokens, drafts, snapshots, drafted: Vec::new() }
+        });
+        let chunks = chunks.collect();
+        // A cache that nobody else has can now be added to in place.
+        self.free_unused();
+        let batch = Batch { number: self.started, ..Batch::start(&mut self.ex, &self.network, chunks, images)? };
+        self.started += 1;
+        Ok(BatchId(self.batches.insert(batch)))
+    }
+
+    /// Runs a batch's next layer. A batch that has failed must be dropped.
+    pub fn step(&mut self, batch: &BatchId) -> Result<Option<ExpertUse>> {
+        self.free_unused();
+        let batch = self.batches.get(&batch.0);
+        let Batch { number, next_layer: layer, .. } = *batch;
+        let Some(Routes { ids, weights, .. }) = batch.step(&mut self.ex, &self.network)? else { return Ok(None) };
+        if let Some(mut file) = self.trace.as_deref() {
+            // Rust prints lists of finite numbers as JSON has them, and each f32 in its shortest form.
+            let line = format!("{{\"step\": {number}, \"layer\": {layer}, \"ids\": {ids:?}, \"w\": {weights:?}}}\n");
+            file.write_all(line.as_bytes())
+                .map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))?;
+        }
+        Ok(Some(ExpertUse { used: ids, cached: self.ex.cached_experts(layer - self.ex.config.first_k_dense_replace) }))
+    }
+
+    /// Takes a chunk out, as a batch of its own. Another must be left.
+    pub fn split(&mut self, batch: &BatchId, chunk: usize) -> BatchId {
+        let alone = self.batches.get(&batch.0).split(&self.ex, chunk);
+        BatchId(self.batches.insert(alone))
+    }
+
+    /// Ends a batch after its last layer. Gives each chunk's cache with so many of its drafts, and its snapshots.
+    pub fn commit(&mut self, batch: BatchId, accepted: &[usize]) -> Vec<(CacheId, Vec<CacheId>)> {
+        let chunks = self.batches.remove(batch.0).chunks.into_iter().zip(accepted).map(|(chunk, &accepted)| {
+            let (cache, snapshots) = self.network.commit(&self.ex, chunk, accepted);
+            (self.keep(cache), snapshots.into_iter().map(|snapshot| self.keep(snapshot)).collect())
+        });
+        chunks.collect()
+    }
+
+    /// Frees what no id names any more.
+    pub fn free_unused(&mut self) {
+        self.caches.free_unused();
+        self.batches.free_unused();
+        self.images.free_unused();
+    }
+
+    /// Fails if the device has.
+    pub fn check_device(&self) -> Result<()> {
+        self.ex.backend.finish()
+    }
+
+    pub fn now(&self) -> SpanEnd {
+        self.ex.now()
+    }
+
+    /// When profiling: the parts of the model that have ended since the last call.
+    pub fn take_spans(&mut self) -> Vec<SpanEnd> {
+        self.ex.spans.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+}

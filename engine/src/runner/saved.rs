@@ -1,0 +1,250 @@
+//! Snapshots on disk, shared by every process and kept across restarts. `docs/storage.md` has the format.
+
+use std::io::{self, BufReader, Read};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use moonwell_storage::store::{BlobStore, Home};
+use moonwell_storage::{Source, hexadecimal};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::states::{States, owner};
+use super::{Lookup, Score, Snapshot};
+use crate::backend::Tensor;
+use crate::error::{Error, Result};
+use crate::model::{KdaState, KvCache, LayerCache};
+use crate::weights::Executor;
+
+/// Fewer tokens are not worth a file.
+pub const LEAST_SAVED: usize = 32;
+const VERSION: u32 = 1;
+/// Raise this with any change to the order of a sum, which makes earlier snapshots give other bits than a cold run.
+const ARITHMETIC: u32 = 1;
+const MOST_FILES: usize = 1000;
+const READ_BYTES: usize = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Header {
+    has_logits: bool,
+    /// Which model's it is, so that it can be removed with it.
+    pub model: Option<String>,
+    scores: Option<Vec<ScoreBits>>,
+}
+
+/// A [`Score`] with each f32 as its bits.
+type ScoreBits = (u32, Vec<(u32, u32)>);
+
+fn to_bits((logprob, top): &Score) -> ScoreBits {
+    (logprob.to_bits(), top.iter().map(|&(id, logprob)| (id, logprob.to_bits())).collect())
+}
+
+fn from_bits((logprob, top): &ScoreBits) -> Score {
+    (f32::from_bits(*logprob), top.iter().map(|&(id, bits)| (id, f32::from_bits(bits))).collect())
+}
+
+pub struct Saved {
+    blob_store: BlobStore,
+    /// Has taken in all that a state depends on, but for its tokens.
+    key: Sha256,
+    owner: String,
+    most_bytes: u64,
+    has_warned: bool,
+}
+
+fn name(hash: &Sha256, len: usize) -> String {
+    format!("{len}-{}", hexadecimal(&hash.clone().finalize()[..16]))
+}
+
+impl Saved {
+    /// `weights` is the model's identity and its spine. Until a mirror's blocks have been read from another copy too, it
+    /// may be damaged with nobody the wiser, so the `mirrors` count as well.
+    pub fn open(home: &Home, most_bytes: u64, ex: &Executor, [anchor, weights, mirrors]: [&str; 3]) -> Self {
+        let key = format!("{VERSION} {ARITHMETIC} {weights} {} {}\n{mirrors}", ex.page, ex.backend.info().arithmetic);
+        let blob_store = States::of(home).blob_store;
+        Self { blob_store, key: Sha256::new_with_prefix(key), owner: owner(anchor), most_bytes, has_warned: false }
+    }
+
+    /// A failure costs only time later, so it is a warning.
+    pub(super) fn save(&mut self, ex: &Executor, snapshot: &Snapshot, cache: &KvCache) {
+        if let Err(error) = self.write(ex, snapshot, cache)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            log::warn!("going on without saving state: {error}");
+        }
+    }
+
+    fn name_for(&self, keys: &[u64]) -> String {
+        name(&self.key.clone().chain_update(cast_slice(keys)), keys.len())
+    }
+
+    /// Marks a snapshot as just used, if it is on disk. Returns whether it is.
+    pub fn touch(&self, keys: &[u64]) -> bool {
+        self.blob_store.touch(&self.name_for(keys))
+    }
+
+    fn write(&self, ex: &Executor, Snapshot { keys, logits, scores, .. }: &Snapshot, cache: &KvCache) -> Result<()> {
+        if keys.len() < LEAST_SAVED || (logits.is_none() && self.touch(keys)) {
+            return Ok(());
+        }
+        let header = Header {
+            has_logits: logits.is_some(),
+            model: Some(self.owner.clone()),
+            scores: scores.as_ref().map(|scores| scores.iter().map(to_bits).collect()),
+        };
+        let header = serde_json::to_vec(&header).expect("it is plain data");
+        let logits = logits.as_deref().unwrap_or_default();
+        let floats = logits.len() + parts(cache, ex.page).map(|part| part.count * part.width).sum::<usize>();
+        // With its checksums.
+        if !self.make_room((header.len() + 4 * floats + floats / 4096 + 16) as u64)? {
+            return Ok(());
+        }
+        self.blob_store.put(&self.name_for(keys), 0o600, |append| {
+            [cast_slice(&[VERSION, header.len() as u32]), &header[..], cast_slice(logits)]
+                .into_iter()
+                .try_for_each(&mut *append)?;
+            parts(cache, ex.page).try_for_each(|part| Ok(append(cast_slice(&ex.backend.read(&part)?))?))
+        })
+    }
+
+    /// Drops the longest unused, to keep under the cap and to leave a twentieth of the drive free.
+    fn make_room(&self, bytes: u64) -> Result<bool> {
+        let mut files = self.blob_store.entries();
+        let (free, size) = self.blob_store.space()?;
+        let mut taken: u64 = files.iter().map(|file| file.size).sum();
+        let Some(allowed) = self.most_bytes.min((taken + free).saturating_sub(size / 20)).checked_sub(bytes) else {
+            return Ok(false);
+        };
+        files.sort_by_key(|file| std::cmp::Reverse(file.used));
+        while (taken > allowed || files.len() >= MOST_FILES)
+            && let Some(oldest) = files.pop()
+        {
+            self.blob_store.discard(&oldest.name);
+            taken -= oldest.size;
+        }
+        Ok(true)
+    }
+
+    /// The deepest that a sequence can go on from, if that is deeper than it has reached.
+    pub(super) fn find(&self, ex: &Executor, lookup: &Lookup, reached: usize) -> Option<(Snapshot, KvCache)> {
+        for (len, name) in self.starts_of(lookup.keys, reached).iter().rev() {
+            match self.load(ex, lookup, name, *len) {
+                Ok(Some(snapshot)) => {
+                    if !lookup.is_private {
+                        self.blob_store.touch(name);
+                    }
+                    return Some(snapshot);
+                }
+                Ok(None) => {}
+                Err(cause) => {
+                    log::warn!("dropping a saved state that cannot be used ({cause})");
+                    self.blob_store.discard(name);
+                }
+            }
+        }
+        None
+    }
+
+    /// The length and name of each file that holds a start of these keys longer than `reached`, the shortest first.
+    fn starts_of(&self, keys: &[u64], reached: usize) -> Vec<(usize, String)> {
+        if keys.len() < LEAST_SAVED || keys.len() <= reached {
+            return Vec::new();
+        }
+        let with_length = |name: String| Some((name.split_once('-')?.0.parse().ok()?, name));
+        let mut files: Vec<(usize, String)> = self.blob_store.names().into_iter().filter_map(with_length).collect();
+        files.retain(|(len, _)| (reached + 1..=keys.len()).contains(len));
+        files.sort();
+        // In that order, each key is hashed only once.
+        let mut hash = self.key.clone();
+        let mut hashed = 0;
+        files.retain(|(len, found)| {
+            hash.update(cast_slice(&keys[hashed..*len]));
+            hashed = *len;
+            *found == name(&hash, *len)
+        });
+        files
+    }
+
+    fn load(&self, ex: &Executor, lookup: &Lookup, name: &str, len: usize) -> Result<Option<(Snapshot, KvCache)>> {
+        let Some(size) = crate::checkpoint::files::optional(self.blob_store.describe(name))?.map(|info| info.size)
+        else {
+            return Ok(None);
+        };
+        let damaged = || Error::Checkpoint(format!("{name} is damaged"));
+        let (header, mut file) = read_header(&self.blob_store, name, size, READ_BYTES).ok_or_else(damaged)?;
+        let mut floats = |count: usize| {
+            let mut values = vec![0f32; count];
+            file.read_exact(cast_slice_mut(&mut values)).map_or_else(|_| Err(damaged()), |()| Ok(values))
+        };
+        let scores = header.scores.filter(|scores| scores.len() + 1 == len);
+        let snapshot = Snapshot {
+            keys: lookup.keys[..len].into(),
+            cache: Default::default(),
+            logits: header.has_logits.then(|| floats(ex.config.vocab_size)).transpose()?.map(Into::into),
+            scores: scores.map(|scores| scores.iter().map(from_bits).collect()),
+        };
+        if !lookup.accepts(&snapshot) {
+            return Ok(None);
+        }
+        let cache = restore(ex, len, floats)?;
+        // Another process may meanwhile have put one with logits or scores in its place, and moved all that follows.
+        Ok(self.blob_store.describe(name).is_ok_and(|info| info.size == size).then_some((snapshot, cache)))
+    }
+}
+
+/// All that a cache holds, in the order in which [`restore`] asks for it.
+fn parts(cache: &KvCache, page: usize) -> impl Iterator<Item = Tensor> {
+    cache.layers.iter().flat_map(move |layer| {
+        let pages = layer.pages.iter().zip((0..).step_by(page));
+        let pages = pages.map(move |(rows, first)| rows.rows(0..page.min(cache.len - first)));
+        layer.kda.iter().flat_map(|kda| [kda.conv.clone(), kda.recurrent.clone()]).chain(pages)
+    })
+}
+
+/// `next` gives the next so many values.
+fn restore(ex: &Executor, len: usize, mut next: impl FnMut(usize) -> Result<Vec<f32>>) -> Result<KvCache> {
+    let Executor { config, backend, .. } = ex;
+    let mut read = |[count, width]: [usize; 2]| next(count * width).map(|values| backend.upload(&values, width));
+    let mut layers = vec![LayerCache::default(); config.num_hidden_layers];
+    for (index, layer) in layers.iter_mut().enumerate() {
+        if config.is_kda(index) {
+            let [conv, recurrent] = KdaState::shapes(config);
+            layer.kda = Some(KdaState { conv: read(conv)?, recurrent: read(recurrent)? });
+            continue;
+        }
+        for first in (0..len).step_by(ex.page) {
+            let filled = read([ex.page.min(len - first), config.kv_lora_rank + config.qk_rope_head_dim])?;
+            let page = backend.tensor(ex.page, filled.width);
+            backend.copy(&filled, &page.rows(0..filled.count));
+            layer.pages.push(page);
+        }
+    }
+    Ok(KvCache { len, layers })
+}
+
+/// With the rest of the file, which is read so many bytes at a time.
+pub fn read_header<'a>(
+    blob_store: &'a BlobStore,
+    name: &'a str,
+    size: u64,
+    buffer: usize,
+) -> Option<(Header, impl Read + 'a)> {
+    let mut file = BufReader::with_capacity(buffer.min(size as usize), Stream { blob_store, name, left: 0..size });
+    let mut start = [0u32; 2];
+    file.read_exact(cast_slice_mut(&mut start)).ok().filter(|()| start[0] == VERSION)?;
+    Some((serde_json::from_reader(file.by_ref().take(start[1].into())).ok()?, file))
+}
+
+struct Stream<'a> {
+    blob_store: &'a BlobStore,
+    name: &'a str,
+    left: std::ops::Range<u64>,
+}
+
+impl Read for Stream<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let len = into.len().min((self.left.end - self.left.start) as usize);
+        self.blob_store.read(self.name, self.left.start, &mut into[..len]).map_err(io::Error::other)?;
+        self.left.start += len as u64;
+        Ok(len)
+    }
+}

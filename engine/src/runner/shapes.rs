@@ -1,0 +1,44 @@
+//! The shapes that the forward pass gives its kernels, for the self-check.
+
+use std::collections::BTreeSet;
+
+use crate::backend::{Format, Shapes};
+use crate::checkpoint::Config;
+use crate::weights::{Catalog, Role};
+
+pub fn shapes(config: &Config, catalog: &Catalog, page: usize) -> Shapes {
+    let mut matrices = Vec::new();
+    for matrix in catalog.matrices.iter().filter(|matrix| matrix.role != Role::Whole) {
+        let depth = matrix.span.len / 2 / matrix.outputs;
+        let converted = matrix.converted.iter().map(|row_block| row_block.format.kind());
+        matrices
+            .extend(converted.chain(matrix.converted.is_empty().then_some(Format::Bf16)).map(|format| (format, depth)));
+    }
+    if !catalog.experts.is_empty() {
+        matrices
+            .extend([config.expert_width(), config.moe_intermediate_size].map(|depth| (config.expert_format(), depth)));
+    }
+    matrices.sort_by_key(|&(format, depth)| (std::cmp::Reverse(depth), format.name()));
+    matrices.dedup();
+
+    let always = [config.hidden_size, config.kda.head_dim, config.kv_lora_rank];
+    let optional =
+        [config.q_lora_rank, config.routed_expert_hidden_size, config.vision.map(|vision| vision.vt_hidden_size)];
+    Shapes {
+        // Two for each height of a matrix product's tiles, so that every kernel also reads a table of jobs.
+        pieces: vec![1, 4, 30, 94, 1, 3, 40, 100],
+        // More than the widest tile, and a multiple of none.
+        outputs: 300,
+        matrices,
+        norms: always.into_iter().chain(optional.into_iter().flatten()).collect::<BTreeSet<_>>().into_iter().collect(),
+        hidden: config.hidden_size,
+        blocks: config.residual_blocks().max(1),
+        heads: 2,
+        kda_dim: config.kda.head_dim,
+        head_dim: config.qk_nope_head_dim,
+        rank: config.kv_lora_rank,
+        page,
+        experts: config.num_experts,
+        chosen: config.num_experts_per_token,
+    }
+}

@@ -1,0 +1,77 @@
+//! Caches as the scheduler knows them, and what a sequence can go on from.
+
+use std::sync::Arc;
+
+use super::ids::Id;
+use super::{ModelRunner, Score};
+use crate::model::KvCache;
+
+/// A cache never changes, so a clone is a snapshot. The default has no tokens.
+#[derive(Clone, Default)]
+pub struct CacheId {
+    pub(super) id: Option<Id>,
+    pub len: usize,
+    /// A number for each of its full pages, which is the same in all the caches that share that page.
+    pub pages: Vec<usize>,
+}
+
+impl CacheId {
+    /// For a chunk. What is left behind only describes the cache.
+    pub fn take(&mut self) -> Self {
+        Self { id: self.id.take(), len: self.len, pages: Vec::new() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Snapshot {
+    /// Each token, or in a pad's place a hash of its image.
+    pub keys: Vec<u64>,
+    pub cache: CacheId,
+    /// The last token's, if they were worked out. With them, the very same tokens need no batch.
+    pub logits: Option<Arc<[f32]>>,
+    /// Of every token but the first, if they were asked for.
+    pub scores: Option<Vec<Score>>,
+}
+
+/// What a sequence needs of a snapshot.
+pub struct Lookup<'a> {
+    pub keys: &'a [u64],
+    /// The first position whose token has not been scored or chosen.
+    pub next: usize,
+    pub top_logprobs: usize,
+    /// Whether it must leave no sign on disk.
+    pub is_private: bool,
+}
+
+impl Lookup<'_> {
+    pub fn accepts(&self, Snapshot { keys, logits, scores, .. }: &Snapshot) -> bool {
+        let is_scored = |scores: &Vec<Score>| scores.iter().all(|(_, top)| top.len() >= self.top_logprobs);
+        let has_the_rest = || logits.is_some() && (keys.len() == self.next || scores.as_ref().is_some_and(is_scored));
+        self.keys.starts_with(keys) && (keys.len() < self.next || has_the_rest())
+    }
+}
+
+impl ModelRunner {
+    pub(super) fn keep(&mut self, cache: KvCache) -> CacheId {
+        let pages = cache.layers.iter().flat_map(|layer| &layer.pages).take(cache.len / self.ex.page);
+        CacheId {
+            pages: pages.map(|page| page.address()).collect(),
+            len: cache.len,
+            id: Some(self.caches.insert(cache)),
+        }
+    }
+
+    /// Writes a snapshot to the disk tier, if there is one.
+    pub fn save(&mut self, snapshot: &Snapshot) {
+        if let Some((saved, id)) = self.saved.as_mut().zip(snapshot.cache.id.as_ref()) {
+            saved.save(&self.ex, snapshot, self.caches.get(id));
+        }
+    }
+
+    /// The deepest snapshot on disk that a sequence can go on from, if that is deeper than it has reached.
+    pub fn load(&mut self, lookup: &Lookup, reached: usize) -> Option<Snapshot> {
+        self.free_unused();
+        let (snapshot, cache) = self.saved.as_ref()?.find(&self.ex, lookup, reached)?;
+        Some(Snapshot { cache: self.keep(cache), ..snapshot })
+    }
+}

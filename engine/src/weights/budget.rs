@@ -1,0 +1,42 @@
+//! What a memory plan may spend, and on what. Sizes are bytes, and what is `None` is chosen to suit the machine.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub memory: Option<u64>,
+    pub gpu_memory: Option<u64>,
+    pub weight_memory: Option<u64>,
+    pub pinned_layers: Option<usize>,
+    pub tile_bytes: usize,
+    pub read_ahead: bool,
+    pub prefetches: bool,
+    pub context: Option<usize>,
+    pub batch_tokens: Option<usize>,
+    pub sequences: Option<usize>,
+    pub drafts: bool,
+    /// Whether snapshots are kept at all, and on disk too.
+    pub keeps_state: bool,
+    pub saves_state: bool,
+    pub workload: Workload,
+}
+
+/// What an engine will be given, so that it sets aside no more memory than that needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Workload {
+    /// How many requests there are, if nobody is waiting for any one of them.
+    pub offline: Option<usize>,
+    /// Whether requests are nothing but a person's typing.
+    pub is_typed: bool,
+    pub only: Option<OnlyRequest>,
+}
+
+/// Counts are tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OnlyRequest {
+    pub prompt: usize,
+    pub reply: Option<usize>,
+    pub largest_image: usize,
+    /// What decoding its images takes.
+    pub decoding_bytes: usize,
+    /// Whether some of its tokens may be forced.
+    pub is_constrained: bool,
+}

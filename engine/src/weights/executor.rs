@@ -1,0 +1,192 @@
+//! What the forward pass runs on. It hides where weights lie, and that they come in tiles.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use moonwell_storage::{Source, parallel};
+
+use super::experts::Experts;
+use super::spine::Spine;
+use super::streamer::Streamer;
+use super::{Catalog, IoCounters, Matrix, Plan, Routes, Vector};
+use crate::backend::{Backend, Elementwise, Format, Job, Tensor, WeightSlice};
+use crate::checkpoint::{Config, Dtype, Span};
+use crate::error::Result;
+
+pub struct Executor {
+    pub backend: Rc<dyn Backend>,
+    pub config: Config,
+    /// Positions in a page of MLA's cache.
+    pub page: usize,
+    /// When profiling: the parts of the model that have ended.
+    pub spans: Option<Vec<SpanEnd>>,
+    /// Of the last layer with experts.
+    pub routes: Option<Routes>,
+    pub(super) spine: Spine,
+    pub(super) experts: Experts,
+    pub(super) catalog: Arc<Catalog>,
+    vectors: Vec<Tensor>,
+    streamer: Rc<Streamer>,
+}
+
+#[derive(Clone)]
+pub struct SpanEnd {
+    pub part: &'static str,
+    pub ended: Instant,
+    pub counters: IoCounters,
+}
+
+/// Takes `x` through a tile to that tile's columns of `y`.
+fn multiplier(backend: &dyn Backend, x: &Tensor, y: &Tensor) -> impl Fn(&WeightSlice, Format, Range<usize>) {
+    move |tile, format, outputs| {
+        let job = Job { weights: tile.offset, x_row: 0, y_row: 0, rows: x.count };
+        backend.matmul(x, &tile.buffer, format, &[job], &y.columns(outputs));
+    }
+}
+
+impl Executor {
+    /// Allocates all that the plan has for weights, and reads only the vectors.
+    pub fn new(
+        backend: Rc<dyn Backend>,
+        source: Arc<dyn Source>,
+        catalog: Arc<Catalog>,
+        config: Config,
+        plan: &Plan,
+    ) -> Result<Self> {
+        backend.keep_spare(plan.workspace.spare_bytes);
+        let streamer = Rc::new(Streamer::new(backend.clone(), source.clone())?);
+        let mut vectors = Vec::new();
+        for entries in catalog.vectors.chunks(256) {
+            let values = parallel::map(source.parallelism(), entries, |entry| {
+                let parts = entry.parts.iter().map(|(span, dtype)| floats(span, *dtype, Source::read, &*source));
+                parts.collect::<Result<Vec<_>>>().map(|parts| parts.concat())
+            })?;
+            vectors.extend(entries.iter().zip(values).map(|(entry, values)| backend.upload(&values, entry.width)));
+            streamer.io.count(entries.iter().flat_map(|entry| &entry.parts).map(|(span, _)| span.len).sum());
+        }
+        let spine = Spine::new(streamer.clone(), plan)?;
+        let experts = Experts::new(streamer.clone(), catalog.clone(), plan)?;
+        let page = plan.footprint.page;
+        Ok(Self { backend, config, page, spans: None, routes: None, spine, experts, catalog, vectors, streamer })
+    }
+
+    pub fn vector(&self, vector: Vector) -> &Tensor {
+        &self.vectors[vector.0]
+    }
+
+    /// Some tokens' rows of the embedding, which stays in storage.
+    pub fn embed(&self, table: &Span, tokens: &[u32]) -> Result<Tensor> {
+        let source = &*self.streamer.source;
+        let row_bytes = 2 * self.config.hidden_size;
+        let values = parallel::map(source.parallelism(), tokens, |&token| {
+            let start = token as usize * row_bytes;
+            floats(&table.part(start..start + row_bytes), Dtype::BF16, Source::read_hot, source)
+        })?;
+        self.streamer.io.count(tokens.len() * row_bytes);
+        Ok(self.backend.upload(&values.concat(), self.config.hidden_size))
+    }
+
+    /// All of a BF16 tensor that stays in storage.
+    pub fn load(&self, tensor: &Span, width: usize) -> Result<Tensor> {
+        self.streamer.io.count(tensor.len);
+        Ok(self.backend.upload(&floats(tensor, Dtype::BF16, Source::read, &*self.streamer.source)?, width))
+    }
+
+    pub fn linear(&mut self, x: &Tensor, matrix: Matrix) -> Result<Tensor> {
+        let y = self.backend.tensor(x.count, matrix.outputs);
+        self.linear_into(x, matrix, &y)?;
+        Ok(y)
+    }
+
+    pub fn linear_into(&mut self, x: &Tensor, matrix: Matrix, y: &Tensor) -> Result<()> {
+        self.spine.each_tile(matrix, multiplier(&*self.backend, x, y))
+    }
+
+    /// Matrices applied one after another.
+    pub fn linears(&mut self, x: &Tensor, matrices: &[Matrix]) -> Result<Tensor> {
+        matrices.iter().try_fold(x.clone(), |x, matrix| self.linear(&x, *matrix))
+    }
+
+    /// Gives the product in parts of at most so many values, each with its first row and its first output.
+    pub fn linear_in_parts(
+        &mut self,
+        x: &Tensor,
+        matrix: Matrix,
+        most: usize,
+        mut take: impl FnMut(usize, usize, &Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let mut outcome = Ok(());
+        self.spine.each_tile(matrix, |tile, format, outputs| {
+            let height = (most / outputs.len()).max(1);
+            let take_part = |first: usize| {
+                let x = x.rows(first..x.count.min(first + height));
+                let y = self.backend.tensor(x.count, outputs.len());
+                multiplier(&*self.backend, &x, &y)(tile, format, 0..y.width);
+                take(first, outputs.start, &y)
+            };
+            outcome = outcome.clone().and_then(|()| (0..x.count).step_by(height).try_for_each(take_part));
+        })?;
+        outcome
+    }
+
+    /// Out of turn, and so only if the matrix is resident.
+    pub(super) fn linear_if_resident(&self, x: &Tensor, matrix: Matrix) -> Option<Tensor> {
+        let y = self.backend.tensor(x.count, matrix.outputs);
+        self.spine.each_resident_tile(matrix, multiplier(&*self.backend, x, &y)).then_some(y)
+    }
+
+    /// Lends the BF16 weights of a matrix that was loaded as [whole](super::Role::Whole).
+    pub fn with_whole(&mut self, matrix: Matrix, mut f: impl FnMut(&dyn Backend, &Config, &WeightSlice)) -> Result<()> {
+        self.spine.each_tile(matrix, |weights, _, _| f(&*self.backend, &self.config, weights))
+    }
+
+    pub fn norm(&self, x: &Tensor, weight: Vector) -> Tensor {
+        self.norm_with(x, weight, self.config.rms_norm_eps)
+    }
+
+    pub fn norm_with(&self, x: &Tensor, weight: Vector, epsilon: f32) -> Tensor {
+        let y = self.backend.tensor(x.count, x.width);
+        self.backend.norm(x, self.vector(weight), epsilon, &y);
+        y
+    }
+
+    pub fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor) -> Tensor {
+        let y = self.backend.tensor(a.count, a.width);
+        self.backend.elementwise(function, a, b, &y);
+        y
+    }
+
+    /// Marks the end of a part of the model, for the profile.
+    pub fn end_span(&mut self, part: &'static str) -> Result<()> {
+        if let Some(spans) = &mut self.spans {
+            self.backend.finish()?;
+            spans.push(SpanEnd { part, ended: Instant::now(), counters: self.streamer.io.counters() });
+        }
+        Ok(())
+    }
+
+    pub fn now(&self) -> SpanEnd {
+        SpanEnd { part: "", ended: Instant::now(), counters: self.streamer.io.counters() }
+    }
+
+    /// The experts that are cached for the layer with so many sets of experts before it.
+    pub fn cached_experts(&self, set: usize) -> Vec<usize> {
+        self.experts.in_memory(set)
+    }
+}
+
+fn floats<S: Source + ?Sized>(
+    span: &Span,
+    dtype: Dtype,
+    read: fn(&S, &str, u64, &mut [u8]) -> moonwell_storage::Result<()>,
+    source: &S,
+) -> Result<Vec<f32>> {
+    let mut bytes = vec![0; span.len];
+    read(source, &span.file, span.offset, &mut bytes)?;
+    Ok(match dtype {
+        Dtype::F32 => bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
+        _ => bytes.as_chunks().0.iter().map(|bytes| half::bf16::from_le_bytes(*bytes).to_f32()).collect(),
+    })
+}

@@ -1,0 +1,133 @@
+//! The routed half of a mixture of experts: choosing them, fetching them ahead, and running them as they arrive.
+
+use std::ops::Range;
+
+use super::experts::{ExpertGroup, PendingExperts};
+use super::routes::Permutation;
+use super::{Executor, ExpertSet, Routes};
+use crate::backend::{Backend, Job, Memory, Pending, Tensor, WeightBuffer};
+use crate::checkpoint::Config;
+use crate::error::Result;
+
+/// Experts that are ready together run together, on up to so many permuted tokens: this many, and two for each token.
+pub const LEAST_GROUP_TOKENS: usize = 64;
+
+pub enum Routing {
+    /// On its way back from the device.
+    Reading(Choices),
+    Requested(Box<Requested>),
+}
+
+/// This layer's top-k, and then the top `predicted` that the next layer's gate makes of the same input.
+pub struct Choices {
+    set: ExpertSet,
+    tokens: usize,
+    predicted: usize,
+    tables: Pending,
+}
+
+pub struct Requested {
+    routes: Routes,
+    permutation: Permutation,
+    experts: PendingExperts,
+}
+
+impl Executor {
+    /// Chooses each token's experts. What is done before [`experts`](Self::experts) fills a wait: on a GPU for the
+    /// choices to come back, and on the CPU for the experts.
+    pub fn route(&mut self, x: &Tensor, set: ExpertSet) -> Result<Routing> {
+        let choices = self.choose(x, set)?;
+        Ok(match self.backend.info().memory {
+            Memory::Host => Routing::Requested(self.request(choices)?.into()),
+            _ => Routing::Reading(choices),
+        })
+    }
+
+    /// Each token's weighted sum of its experts' outputs.
+    pub fn experts(&mut self, x: &Tensor, routing: Routing) -> Result<Tensor> {
+        let Requested { routes, permutation, experts } = match routing {
+            Routing::Reading(choices) => self.request(choices)?,
+            Routing::Requested(requested) => *requested,
+        };
+        self.end_span("router, shared experts")?;
+
+        let permuted = self.backend.tensor(permutation.scatter.len(), x.width); // [tokens * top_k, latent]
+        self.backend.gather(x, &permutation.scatter, &permuted);
+        self.experts.for_each_group(experts, |ExpertGroup { buffer, experts }| {
+            let rows_of = |&(id, offset): &(usize, usize)| (offset, permutation.by_expert[id].clone());
+            let mut waiting = experts.iter().map(rows_of).peekable();
+            while waiting.peek().is_some() {
+                let mut room = LEAST_GROUP_TOKENS + 2 * x.count;
+                let mut fits =
+                    |(_, rows): &(_, Range<_>)| room.checked_sub(rows.len()).map(|left| room = left).is_some();
+                let together: Vec<_> = std::iter::from_fn(|| waiting.next_if(&mut fits)).collect();
+                run_experts(&*self.backend, &self.config, &buffer, &together, &permuted, &permuted);
+            }
+        })?;
+        let y = self.backend.tensor(x.count, x.width);
+        self.backend.gather(&permuted, &permutation.gather, &y);
+        self.routes = Some(routes);
+        self.end_span("routed experts").map(|()| y)
+    }
+
+    fn choose(&mut self, x: &Tensor, set: ExpertSet) -> Result<Choices> {
+        let Config { num_experts_per_token: top_k, routed_scaling_factor: scale, .. } = self.config;
+        let (gate, bias) = self.catalog.gates[set.0];
+        let logits = self.linear(x, gate)?;
+        let next = self.catalog.gates.get(set.0 + 1).filter(|_| self.experts.prefetches());
+        let next = next.and_then(|&(gate, bias)| Some((self.linear_if_resident(x, gate)?, bias)));
+        let predicted = if next.is_some() { top_k.div_ceil(2) } else { 0 };
+        let tables = self.backend.tensor(1, 2 * x.count * (top_k + predicted));
+        let table = |k: Range<usize>| tables.columns(2 * x.count * k.start..2 * x.count * k.end).reshape(2 * k.len());
+        self.backend.route(&logits, self.vector(bias), scale, &table(0..top_k));
+        if let Some((logits, bias)) = next {
+            self.backend.route(&logits, self.vector(bias), scale, &table(top_k..top_k + predicted));
+        }
+        Ok(Choices { set, tokens: x.count, predicted, tables: self.backend.read_later(&tables) })
+    }
+
+    /// Starts reading the chosen experts, and after them the predicted ones.
+    fn request(&mut self, Choices { set, tokens, predicted, tables }: Choices) -> Result<Requested> {
+        let Config { num_experts_per_token: top_k, num_experts: count, .. } = self.config;
+        let tables = tables()?;
+        let (chosen, next) = tables.split_at(2 * tokens * top_k);
+        let routes = Routes::parse(chosen, top_k, count)?;
+        let next = Routes::parse(next, predicted.max(1), count)?;
+        let permutation = routes.permutation(count);
+        let wanted = permutation.by_expert.iter().enumerate().filter(|(_, rows)| !rows.is_empty());
+        let wanted: Vec<_> = wanted.map(|(expert, rows)| (expert, rows.len() as f32 / tokens as f32)).collect();
+        let mut experts = self.experts.request(set, &wanted);
+        if predicted > 0 {
+            self.experts.prefetch(ExpertSet(set.0 + 1), &next.ranked(count), &mut experts);
+        }
+        Ok(Requested { routes, permutation, experts })
+    }
+}
+
+/// Takes each expert, given by its offset in the buffer, from its rows of `x` to the same rows of `y`, which may be `x`.
+pub fn run_experts(
+    backend: &dyn Backend,
+    config: &Config,
+    buffer: &WeightBuffer,
+    experts: &[(usize, Range<usize>)],
+    x: &Tensor,
+    y: &Tensor,
+) {
+    let format = config.expert_format();
+    let width = config.moe_intermediate_size;
+    let [w1, w2, w3] = [0, 1, 2].map(|matrix| matrix * format.bytes(width * x.width));
+    let count = experts.iter().map(|(_, own)| own.len()).sum();
+    let [mut inward, mut outward] = [Vec::new(), Vec::new()];
+    let mut first = 0;
+    for (offset, own) in experts {
+        let job = |matrix, x_row, y_row| Job { weights: offset + matrix, x_row, y_row, rows: own.len() };
+        inward.extend([job(w1, own.start, first), job(w3, own.start, count + first)]);
+        outward.push(job(w2, first, own.start));
+        first += own.len();
+    }
+    let gate_and_up = backend.tensor(2 * count, width);
+    let inner = backend.tensor(count, width);
+    backend.matmul(x, buffer, format, &inward, &gate_and_up);
+    backend.elementwise(config.activation(), &gate_and_up.rows(0..count), &gate_and_up.rows(count..2 * count), &inner);
+    backend.matmul(&inner, buffer, format, &outward, y);
+}
