@@ -103,19 +103,19 @@ impl Run<'_> {
         Ok(y)
     }
 
-    /// Brings weights to the kernels by the way that a model's come, so that a card's copies are checked too.
+    /// Brings weights to the kernels by the way that a model's come, so that a device's copies are checked too.
     fn deliver(&self, weights: &[u8]) -> Result<WeightSlice> {
         let host = slice(self.backend, weights)?;
         let bytes = weights.len().next_multiple_of(16);
         if self.backend.info().memory.kernels_tier() == Tier::Host {
             return Ok(host);
         }
-        let card = WeightSlice {
+        let on_device = WeightSlice {
             buffer: Rc::new(self.backend.weight_buffer(host.offset + bytes, Tier::Device)?),
             offset: host.offset,
         };
-        self.backend.send(&host, &card, bytes)()?;
-        Ok(card)
+        self.backend.send(&host, &on_device, bytes)()?;
+        Ok(on_device)
     }
 
     fn matmul(&mut self, format: Format, weights: &[u8], depth: usize, cut: Cut) -> Result<Tensor> {

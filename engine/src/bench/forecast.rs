@@ -218,8 +218,8 @@ impl Hardware {
         let [spine_sent, experts_sent] =
             [spine - plan.spine_in(Some(Tier::Device)) as f64, experts - on_device].map(upload);
         let [spine_read, experts_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / bandwidths.storage);
-        // Each layer's experts wait for its spine, but for those that are guessed, and its staging buffers' worth of the spine
-        // is sent while the experts before it are read.
+        // Each layer's experts wait for its spine, but for those that are prefetched, and what can be staged of the
+        // spine is sent while the experts before it are read.
         let unguessed = if plan.prefetches { if rows > 1 { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
         let sent_early = upload(layers * (plan.spine_staging.device * plan.tile_bytes) as f64);
         let in_turn = spine_read.max(spine_sent - sent_early).max(spine_work)

@@ -24,7 +24,7 @@ use crate::weights::Machine;
 
 const ROUNDS: usize = 5;
 /// Unless rounds are asked for, none begins after this.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Measurement {
@@ -152,7 +152,7 @@ impl Bench {
         let began = Instant::now();
         let mut rounds = [Vec::new(), Vec::new()];
         for round in 0..self.rounds.unwrap_or(ROUNDS) {
-            if round > 0 && self.rounds.is_none() && began.elapsed() > PATIENCE {
+            if round > 0 && self.rounds.is_none() && began.elapsed() > TIME_LIMIT {
                 break;
             }
             runner.profile.clear();

@@ -77,7 +77,7 @@ impl TimeSharing {
     }
 }
 
-/// How many of each request's uncomputed tokens a batch takes: one each while there is room, then the rest in the order of arrival.
+/// How many of each sequence's uncomputed tokens are taken: one each while there is room, then the oldest first.
 pub fn share(uncomputed: &[usize], mut room: usize) -> Vec<usize> {
     let mut shares = vec![0; uncomputed.len()];
     for most in [1, usize::MAX] {

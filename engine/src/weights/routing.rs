@@ -104,7 +104,7 @@ impl Executor {
     }
 }
 
-/// Takes each expert, given by its offset in the buffer, from its rows of `x` to the same rows of `y`, which may be `x`.
+/// Takes each expert, given by its offset, from its rows of `x` to the same rows of `y`, which may be `x`.
 pub fn run_experts(
     backend: &dyn Backend,
     config: &Config,

@@ -1,4 +1,4 @@
-//! The operations other than matrix products, each for one row or one head. They are the GPU kernels' plain reference kernels.
+//! The operations other than matrix products, each for one row or one head. The GPU's are held to these.
 
 use super::math::{add_scaled, dot, exp, normal_cdf, sigmoid, sum_of, tanh};
 use crate::backend::Elementwise;

@@ -20,7 +20,7 @@ pub struct CopyQueue {
     family: u32,
     queue: Mutex<vk::Queue>,
     idle: Mutex<Vec<Commands>>,
-    /// A bit for each type of memory that is only on the card, and for each that is the host's and cached.
+    /// A bit for each type of memory that is only on the device, and for each that is the host's and cached.
     card_memory: u32,
     host_memory: u32,
     device: wgpu::Device,
@@ -128,7 +128,7 @@ impl CopyQueue {
         let region = vk::BufferCopy { src_offset: from.1, dst_offset: to.1, size: bytes };
         let once = vk::CommandBufferBeginInfo::default().flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
         let submission = vk::SubmitInfo::default().command_buffers(std::slice::from_ref(&commands));
-        // SAFETY: the command buffer is idle and ours alone, the queue is locked, and the region is inside both buffers.
+        // SAFETY: the commands are idle and ours alone, the queue is locked, and the region is inside both buffers.
         unsafe {
             self.raw.reset_command_pool(pool, vk::CommandPoolResetFlags::empty())?;
             self.raw.begin_command_buffer(commands, &once)?;

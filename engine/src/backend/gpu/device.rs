@@ -149,7 +149,7 @@ impl Device {
                 .buffer(bytes.max(1).next_multiple_of(16) as u64, tier)
                 .map_err(|_| failure(OUT_OF_MEMORY));
         }
-        // MAP_READ is cached host memory everywhere. MAP_WRITE may be the card's, which refuses direct reads.
+        // MAP_READ is cached host memory everywhere. MAP_WRITE may be the device's, which refuses direct reads.
         let mappable = if tier == Tier::Host { BufferUsages::MAP_READ } else { BufferUsages::empty() };
         Ok((
             self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | mappable),
