@@ -9,8 +9,7 @@ use moonwell_engine::bench::{Bandwidths, Measurement, Trial};
 use moonwell_storage::size;
 use serde_json::json;
 
-use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions};
+use crate::start::LoadOptions;
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -48,11 +47,7 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: RunModelOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
-    #[command(flatten)]
-    diagnostics: Diagnostics,
+    load: LoadOptions,
 }
 
 pub fn count() -> RangedU64ValueParser<usize> {
@@ -77,9 +72,8 @@ pub fn bandwidths_line(bandwidths: &Bandwidths) -> String {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let model = Arc::new(self.model.model()?);
-        let mut settings = self.engine.settings();
-        self.diagnostics.apply(&mut settings)?;
+        let model = Arc::new(self.load.model.model()?);
+        let settings = self.load.settings()?;
         let bench = moonwell_engine::bench::Bench::new(model, &settings, self.rounds)?;
         let device = bench.device().to_owned();
         say(format_args!("measuring {device}"));

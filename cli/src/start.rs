@@ -1,4 +1,4 @@
-//! Starting an engine, as `run`, `chat` and `serve` all do.
+//! Starting an engine.
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
@@ -16,57 +16,58 @@ enum Keep {
     Off,
 }
 
+/// For every command that starts an engine.
 #[derive(Args)]
-#[command(next_help_heading = "Saved state")]
-struct StateOptions {
-    /// Where to keep what has been worked out of prompts, so that none is prefilled twice
-    #[arg(long, env = "MOONWELL_STATE", default_value = "disk", ignore_case = true)]
-    state: Keep,
-    /// A cap on the state kept on disk
-    #[arg(long, env = "MOONWELL_STATE_SIZE", value_name = "SIZE", default_value = "20GB", value_parser = parse_size)]
-    state_size: u64,
-}
-
-impl StateOptions {
-    fn apply(&self, settings: &mut Settings) {
-        settings.keeps_state = self.state != Keep::Off;
-        settings.state_size = self.state_size;
-        settings.state_home = (self.state == Keep::Disk).then(|| crate::models::home().path().into());
-    }
-}
-
-#[derive(Args)]
-pub struct StartOptions {
+pub struct LoadOptions {
     #[command(flatten)]
-    state: StateOptions,
+    pub model: RunModelOptions,
     #[command(flatten)]
-    model: RunModelOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
+    pub engine: EngineOptions,
     #[command(flatten)]
     diagnostics: Diagnostics,
 }
 
+impl LoadOptions {
+    /// This creates the trace's file, so it comes after the checks.
+    pub fn settings(&self) -> Result<Settings> {
+        let mut settings = self.engine.settings();
+        self.diagnostics.apply(&mut settings).map(|()| settings)
+    }
+}
+
+/// For `run`, `chat` and `serve`, which keep state.
+#[derive(Args)]
+pub struct StartOptions {
+    /// Where to keep what has been worked out of prompts, so that none is prefilled twice
+    #[arg(long, help_heading = "Saved state", env = "MOONWELL_STATE", default_value = "disk", ignore_case = true)]
+    state: Keep,
+    /// A cap on the state kept on disk
+    #[arg(long, help_heading = "Saved state", env = "MOONWELL_STATE_SIZE", value_name = "SIZE", default_value = "20GB", value_parser = parse_size)]
+    state_size: u64,
+    #[command(flatten)]
+    load: LoadOptions,
+}
+
 impl StartOptions {
     pub fn model(&self) -> Result<Model> {
-        self.model.model()
+        self.load.model.model()
     }
 
     /// A file is held several times over before the memory is planned.
     pub fn largest_input(&self) -> u64 {
-        self.engine.memory.map_or(input::LARGEST, |memory| input::LARGEST.min(memory / 8))
+        self.load.engine.memory.map_or(input::LARGEST, |memory| input::LARGEST.min(memory / 8))
     }
 
     /// The most tokens that a prompt could have.
     pub fn context(&self, model: &Model) -> usize {
-        self.engine.context.unwrap_or(usize::MAX).min(model.longest_context())
+        self.load.engine.context.unwrap_or(usize::MAX).min(model.longest_context())
     }
 
-    /// This creates the trace's file, so it comes after the checks.
     pub fn settings(&self) -> Result<Settings> {
-        let mut settings = self.engine.settings();
-        self.state.apply(&mut settings);
-        self.diagnostics.apply(&mut settings)?;
+        let mut settings = self.load.settings()?;
+        settings.keeps_state = self.state != Keep::Off;
+        settings.state_size = self.state_size;
+        settings.state_home = (self.state == Keep::Disk).then(|| crate::models::home().path().into());
         Ok(settings)
     }
 }

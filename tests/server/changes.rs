@@ -1,6 +1,7 @@
 //! A model's files change under a running server.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use super::*;

@@ -1,5 +1,7 @@
 //! Slow and idle clients, and slow work, hold up nobody.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::sync::mpsc;
 
 use super::*;

@@ -31,7 +31,7 @@ fn foreign_origins_and_host_names_need_a_flag() {
     }
     for origin in ["http://evil.example", "null", "http://127.0.0.1:1", "https://chat.example.evil.example"] {
         let answer = get(&[&format!("Origin: {origin}")]);
-        assert!(!answer.headers.contains("access-control"));
+        assert!(!answer.headers.contains_key("access-control-allow-origin"));
         answer.fails(403, "--allow-origin");
     }
     let own = format!("Origin: http://{}", server.address);
@@ -44,8 +44,8 @@ fn foreign_origins_and_host_names_need_a_flag() {
     let Answer { status, headers, .. } = server.request("OPTIONS /v1/responses", &asking, b"");
     assert!(
         status == 200
-            && headers.contains("allow-origin: https://chat.example")
-            && headers.contains("headers: authorization")
+            && headers["access-control-allow-origin"] == "https://chat.example"
+            && headers["access-control-allow-headers"] == "authorization"
     );
 }
 

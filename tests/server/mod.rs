@@ -15,15 +15,18 @@ mod soak;
 mod state;
 mod waiting;
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Read};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::thread::JoinHandle;
 
+use futures_util::stream;
+use reqwest::header::HeaderMap;
+use reqwest::{Client, Response};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Process, moonwell};
+use crate::harness::{Process, RUNTIME, moonwell};
 use crate::support::deadline::{DEADLINE, wait_until};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -66,16 +69,21 @@ impl Served {
         Self { process, address, log: std::thread::spawn(move || lines.read_to_string(&mut log).map(|_| log).unwrap()) }
     }
 
-    /// In HTTP/1.0, whose bodies simply run to the end of the connection.
-    fn send(&self, line: &str, headers: &[&str], body: &[u8]) -> BufReader<TcpStream> {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
-        let defaults = [format!("Host: {}", self.address), format!("Content-Length: {}", body.len())];
-        let defaults =
-            defaults.iter().filter(|default| !headers.iter().any(|header| header.starts_with(&default[..5])));
-        let headers: String =
-            defaults.map(String::as_str).chain(headers.iter().copied()).map(|header| format!("{header}\r\n")).collect();
-        stream.write_all(&[format!("{line} HTTP/1.0\r\n{headers}\r\n").as_bytes(), body].concat()).unwrap();
-        BufReader::new(stream)
+    /// With a `Content-Length` among the headers, the body never comes.
+    fn send(&self, line: &str, headers: &[&str], body: &[u8]) -> Sent {
+        static CLIENT: LazyLock<Client> =
+            LazyLock::new(|| Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap());
+        let (method, path) = line.split_once(' ').unwrap();
+        let mut request =
+            CLIENT.request(method.parse().unwrap(), format!("http://{}{path}", self.address)).body(body.to_vec());
+        for (name, value) in headers.iter().map(|header| header.split_once(':').unwrap()) {
+            request = request.header(name, value.trim_start());
+            if name == "Content-Length" {
+                request = request.body(reqwest::Body::wrap_stream(stream::pending::<std::io::Result<Vec<u8>>>()));
+            }
+        }
+        let _entered = RUNTIME.enter();
+        Sent(tokio::spawn(request.send()))
     }
 
     fn request(&self, line: &str, headers: &[&str], body: &[u8]) -> Answer {
@@ -120,24 +128,30 @@ impl Served {
     }
 }
 
+/// Its client leaves if it is dropped.
+struct Sent(tokio::task::JoinHandle<reqwest::Result<Response>>);
+
+impl Drop for Sent {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
 struct Answer {
     status: u16,
-    /// In lower case.
-    headers: String,
-    body: BufReader<TcpStream>,
+    headers: HeaderMap,
+    body: Response,
+    unread: Vec<u8>,
 }
 
 impl Answer {
-    fn read(mut body: BufReader<TcpStream>) -> Self {
-        let mut headers = String::new();
-        while !headers.ends_with("\r\n\r\n") {
-            assert!(body.read_line(&mut headers).unwrap() > 0, "no answer");
-        }
-        Self { status: headers[9..12].parse().unwrap(), headers: headers.to_lowercase(), body }
+    fn read(mut sent: Sent) -> Self {
+        let body = RUNTIME.block_on(&mut sent.0).unwrap().unwrap();
+        Self { status: body.status().as_u16(), headers: body.headers().clone(), body, unread: Vec::new() }
     }
 
     fn text(self) -> String {
-        std::io::read_to_string(self.body).unwrap()
+        String::from_utf8([&self.unread[..], &RUNTIME.block_on(self.body.bytes()).unwrap()].concat()).unwrap()
     }
 
     fn json(self) -> Value {
@@ -145,7 +159,7 @@ impl Answer {
     }
 
     fn frames(self) -> Vec<Value> {
-        assert!(self.status == 200 && self.headers.contains("text/event-stream"), "{}", self.text());
+        assert!(self.status == 200 && self.headers["content-type"] == "text/event-stream", "{}", self.text());
         let text = self.text();
         let frames = text.lines().filter_map(|line| line.strip_prefix("data: "));
         frames.map(|frame| serde_json::from_str(frame).unwrap_or(json!(frame))).collect()
@@ -153,7 +167,16 @@ impl Answer {
 
     /// Reads up to a line that has this text.
     fn until(&mut self, text: &str) -> String {
-        (&mut self.body).lines().map(Result::unwrap).find(|line| line.contains(text)).expect(text)
+        loop {
+            let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') else {
+                self.unread.extend(RUNTIME.block_on(self.body.chunk()).unwrap().expect(text));
+                continue;
+            };
+            let line = String::from_utf8(self.unread.drain(..=end).collect()).unwrap();
+            if line.contains(text) {
+                return line.trim_end().into();
+            }
+        }
     }
 
     fn fails(self, status: u16, phrase: &str) -> Value {

@@ -22,7 +22,7 @@ fn the_queue_is_bounded_and_says_where_a_request_stands() {
     third.until(": queued, 2 ahead");
     third.until("response.in_progress");
     let refused = server.post(CHAT, &ask("Hi", json!({})));
-    assert!(refused.headers.contains("retry-after: "));
+    assert!(refused.headers.contains_key("retry-after"));
     refused.fails(429, "--queue");
 
     drop(second);

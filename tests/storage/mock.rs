@@ -2,18 +2,28 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io;
+use std::net::TcpListener;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use axum::body::Body;
+use axum::http::Response;
+use axum::http::request::Parts;
+use axum::serve::ListenerExt;
+use futures_util::{FutureExt, StreamExt, stream};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::json;
 use sha2::Digest;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use crate::harness::RUNTIME;
+use crate::support::deadline::DEADLINE;
 
 pub const REPOSITORY: &str = "owner/model";
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -49,6 +59,7 @@ pub enum Fault {
     StallThenExpire,
 }
 
+type Answer = Response<Vec<u8>>;
 type Faults = Box<dyn FnMut(&Request) -> Fault + Send>;
 
 pub struct Mock {
@@ -63,16 +74,10 @@ pub struct Mock {
     pub extra_listing: Mutex<Vec<&'static str>>,
 }
 
-struct Answer {
-    status: u16,
-    headers: Vec<(&'static str, String)>,
-    len: u64,
-    body: Box<dyn Read>,
-}
-
 fn answer(status: u16, headers: &[(&'static str, &str)], body: impl ToString) -> Answer {
-    let (headers, body) = (headers.iter().map(|(name, value)| (*name, value.to_string())).collect(), body.to_string());
-    Answer { status, headers, len: body.len() as u64, body: Box::new(io::Cursor::new(body)) }
+    let answer =
+        headers.iter().fold(Response::builder().status(status), |answer, (name, value)| answer.header(*name, *value));
+    answer.body(body.to_string().into()).unwrap()
 }
 
 pub fn sha256(path: &Path) -> String {
@@ -93,13 +98,17 @@ impl Mock {
             extra_listing: Mutex::default(),
         });
         for (listener, is_cdn) in listeners.into_iter().zip([false, true]) {
+            let counted = mock.clone();
             let mock = mock.clone();
-            std::thread::spawn(move || {
-                for stream in listener.incoming().flatten() {
-                    let mock = mock.clone();
-                    mock.connections.fetch_add(1, SeqCst);
-                    std::thread::spawn(move || mock.converse(stream, is_cdn));
-                }
+            listener.set_nonblocking(true).unwrap();
+            RUNTIME.spawn(async move {
+                let listener = tokio::net::TcpListener::from_std(listener).unwrap().tap_io(move |stream| {
+                    stream.set_nodelay(true).unwrap();
+                    counted.connections.fetch_add(1, SeqCst);
+                });
+                // A test's faults may block.
+                let respond = async move |parts| spawn_blocking(move || mock.respond(parts, is_cdn)).await.unwrap();
+                axum::serve(listener, axum::Router::new().fallback(respond)).await
             });
         }
         mock
@@ -122,51 +131,43 @@ impl Mock {
         std::mem::take(&mut self.log.lock().unwrap())
     }
 
-    fn converse(&self, mut stream: TcpStream, is_cdn: bool) -> io::Result<()> {
-        stream.set_nodelay(true)?;
-        let mut lines = BufReader::new(stream.try_clone()?).lines().map_while(Result::ok);
-        while let Some(first) = lines.next() {
-            let fields = lines.by_ref().take_while(|line| !line.is_empty());
-            let headers: HashMap<_, String> = fields
-                .filter_map(|line| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into())))
-                .collect();
-            let [method, target, _] = first.split(' ').collect::<Vec<_>>()[..] else { break };
-            let (path, query) = target.split_once('?').unwrap_or((target, ""));
-            let ends = headers.get("range").and_then(|range| range.strip_prefix("bytes=")?.split_once('-'));
-            let range =
-                ends.map(|(start, last)| start.parse().unwrap()..last.parse().map_or(u64::MAX, |last: u64| last + 1));
-            let path = percent_decode_str(path).decode_utf8_lossy().into();
-            let mut request = Request { is_cdn, method: method.into(), path, query: query.into(), headers, range };
-            self.log.lock().unwrap().push(request.clone());
+    fn respond(&self, Parts { method, uri, headers, .. }: Parts, is_cdn: bool) -> Response<Body> {
+        let headers: HashMap<_, String> =
+            headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().into())).collect();
+        let ends = headers.get("range").and_then(|range| range.strip_prefix("bytes=")?.split_once('-'));
+        let range =
+            ends.map(|(start, last)| start.parse().unwrap()..last.parse().map_or(u64::MAX, |last: u64| last + 1));
+        let path = percent_decode_str(uri.path()).decode_utf8_lossy().into();
+        let query = uri.query().unwrap_or_default().into();
+        let mut request = Request { is_cdn, method: method.to_string(), path, query, headers, range };
+        self.log.lock().unwrap().push(request.clone());
 
-            let fault = self.faults.lock().unwrap()(&request);
-            match fault {
-                Fault::IgnoreRange => request.range = None,
-                Fault::WrongRange => request.range = request.range.map(|range| range.start + 1..range.end + 1),
-                Fault::Expire => _ = self.signature.fetch_add(1, SeqCst),
-                _ => {}
-            }
-            let Answer { status, headers, len, mut body } = if let Fault::Answer(status, headers) = fault {
-                answer(status, headers, "")
-            } else {
-                self.route(&request)
-            };
-            let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-            stream.write_all(format!("HTTP/1.1 {status} X\r\nContent-Length: {len}\r\n{headers}\r\n").as_bytes())?;
-            if method == "HEAD" {
-                continue;
-            } else if matches!(fault, Fault::Cut | Fault::Stall | Fault::StallThenExpire) {
-                self.signature.fetch_add(matches!(fault, Fault::StallThenExpire).into(), SeqCst);
-                io::copy(&mut body.take(len / 2), &mut stream)?;
-                // A stall lasts until the client gives up.
-                return if matches!(fault, Fault::Cut) { Ok(()) } else { stream.read(&mut [0]).map(drop) };
-            } else if let (Fault::Flip, mut first) = (&fault, [0]) {
-                body.read_exact(&mut first)?;
-                stream.write_all(&[!first[0]])?;
-            }
-            io::copy(&mut body, &mut stream)?;
+        let fault = self.faults.lock().unwrap()(&request);
+        match fault {
+            Fault::IgnoreRange => request.range = None,
+            Fault::WrongRange => request.range = request.range.map(|range| range.start + 1..range.end + 1),
+            Fault::Expire => _ = self.signature.fetch_add(1, SeqCst),
+            _ => {}
         }
-        Ok(())
+        let mut answer =
+            if let Fault::Answer(status, headers) = fault { answer(status, headers, "") } else { self.route(&request) };
+        let len = answer.body().len();
+        answer.headers_mut().entry("Content-Length").or_insert(len.into());
+        answer.map(|mut body| match fault {
+            Fault::Cut | Fault::Stall | Fault::StallThenExpire if method != "HEAD" => {
+                self.signature.fetch_add(matches!(fault, Fault::StallThenExpire).into(), SeqCst);
+                body.truncate(len / 2);
+                // A cut waits for its half to be sent, and a stall until the client gives up.
+                let pause = if matches!(fault, Fault::Cut) { Duration::from_millis(5) } else { DEADLINE };
+                let end = async move { sleep(pause).map(|()| Err(io::Error::other("cut"))).await };
+                Body::from_stream(stream::iter([Ok(body)]).chain(stream::once(end)))
+            }
+            Fault::Flip => {
+                body.iter_mut().take(1).for_each(|byte| *byte = !*byte);
+                body.into()
+            }
+            _ => body.into(),
+        })
     }
 
     fn route(&self, request: &Request) -> Answer {
@@ -252,8 +253,11 @@ impl Mock {
             }
             headers.push(("Content-Range", format!("bytes {}-{}/{size}", range.start, range.end - 1)));
         }
-        let (mut file, len) = (File::open(path).unwrap(), range.end - range.start);
-        file.seek(io::SeekFrom::Start(range.start)).unwrap();
-        Answer { status: if request.range.is_some() { 206 } else { 200 }, headers, len, body: Box::new(file.take(len)) }
+        let len = range.end - range.start;
+        headers.push(("Content-Length", len.to_string()));
+        let mut body = vec![0; if request.method == "HEAD" { 0 } else { len as usize }];
+        File::open(path).unwrap().read_exact_at(&mut body, range.start).unwrap();
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, &**value)).collect();
+        answer(if request.range.is_some() { 206 } else { 200 }, &headers, "").map(|_| body)
     }
 }

@@ -21,9 +21,8 @@ use self::results::Results;
 use self::tasks::{TASK_BYTES, Tasks};
 use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
-use crate::models::RunModelOptions;
-use crate::options::{Diagnostics, EngineOptions, between, path};
-use crate::start::announce;
+use crate::options::{between, path};
+use crate::start::{LoadOptions, announce};
 use crate::{input, say};
 
 /// The input's table, and its longest line, may each take a part in so many of `--memory`.
@@ -48,11 +47,7 @@ pub struct Batch {
     #[command(flatten)]
     defaults: RequestDefaults,
     #[command(flatten)]
-    model: RunModelOptions,
-    #[command(flatten)]
-    engine: EngineOptions,
-    #[command(flatten)]
-    diagnostics: Diagnostics,
+    load: LoadOptions,
 }
 
 impl Batch {
@@ -62,11 +57,11 @@ impl Batch {
         if self.output.starts_with("/dev/stdout") {
             crate::closed::check_stdout()?;
         }
-        let room = self.engine.memory.unwrap_or(u64::MAX) / INPUT_SHARE;
+        let room = self.load.engine.memory.unwrap_or(u64::MAX) / INPUT_SHARE;
         let unreadable = || format!("cannot read {from}");
         let input = Input::open(&self.input, LARGEST_BODY.min(room as usize)).with_context(unreadable)?;
         check_format(&input, &from)?;
-        let model = self.model.named_model()?;
+        let model = self.load.model.named_model()?;
         let mut tasks = Tasks::new(&self.setup(&model)?, self.shard);
         let mut total = 0;
         for line in input.lines()? {
@@ -81,10 +76,9 @@ impl Batch {
         let pending = input.lines()?.filter_map(|line| line.map(|line| tasks.pending(line)).transpose());
         let mut work = Work { pending: Box::new(pending.fuse()), tasks: &tasks, results: &mut results };
         if left > 0 {
-            let mut settings = self.engine.settings();
+            let mut settings = self.load.settings()?;
             settings.sequences = self.defaults.parallel;
             settings.expect_batch(replies);
-            self.diagnostics.apply(&mut settings)?;
             let engine = Arc::new(Engine::start(model, &settings)?);
             announce(engine.setup(), &format!("; {left} of {total} lines to do"));
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
@@ -103,7 +97,7 @@ impl Batch {
 
     /// All that a result depends on, but for its request.
     fn setup(&self, model: &Model) -> Result<String> {
-        let settings = self.engine.settings();
+        let settings = self.load.engine.settings();
         let defaults = self.defaults.defaults();
         let thinking = defaults.thinking.map(|effort| effort.name());
         let setup = serde_json::json!([

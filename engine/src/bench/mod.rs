@@ -141,13 +141,8 @@ impl Bench {
         let engine = Engine::start(model.clone(), &settings)?;
         let replay = Replay::new(sizes, model.catalog.experts.len());
         let mut runner = Runner { engine, records, replay, prompts: 0, profile: Vec::new() };
-        runner.run(
-            1,
-            if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 },
-            1,
-            0,
-            &bandwidths,
-        )?;
+        let warm_up = if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 };
+        runner.run(1, warm_up, 1, 0, &bandwidths)?;
 
         let began = Instant::now();
         let mut rounds = [Vec::new(), Vec::new()];
@@ -161,13 +156,8 @@ impl Bench {
                 rounds.iter_mut().zip(parts).filter(|(_, part)| part.0 > 0)
             {
                 bandwidths = probe.as_ref().map_or(Ok(bandwidths), |probe| probe.bandwidths(bandwidths.storage))?;
-                rounds.push(runner.run(
-                    streams,
-                    prompt,
-                    if untimed > 0 { untimed + tokens } else { 1 },
-                    untimed,
-                    &bandwidths,
-                )?);
+                let reply = if untimed > 0 { untimed + tokens } else { 1 };
+                rounds.push(runner.run(streams, prompt, reply, untimed, &bandwidths)?);
             }
         }
         let measurements = rounds.into_iter().filter_map(|rounds| {
@@ -228,7 +218,8 @@ impl Runner {
                 .extend(stats.profile.into_iter().filter(|timing| stream == 0 && timing.is_prefill == (untimed == 0)));
         }
 
-        let (records, mut demand): (Vec<_>, _) = (self.records.try_iter().collect(), Demand::default());
+        let records: Vec<_> = self.records.try_iter().collect();
+        let mut demand = Demand::default();
         let (before, timed) = records.split_at(untimed);
         before.iter().for_each(|record| self.replay.add(&record.routes, &mut Demand::default()));
         let tokens: usize = timed.iter().map(|record| record.tokens).sum();
