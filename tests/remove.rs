@@ -58,3 +58,10 @@ fn it_leaves_alone_what_is_being_pulled_or_converted() {
         at(&home, removal, &model).fails_with(&["another moonwell"]);
     }
 }
+
+#[test]
+fn states_on_an_unplugged_drive_do_not_pass_for_removed() {
+    let mut command = moonwell();
+    command.env("MOONWELL_HOME", "/unplugged/moonwell").args(["remove", "--states", "--yes"]);
+    command.fails_with(&["is missing", "connect its drive"]);
+}

@@ -7,7 +7,7 @@ use moonwell_engine::{States, registry};
 use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home, Recorded, Seen, Store};
 
-use crate::models::{ModelOptions, home, shown};
+use crate::models::{ModelOptions, connected_home, shown};
 use crate::{deltafin, say};
 
 /// Saved states of up to this size were quick to work out. One of K3's is larger.
@@ -93,7 +93,7 @@ impl Traces {
 
 impl Remove {
     pub fn execute(self) -> Result<()> {
-        let home = home();
+        let home = connected_home()?;
         if self.states && !self.model.is_named() {
             return self.remove_states(States::of(&home));
         }

@@ -11,7 +11,7 @@ use clap::builder::BoolishValueParser;
 use moonwell_engine::{DEMO, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::store::Choice;
 
-pub use self::remembered::{anchored, default_choice, home, remember, shown};
+pub use self::remembered::{anchored, connected_home, default_choice, home, remember, shown};
 use crate::options::{SPINES, one_of, parse_rate, parse_size};
 use crate::{K3, deltafin, say};
 

@@ -19,13 +19,17 @@ pub fn home() -> Home {
     Home::at(named_home().unwrap_or_else(|| Location::new("").home))
 }
 
-/// The default model. A home that has been named must be there, or its drive is probably unplugged.
-pub fn default_choice() -> Result<Option<Choice>> {
+/// A home that has been named must be there, or its drive is probably unplugged.
+pub fn connected_home() -> Result<Home> {
     let must_exist = named_home().map(|home| deltafin::root().filter(|root| home.starts_with(root)).unwrap_or(home));
     if let Some(folder) = must_exist.filter(|folder| !folder.is_dir()) {
         bail!("the store's folder {} is missing; connect its drive, or create it", folder.display());
     }
-    Ok(home().default_choice()?)
+    Ok(home())
+}
+
+pub fn default_choice() -> Result<Option<Choice>> {
+    Ok(connected_home()?.default_choice()?)
 }
 
 /// An address in a form that means the same from any folder.

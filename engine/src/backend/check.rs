@@ -1,4 +1,4 @@
-//! Holds every operation of a back end to a reference kernel, and to itself when the rows are cut into pieces.
+//! Holds every operation of a back end to a reference, and to itself when the rows are cut into pieces.
 //! A GPU must pass this at start-up, in the model's own shapes; the property tests run it with random ones.
 
 use super::trial::{Cut, Trial};
@@ -101,7 +101,7 @@ impl Operation {
         let fault = |how| Ok(Some(format!("{} {how}", self.name())));
 
         if !is_close(&together) {
-            return fault("differs from its CPU twin");
+            return fault("differs from the CPU's");
         }
         for cut in [Cut::Pieces].into_iter().chain(is_matmul.then_some(Cut::Jobs)) {
             let apart = trial.run(backend, cut)?;

@@ -42,7 +42,7 @@ pub struct Info {
     pub name: String,
     /// Back ends that say the same here give the same bits.
     pub arithmetic: String,
-    /// No buffer and no matrix of rows may be larger, in bytes.
+    /// No weight buffer and no tensor may be larger, in bytes.
     pub largest_buffer: usize,
     /// Kernels need weights to start at a multiple of this many bytes.
     pub alignment: usize,

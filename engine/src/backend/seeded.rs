@@ -58,7 +58,7 @@ impl Seeded {
 pub fn slice(backend: &dyn Backend, bytes: &[u8]) -> Result<WeightSlice> {
     let offset = backend.info().alignment;
     let slice = WeightSlice { buffer: Rc::new(backend.weight_buffer(offset + bytes.len(), Tier::Host)?), offset };
-    let host = slice.buffer.host.as_ref().expect("it is a host slab");
+    let host = slice.buffer.host.as_ref().expect("it is host memory");
     host.write(slice.range(bytes.len()), |memory| memory.copy_from_slice(bytes));
     Ok(slice)
 }

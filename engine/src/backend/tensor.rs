@@ -21,7 +21,7 @@ impl Tensor {
     }
 
     pub(super) fn buffer<T: Any>(&self) -> &T {
-        self.buffer.downcast_ref().expect("rows stay on the back end that made them")
+        self.buffer.downcast_ref().expect("a tensor stays on the back end that made it")
     }
 
     /// The same for all the handles of one buffer.

@@ -141,7 +141,7 @@ fn multiply(
     backend.read(&y).unwrap()
 }
 
-/// The reference kernel shares its loops with the vector kernels, so it is held to a sum that shares nothing.
+/// The scalar back end shares its loops with the vector kernels, so it is held to a sum that shares nothing.
 #[test]
 fn the_scalar_twin_matches_a_plain_sum() {
     let mut data = Seeded::new(3);
@@ -156,7 +156,7 @@ fn the_scalar_twin_matches_a_plain_sum() {
     }
 }
 
-/// The reference kernel decodes whole blocks as the vector kernels do, so that is held to the plain decoder.
+/// The scalar back end decodes whole blocks as the vector kernels do, so that is held to the plain decoder.
 #[test]
 fn the_scalar_twin_decodes_int8_as_it_is_defined() {
     let (weights, depth) = (Seeded::new(3).matrix(Format::Int8, 5, 96), 96);

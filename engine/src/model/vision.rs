@@ -97,7 +97,7 @@ impl Tower {
             drop(y);
             let y = mlp(ex, &norm(ex, &x, &block.norms[1], EPSILON)?, block.mlp, Elementwise::GeluTanh)?;
             x = ex.elementwise(Elementwise::Add, &x, &y);
-            // Also frees this block's tensors.
+            // Also keeps several blocks' tensors from being held at once.
             ex.backend.finish()?;
             if !is_wanted() {
                 return Ok(None);

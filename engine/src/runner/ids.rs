@@ -1,4 +1,4 @@
-//! Ids for what the runner holds. Each is plain data that any thread may keep, and frees its object when dropped.
+//! Ids for what the runner holds. Each is plain data that any thread may keep, and lets its object go when dropped.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use super::Sequence;
-use crate::runner::{BatchId, Lookup, Score, Snapshot};
+use crate::runner::{BatchId, CacheId, Lookup, Score, Snapshot};
 use crate::weights::Footprint;
 
 const MOST_SNAPSHOTS: usize = 256;
@@ -18,6 +18,8 @@ pub struct Suspended {
     pub next_layer: usize,
     pub keys: Vec<u64>,
     pub positions: Range<usize>,
+    /// Describes the cache that it began with.
+    pub cache: CacheId,
     /// The lengths at which it is taking them.
     pub snapshots: Vec<usize>,
 }

@@ -186,7 +186,7 @@ pub struct Stats {
     pub prompt_tokens: usize,
     /// Those of them that needed no prefill.
     pub cached_tokens: usize,
-    /// Tokens that rode in a sweep ahead of their turn, and those of them that were then chosen.
+    /// Drafts that were checked, and those of them that were then chosen.
     pub drafted: usize,
     pub accepted: usize,
     pub sweeps: usize,

@@ -183,15 +183,10 @@ impl Scheduler {
             };
             member.sequence.finish_if_over(self.context());
             if member.is_prefill() && self.budget.keeps_state {
-                let Scheduled { sequence, positions, snapshots, .. } = member;
-                let keys = sequence.keys[..positions.end].into();
-                self.prefix_cache.suspend(Suspended {
-                    batch,
-                    next_layer,
-                    keys,
-                    positions,
-                    snapshots: snapshots.inside,
-                });
+                let Scheduled { sequence: Sequence { cache, keys, .. }, positions, snapshots, .. } = member;
+                let keys = keys[..positions.end].into();
+                let snapshots = snapshots.inside;
+                self.prefix_cache.suspend(Suspended { batch, next_layer, keys, positions, cache, snapshots });
             }
         }
     }

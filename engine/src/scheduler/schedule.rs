@@ -73,8 +73,7 @@ impl Scheduler {
         snapshots.inside = prefill.snapshots;
         let mut sequence = self.idle.remove(index);
         sequence.count_cached(prefill.positions.start);
-        sequence.cache = Default::default();
-        sequence.cache.len = prefill.positions.start;
+        sequence.cache = prefill.cache;
         let member = Scheduled::new(sequence, prefill.positions, Vec::new(), snapshots);
         self.begin(phase, prefill.batch, prefill.next_layer, vec![member], self.runner.now());
         true

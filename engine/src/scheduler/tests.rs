@@ -336,6 +336,25 @@ fn a_retry_finds_its_prefill_though_snapshots_fill_the_memory() {
 }
 
 #[test]
+fn a_suspended_prefill_is_not_charged_again_for_pages_that_a_snapshot_has() {
+    let mut rig = Rig::new(&model("k3-tiny"), &on_cpu(), &settings(1, None));
+    rig.answer(&request(&text(2, 320), 1));
+    let longer = request(&text(2, 380), 1);
+    let mut leaver = rig.submit(&longer, None);
+    while !leaver.listen() && leaver.prefill_layers < 5 {
+        rig.tick();
+    }
+    leaver.reply.cancel();
+    rig.finish([leaver]);
+    // Room for those two, and for another request with its snapshot.
+    let plan = &mut rig.scheduler.plan;
+    plan.workspace.live_bytes = plan.footprint.state(4, 400);
+    plan.workspace.snapshots = 0;
+    rig.answer(&request(&[9, 9], 1));
+    assert_eq!(rig.answer(&longer).prefill_layers, 4);
+}
+
+#[test]
 fn the_snapshots_of_others_never_carry_a_reply_past_its_end() {
     let (model, backend, first) = (model("k3-tiny"), on_cpu(), request(&text(2, 5), 2));
     let whole = whole_text(&first, &Rig::plain(&model, &backend).answer(&first).output);

@@ -65,7 +65,7 @@ struct State {
     transfers: BTreeMap<u64, Transfer>,
     issued: u64,
     counters: IoCounters,
-    /// Up to when the traffic has been counted as busy or not.
+    /// Up to when time has been counted as busy or not.
     counted: Instant,
     is_closed: bool,
 }

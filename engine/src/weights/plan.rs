@@ -244,7 +244,9 @@ impl Pools {
         let pool = self.device.as_mut().unwrap_or(&mut self.host);
         let workspace = Workspace::reserve(pool, catalog, footprint, machine, budget);
         if self.device.is_some() {
-            let passing = workspace.batch_tokens * footprint.embedded_token + workspace.sequences * footprint.logits;
+            // A draft's logits are only read back and copied, which is a quarter of what a sequence's need.
+            let logits = (workspace.sequences + workspace.draft_tokens.div_ceil(4)) * footprint.logits;
+            let passing = workspace.batch_tokens * footprint.embedded_token + logits;
             self.host.taken += passing as u64 + self.host.budget / DRIVER_SHARE;
         }
         self.host.check("memory", "--memory")?;
@@ -304,7 +306,7 @@ fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
     tiles.collect()
 }
 
-/// Gives slots to tiles evenly along the batch, so that there is always something to read ahead, and returns the
+/// Gives slots to tiles evenly along the layers, so that there is always something to read ahead, and returns the
 /// bytes placed.
 fn spread(mut tiles: Vec<&mut SpineTile>, tier: Tier, room: u64) -> u64 {
     let total: u128 = tiles.iter().map(|tile| tile.row_block.span.len as u128).sum();

@@ -31,7 +31,7 @@ pub struct Footprint {
     pub logits: usize,
     pub sequence: usize,
     pub position: usize,
-    /// Positions in a page of MLA's cache, and in a sequence.
+    /// Positions in a page of MLA's cache.
     pub page: usize,
     pub longest_context: usize,
     /// What the vision tower needs for each token of an image, in all and of the largest single buffer.

@@ -65,6 +65,8 @@ fn section(path: &Path, heading: &str) -> Result<Settings, String> {
     let bytes = fs::read(path).unwrap_or_default();
     let options = ParseOption { enabled_escape: false, ..ParseOption::default() };
     let text = crate::decode_file(&bytes).map_err(|_| malformed())?;
+    // rust-ini takes an indented comment for the start of a key.
+    let text = text.lines().map(str::trim).collect::<Vec<_>>().join("\n");
     let file = Ini::load_from_str_opt(&text, options).map_err(|_| malformed())?;
     let pairs = file.section(Some(heading)).into_iter().flat_map(|section| section.iter());
     Ok(pairs.map(|(key, value)| (key.to_lowercase(), value.into())).collect())
@@ -157,6 +159,15 @@ mod tests {
         let keys = [("AWS_ACCESS_KEY_ID", "id"), ("GOOGLE_SERVICE_ACCOUNT", "file"), ("AZURE_CLIENT_SECRET", "s")];
         assert_eq!(skips(&keys), [false; 3]);
         assert_eq!(azure(&keys.into_iter().collect())["azure_credential_type"], "client_secret");
+    }
+
+    #[test]
+    fn comments_and_nested_settings_never_mix_profiles() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "# all\n  ; of them\n[default] # mine\n  # a = no\nkey = a/b+c#d\\e\ns3 =\n  threads = 4\n  # next\n[prod]\nkey = p";
+        fs::write(&file, text).unwrap();
+        let values = |heading| section(file.path(), heading).unwrap().into_values().collect::<Vec<_>>();
+        assert_eq!([values("default"), values("prod")], [&["a/b+c#d\\e", "", "4"][..], &["p"]]);
     }
 
     #[test]

@@ -20,7 +20,7 @@ use crate::{Error, FileInfo, Result, Source, check_name, size, uncached};
 const FILES: &str = "files";
 const LABEL: &str = "label.json";
 
-/// A folder in the home. Each file on it is its bytes and then their checksums, and appears whole or not at all.
+/// A folder in the home. Each file in it is its bytes and then their checksums, and appears whole or not at all.
 #[derive(Clone, Debug)]
 pub struct BlobStore {
     home: Home,
@@ -29,7 +29,7 @@ pub struct BlobStore {
 
 pub type Stamp = (u64, u64, Option<SystemTime>);
 
-pub struct Shelved {
+pub struct Blob {
     pub name: String,
     /// On disk.
     pub size: u64,
@@ -37,7 +37,7 @@ pub struct Shelved {
 }
 
 /// Each of our files ends in a place or a length, a hyphen, and another place or a hash.
-fn is_shelved(name: &str) -> bool {
+fn is_blob(name: &str) -> bool {
     name.rsplit('/').next().is_some_and(|name| disk::is_pair(name, 16))
 }
 
@@ -90,16 +90,16 @@ impl BlobStore {
         Ok(temp.publish(&path)?)
     }
 
-    pub fn entries(&self) -> Vec<Shelved> {
+    pub fn entries(&self) -> Vec<Blob> {
         let entry = |name: String| {
             let metadata = self.path(&name).ok()?.metadata().ok()?;
-            Some(Shelved { name, size: metadata.len(), used: metadata.modified().ok()? })
+            Some(Blob { name, size: metadata.len(), used: metadata.modified().ok()? })
         };
         self.names().into_iter().filter_map(entry).collect()
     }
 
     pub fn names(&self) -> Vec<String> {
-        disk::files_under(&self.folder.join(FILES)).into_iter().filter(|name| is_shelved(name)).collect()
+        disk::files_under(&self.folder.join(FILES)).into_iter().filter(|name| is_blob(name)).collect()
     }
 
     /// Marks a file as just used, if it is there. Returns whether it is.
@@ -113,7 +113,7 @@ impl BlobStore {
     }
 
     pub fn empty(&self) -> Result<()> {
-        disk::remove_files(&self.folder.join(FILES), is_shelved)
+        disk::remove_files(&self.folder.join(FILES), is_blob)
     }
 
     /// Also removes what killed writers have left, which may be part of any file.

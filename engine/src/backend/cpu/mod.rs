@@ -37,7 +37,7 @@ fn pool(threads: usize) -> Result<Arc<rayon::ThreadPool>> {
         .map_err(|cause| crate::error::Error::Device(format!("cannot start {threads} threads: {cause}")))
 }
 
-/// A back end for each instruction set that this processor has, from the best to the scalar reference kernel.
+/// A back end for each instruction set that this processor has, from the best to the scalar reference.
 pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
     let pool = pool(threads)?;
     let backends = [
@@ -97,7 +97,7 @@ fn rows_mut<'a>(rows: &Tensor, values: &'a mut [f32]) -> impl IndexedParallelIte
 }
 
 fn host(buffer: &WeightBuffer) -> &HostMemory {
-    buffer.host.as_ref().expect("the CPU's slabs are host memory")
+    buffer.host.as_ref().expect("the CPU's buffers are host memory")
 }
 
 impl<S: Simd, const R: usize> Cpu<S, R> {

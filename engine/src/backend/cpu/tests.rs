@@ -47,7 +47,7 @@ fn the_self_check_catches_planted_faults() {
     let shapes = crate::runner::shapes(&model.config, &model.catalog, 8);
     let (pool, twin) = (super::pool(2).unwrap(), open(2).unwrap());
     for (fault, report) in [
-        (Faulty::LosesHalves, ["the MXFP4 product", "differs from its CPU twin"]),
+        (Faulty::LosesHalves, ["the MXFP4 product", "differs from the CPU's"]),
         (Faulty::RoundsByPlace, ["", "gives a row other bits in another batch"]),
     ] {
         let found = check(&*Cpu::<_, 2>::boxed(fault, &pool), &*twin, &shapes, 1).unwrap().unwrap();

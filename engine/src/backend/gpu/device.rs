@@ -63,7 +63,7 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
     Info {
         name: format!("{} ({:?})", about.name, about.backend),
         arithmetic: format!("{}, {:?}, {} {}{system}", about.name, about.backend, about.driver, about.driver_info),
-        // A buffer needs room to start at a page boundary.
+        // A weight buffer needs room to start at a page boundary.
         largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
         alignment: 16,
         memory,

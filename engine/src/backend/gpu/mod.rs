@@ -86,9 +86,9 @@ fn buffer(rows: &Tensor) -> &wgpu::Buffer {
     &rows.buffer::<Pooled>().buffer
 }
 
-/// A buffer's buffer, and where in it the buffer starts.
+/// The device's buffer, and where in it the weights start.
 fn weights(buffer: &WeightBuffer) -> (&wgpu::Buffer, usize) {
-    let (buffer, origin) = buffer.handle.downcast_ref().expect("slabs stay on the back end that made them");
+    let (buffer, origin) = buffer.handle.downcast_ref().expect("weights stay on the back end that made them");
     (buffer, *origin)
 }
 

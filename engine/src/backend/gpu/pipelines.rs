@@ -9,7 +9,7 @@ use wgpu::{BindGroup, BindGroupLayout, Buffer, ComputePipeline};
 use super::device::Device;
 use super::native;
 
-/// Well above what a sweep of decoding binds.
+/// Well above what a batch of decoding binds.
 const MOST_BIND_GROUPS: usize = 50_000;
 
 /// A shader and the values of its overrides.

@@ -10,7 +10,7 @@ use wgpu::BufferUsages;
 
 use super::device::Device;
 
-/// From this size on, any larger spare will do: a wide sweep asks for more sizes than can be kept, and allocating stalls
+/// From this size on, any larger spare will do: a wide batch asks for more sizes than can be kept, and allocating stalls
 /// the GPU. What sequences keep for long is smaller, and so ties up no more than it needs.
 const LARGE: u64 = 8 << 20;
 
@@ -49,7 +49,7 @@ impl Pool {
         let step = (bytes.next_power_of_two() / 16).max(256);
         let bytes = bytes.max(1).next_multiple_of(step).min(largest.max(bytes)) as u64;
         let mut spares = self.0.borrow_mut();
-        // Always the same one of several, so that each sweep binds the buffers that the last one bound.
+        // Always the same one of several, so that each batch binds the buffers that the last one bound.
         let matches = spares
             .buffers
             .iter()

@@ -169,7 +169,7 @@ fn a_kernel_that_is_wrong_or_does_not_compile_is_given_up_and_no_other() {
     let (paths, warning) =
         start(|(_, overrides)| overrides.contains(&("F16_SUBNORMALS", 1)), spoil_later_groups).unwrap();
     assert_eq!(paths, Paths { f16_subnormals: false, ..Paths::EXACT });
-    assert!(warning.contains("MXFP4 product of depth 64 differs from its CPU twin); decoding experts"), "{warning}");
+    assert!(warning.contains("MXFP4 product of depth 64 differs from the CPU's); decoding experts"), "{warning}");
 
     assert!(start(|(name, _)| *name == "DELTA_RULE", garble).unwrap_err().to_string().contains("--device cpu"));
 }

@@ -1,4 +1,4 @@
-//! The plain reference kernel of the vector kernels, and the fallback for processors without them.
+//! The plain reference for the vector kernels, and the fallback for processors without them.
 
 use std::array::from_fn;
 
