@@ -93,7 +93,8 @@ impl PrefixCache {
     }
 
     fn snapshot_bytes(&self, live_pages: &HashSet<usize>, footprint: &Footprint) -> usize {
-        let pages: HashSet<_> = self.snapshots.iter().flat_map(|snapshot| &snapshot.cache.pages).copied().collect();
+        let mut pages: HashSet<_> = self.snapshots.iter().flat_map(|snapshot| &snapshot.cache.pages).copied().collect();
+        self.suspended.iter().flat_map(|prefill| &prefill.cache.pages).for_each(|page| _ = pages.remove(page));
         let bytes =
             |scores: &Vec<Score>| scores.len() * (64 + scores.first().map_or(0, |(_, top)| size_of_val(&top[..])));
         let scores: usize = self.snapshots.iter().flat_map(|snapshot| &snapshot.scores).map(bytes).sum();
