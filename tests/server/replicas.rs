@@ -42,7 +42,7 @@ fn a_conversation_stays_with_its_replica_and_killing_one_loses_only_its_requests
     let [mut lost, mut kept] = homes.each_ref().map(|home| post(home[0], &endless(json!({"max_tokens": 600}))));
     [&mut lost, &mut kept].into_iter().for_each(|stream| drop(stream.until("text_completion")));
     doomed.process.child.kill().and_then(|()| doomed.process.child.wait()).unwrap();
-    assert!(!lost.text().contains("[DONE]") && kept.text().contains("[DONE]"));
+    assert!(RUNTIME.block_on(lost.body.bytes()).is_err() && kept.text().contains("[DONE]"));
     for (expected, conversation) in answers.iter().zip(0..) {
         assert_eq!(post(conversation, &turn(conversation, 8)).json()["choices"], *expected);
     }

@@ -211,3 +211,12 @@ fn the_cache_leaves_a_tenth_of_the_drive_free_and_gives_way_to_a_pull() {
         "some was evicted: {text}"
     );
 }
+
+#[test]
+fn a_key_with_a_stray_character_is_named() {
+    for key in ["ｉｄ", "i\u{1b}d", "i\nd"] {
+        let keys =
+            [("AWS_ACCESS_KEY_ID", key), ("AWS_SECRET_ACCESS_KEY", "s"), ("AWS_ENDPOINT_URL", "http://127.0.0.1:1")];
+        User::new().run("--model s3://bucket/k3").envs(keys).fails_with(&["AWS_ACCESS_KEY_ID", "copy it again"]);
+    }
+}
