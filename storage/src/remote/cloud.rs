@@ -39,8 +39,8 @@ fn server(settings: &Settings) -> std::result::Result<Option<String>, String> {
     }
     // It also panics on a key that cannot be part of a header.
     let mut keys = settings.iter().filter(|(name, _)| name.ends_with("_key_id") || name.ends_with("_token"));
-    if let Some((name, _)) = keys.find(|(_, value)| !value.chars().all(|c| c.is_ascii_graphic())) {
-        return Err(format!("{} has a space or a character that no key has; copy it again", name.to_uppercase()));
+    if let Some((name, _)) = keys.find(|(_, value)| !value.chars().all(|c| matches!(c, ' '..='~'))) {
+        return Err(format!("{} has a character that no key has; copy it again", name.to_uppercase()));
     }
     let endpoints =
         ["aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint", "google_base_url", "azure_storage_endpoint"];
