@@ -91,3 +91,14 @@ fn scoring_a_prompt_reads_the_output_head_at_most_twice() {
         ["vocab_size", "hidden_size"].iter().map(|key| config["text_config"][key].as_u64().unwrap()).product();
     assert!(read_by(json!({"echo": true, "logprobs": 1})) <= read_by(json!({})) + 2 * head);
 }
+
+#[test]
+fn a_stream_that_nobody_reads_is_dropped_once_memory_is_short() {
+    within_300_megabytes("--parallel 16 --context 2000", |server| {
+        let unread = server.post(COMPLETIONS, &endless(json!({"n": 256})));
+        assert_eq!(unread.status, 200);
+        server.wait_for("requests", 0);
+        assert_eq!(server.metric("abandoned_requests_total"), 1);
+        assert!(RUNTIME.block_on(unread.body.bytes()).is_err());
+    });
+}

@@ -218,3 +218,16 @@ fn a_mutated_reply_gives_calls_whose_arguments_are_json() {
         calls.inspect(|is_json| assert!(is_json)).count() > 0
     });
 }
+
+#[test]
+fn a_great_many_results_are_put_in_the_order_of_their_calls() {
+    let tokenizer = tiny();
+    let call = |id: u32| json!({"id": id.to_string(), "function": {"name": "f", "arguments": "{}"}});
+    let result = |id: u32| json!({"role": "tool", "tool_call_id": id.to_string(), "content": id.to_string()});
+    let render = |order: Vec<u32>| {
+        let calls = json!({"role": "assistant", "tool_calls": Vec::from_iter((0..20_000).map(call))});
+        let messages = Vec::from_iter([calls].into_iter().chain(order.into_iter().map(result)));
+        tokenizer.chat(&json!({"messages": messages}).to_string()).unwrap().tokens
+    };
+    assert!(render((0..20_000).rev().collect()) == render((0..20_000).collect()));
+}
