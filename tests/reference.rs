@@ -28,7 +28,7 @@ fn generates_the_reference(preset: &str, options: &str) -> Vec<Value> {
 }
 
 fn in_every_way(device: &str, ways: &[&str]) {
-    for preset in ["k3-tiny", "linear-tiny"] {
+    for preset in ["k3-tiny", "k31-tiny", "linear-tiny"] {
         let logprobs = |options: &str| -> Vec<Value> {
             let outputs = generates_the_reference(preset, &format!("--device {device} {options}"));
             outputs.into_iter().map(|output| output["logprobs"].clone()).collect()

@@ -34,6 +34,7 @@ shaders! {
     APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "spine";
     PRODUCT = "product" with "chain", "tile";
     NORM = "norm" with "reduce", "row";
+    LAYER_NORM = "layer_norm" with "reduce";
     ELEMENTWISE = "elementwise";
     GATHER = "gather";
     MIX_RESIDUALS = "mix_residuals" with "reduce", "row";
@@ -41,6 +42,9 @@ shaders! {
     DELTA_RULE = "delta_rule";
     SOFTMAX_PAGE = "softmax_page" with "reduce";
     ROUTE = "route" with "reduce";
+    INDEX_SCORES = "index_scores";
+    TOP_K = "top_k";
+    TAKE_ROWS = "take_rows";
     TALLY = "tally";
     PLAIN_READ = "plain_read";
     PEAK = "peak" with "chain";

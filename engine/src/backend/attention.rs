@@ -39,3 +39,33 @@ pub fn attend(
         multiply(scores, values, context, true, !is_first);
     }
 }
+
+/// Attention in which each token, with its rows of `queries`, reads only its row of `chosen` positions. The values are
+/// the keys' first columns.
+pub fn attend_to_chosen(
+    backend: &dyn Backend,
+    queries: &Tensor,
+    pages: &[Tensor],
+    chosen: &Tensor,
+    scale: f32,
+    context: &Tensor,
+) {
+    let keys = &backend.tensor(chosen.count * chosen.width, queries.width);
+    pages.iter().fold(0, |first, page| {
+        backend.take_rows(page, first, chosen, keys);
+        first + page.count
+    });
+    let heads = queries.count / chosen.count;
+    let multiply = |x: &Tensor, y: &Tensor, transposed| {
+        let [x_step, w_step, y_step] = [heads * x.stride, chosen.width * keys.stride, heads * y.stride];
+        let groups = Groups { count: chosen.count, x_step, w_step, y_step };
+        let [x, y] = &[x, y].map(|all| all.rows(0..heads));
+        backend.batched_gemm(BatchedGemm { x, w: Factor::F32(keys), y, transposed, accumulate: false, groups });
+    };
+    let scores = &backend.tensor(queries.count, chosen.width.next_multiple_of(4)).columns(0..chosen.width);
+    let running = &backend.tensor(queries.count, 2);
+
+    multiply(queries, scores, false);
+    backend.softmax_page(SoftmaxPage { scores, running, context, heads, visible: chosen.width, is_first: true, scale });
+    multiply(scores, context, true);
+}

@@ -25,6 +25,14 @@ pub struct Shapes {
     pub page: usize,
     pub experts: usize,
     pub chosen: usize,
+    pub indexer: Option<IndexerShape>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct IndexerShape {
+    pub heads: usize,
+    pub dim: usize,
+    pub chosen: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +48,10 @@ pub enum Operation {
     Convolve,
     DeltaRule(Option<f32>),
     Route,
+    LayerNorm(usize),
+    IndexScores(IndexerShape),
+    TopK(usize),
+    ChosenAttention(usize),
 }
 
 impl Shapes {
@@ -49,8 +61,12 @@ impl Shapes {
         let slow = [Attention, DeltaRule(Some(-5.0)), DeltaRule(None)];
         let by_head = [false, true].map(|transposed| ProductByHead { transposed });
         let small = [Elementwise, Rotate, Gather, MixResiduals, Convolve, Route];
+        let indexer = self.indexer.into_iter().flat_map(|shape| {
+            [ChosenAttention(shape.chosen), IndexScores(shape), TopK(shape.chosen), LayerNorm(shape.dim)]
+        });
         // The longest first, for when threads share them.
         slow.into_iter()
+            .chain(indexer)
             .chain(by_head)
             .chain(matmuls)
             .chain(self.norms.iter().copied().map(Norm))
@@ -75,6 +91,10 @@ impl Operation {
             Self::DeltaRule(Some(_)) => "the delta rule",
             Self::DeltaRule(None) => "the unbounded delta rule",
             Self::Route => "routing",
+            Self::LayerNorm(_) => "the layer norm",
+            Self::IndexScores(_) => "the indexer's scoring",
+            Self::TopK(_) => "the choice of positions",
+            Self::ChosenAttention(_) => "attention to chosen positions",
         }
         .into()
     }

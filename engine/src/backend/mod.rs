@@ -15,10 +15,10 @@ mod trial;
 
 use std::sync::Arc;
 
-pub use attention::{Mask, attend};
-pub use check::Shapes;
+pub use attention::{Mask, attend, attend_to_chosen};
 #[cfg(test)]
 pub use check::check;
+pub use check::{IndexerShape, Shapes};
 pub use formats::Format;
 pub use host_memory::HostMemory;
 pub use operands::*;
@@ -127,6 +127,9 @@ pub trait Backend {
     /// `y = x / sqrt(mean(x²) + epsilon) × weight`
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor);
 
+    /// The norm of `x` less its mean, plus a bias. `affine` is the weight's row and the bias's.
+    fn layer_norm(&self, x: &Tensor, affine: &Tensor, epsilon: f32, y: &Tensor);
+
     fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor);
 
     /// Each row of `y` is the weighted sum, in order, of its equal share of `picks` from `x`.
@@ -145,6 +148,16 @@ pub trait Backend {
     /// Chooses the experts with the highest `σ(logit) + bias`, the lower id on a tie. The first half of a row of `y`
     /// is their ids, rising, and the second their unbiased scores, scaled to add up to `scale`.
     fn route(&self, logits: &Tensor, bias: &Tensor, scale: f32, y: &Tensor);
+
+    /// `y[t, s] = Σ weights[t, h] max(0, queries[t, h] · keys[s])`, over the heads `h`.
+    fn index_scores(&self, queries: &Tensor, weights: &Tensor, keys: &Tensor, y: &Tensor);
+
+    /// Each row of `y` becomes the columns of its highest scores, rising. The earlier wins a tie. The last row has all
+    /// the columns to choose from, and each row before it one fewer.
+    fn top_k(&self, scores: &Tensor, y: &Tensor);
+
+    /// `y` has a row for each of the `positions`. Those that `page` holds, from `first` on, are copied there.
+    fn take_rows(&self, page: &Tensor, first: usize, positions: &Tensor, y: &Tensor);
 
     /// For benchmarks: reads weights and does nothing else.
     fn plain_read(&self, slice: &WeightSlice, bytes: usize);

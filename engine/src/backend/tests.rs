@@ -66,6 +66,7 @@ fn shapes() -> impl Strategy<Value = Shapes> {
                 page: outputs,
                 experts,
                 chosen,
+                indexer: Some(IndexerShape { heads: 2 * chosen + heads, dim: head_dim, chosen: experts }),
             }
         },
     )
@@ -204,4 +205,14 @@ fn a_failure_of_the_gpu_is_an_error() {
     let Some(gpu) = gpu() else { return };
     let error = gpu.weight_buffer(1 << 50, Tier::Device).err().unwrap().to_string();
     assert!(error.starts_with("the GPU failed") && error.ends_with("--device cpu runs without it"), "{error}");
+}
+
+#[test]
+fn the_earlier_position_wins_a_tie_and_zeros_of_both_signs_tie() {
+    for backend in [scalar()].into_iter().chain(gpu().map(|gpu| Box::new(gpu) as _)) {
+        let scores = backend.upload(&[-1.0, -0.0, 5.0, 0.0, 2.0, 9.0, -3.0, -2.0, -2.0, -2.0, -2.0, -1.0], 6);
+        let chosen = backend.tensor(2, 3);
+        backend.top_k(&scores, &chosen);
+        assert_eq!(backend.read(&chosen).unwrap(), [1.0, 2.0, 4.0, 1.0, 2.0, 5.0], "{}", backend.info().name);
+    }
 }

@@ -69,6 +69,10 @@ impl<'a> Trial<'a> {
             Operation::Convolve => run.convolve(),
             Operation::DeltaRule(lower_bound) => run.delta_rule(lower_bound),
             Operation::Route => run.route(),
+            Operation::LayerNorm(width) => run.layer_norm(width),
+            Operation::IndexScores(shape) => run.index_scores(shape),
+            Operation::TopK(chosen) => run.top_k(chosen),
+            Operation::ChosenAttention(chosen) => run.chosen_attention(chosen),
         };
         backend.read(&y?)
     }
@@ -253,5 +257,44 @@ impl Run<'_> {
         let logits = self.backend.upload(&logits, experts);
         let bias = self.backend.upload(&bias, experts);
         self.output(2 * self.shapes.chosen, |rows, y| self.backend.route(&logits.rows(rows), &bias, 2.5, y))
+    }
+
+    fn layer_norm(&mut self, width: usize) -> Result<Tensor> {
+        let x = self.input(width, 0.01);
+        let affine = self.random(2, width, 2.0);
+        self.output(width, |rows, y| self.backend.layer_norm(&x.rows(rows), &affine, 1e-5, y))
+    }
+
+    fn index_scores(&mut self, IndexerShape { heads, dim, .. }: IndexerShape) -> Result<Tensor> {
+        let queries = self.input(heads * dim, ((heads * dim) as f32).sqrt().recip());
+        let weights = self.input(heads, 2.0);
+        let keys = self.random(self.shapes.outputs, dim + 8, 2.0).columns(8..dim + 8);
+        self.output(keys.count, |rows, y| {
+            self.backend.index_scores(&queries.rows(rows.clone()), &weights.rows(rows), &keys, y);
+        })
+    }
+
+    /// Half of the scores are whole numbers, so that there are ties, and zeros of both signs.
+    fn top_k(&mut self, chosen: usize) -> Result<Tensor> {
+        let width = 2 * chosen + self.count - 1;
+        let mut scores = self.data.floats(self.count * width, 3.0);
+        scores.iter_mut().step_by(2).for_each(|score| *score = score.round());
+        let scores = self.backend.upload(&scores, width);
+        self.output(chosen, |rows, y| self.backend.top_k(&scores.columns(0..2 * chosen + rows.end - 1).rows(rows), y))
+    }
+
+    /// With narrow keys, as each row has a copy of its own.
+    fn chosen_attention(&mut self, chosen: usize) -> Result<Tensor> {
+        let Shapes { heads, page, .. } = *self.shapes;
+        let (chosen, width, value) = (chosen.min(150), 136, 40);
+        let queries = self.random(self.count, heads * width, 2.0);
+        let pages = [page, page / 8 + 1].map(|positions| self.random(positions, width + 8, 2.0).columns(0..width));
+        let held = pages.iter().map(|page| page.count).sum();
+        let positions: Vec<_> = (0..self.count * chosen).map(|_| self.data.below(held) as f32).collect();
+        let positions = self.backend.upload(&positions, chosen);
+        self.output(heads * value, |rows, y| {
+            let queries = queries.rows(rows.clone()).reshape(width);
+            attend_to_chosen(self.backend, &queries, &pages, &positions.rows(rows), 0.1, &y.reshape(value));
+        })
     }
 }

@@ -4,14 +4,12 @@ use moonwell_storage::Source;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{files, foreign};
-use crate::backend::{self, Elementwise, Format};
+use super::checks::{Checked, LARGEST_SIZE, MOST_LAYERS, check_assumed, check_bounds};
+use super::{IndexerConfig, files, foreign};
+use crate::backend::{self, Elementwise, Format, WIDTH_MULTIPLE};
 use crate::error::{Error, Result};
 
-const FILE: &str = "config.json";
-/// Far above any real size, and low enough that products of sizes do not overflow.
-const LARGEST_SIZE: usize = 1 << 20;
-const MOST_LAYERS: usize = 1024;
+pub const FILE: &str = "config.json";
 
 /// The fields keep the checkpoint's names. Kimi-Linear is K3 with the optional ones absent.
 #[derive(Clone, Debug, Deserialize)]
@@ -24,15 +22,11 @@ pub struct Config {
     #[serde(rename = "linear_attn_config")]
     pub kda: KdaConfig,
 
-    pub num_attention_heads: usize,
-    pub q_lora_rank: Option<usize>,
-    pub kv_lora_rank: usize,
-    pub qk_nope_head_dim: usize,
-    /// These dimensions are shared by all heads, and never rotated.
-    pub qk_rope_head_dim: usize,
-    pub v_head_dim: usize,
-    #[serde(default)]
-    pub mla_use_output_gate: bool,
+    #[serde(flatten)]
+    pub mla: MlaConfig,
+    /// K3.1's.
+    #[serde(skip)]
+    pub indexer: Option<IndexerConfig>,
 
     pub first_k_dense_replace: usize,
     pub intermediate_size: usize,
@@ -61,6 +55,41 @@ pub struct Config {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
+pub struct MlaConfig {
+    pub num_attention_heads: usize,
+    pub q_lora_rank: Option<usize>,
+    pub kv_lora_rank: usize,
+    pub qk_nope_head_dim: usize,
+    /// These dimensions are shared by all heads. Only a drafter rotates them.
+    pub qk_rope_head_dim: usize,
+    pub v_head_dim: usize,
+    #[serde(default)]
+    pub mla_use_output_gate: bool,
+}
+
+impl MlaConfig {
+    /// Of a position's latent with its shared dimensions.
+    pub fn key_width(&self) -> usize {
+        self.kv_lora_rank + self.qk_rope_head_dim
+    }
+
+    pub fn query_width(&self) -> usize {
+        self.qk_nope_head_dim + self.qk_rope_head_dim
+    }
+
+    pub(super) fn check(&self) -> Checked {
+        check_bounds(&[
+            ("num_attention_heads", self.num_attention_heads, 1, 1024),
+            ("q_lora_rank", self.q_lora_rank.unwrap_or(WIDTH_MULTIPLE), WIDTH_MULTIPLE, LARGEST_SIZE),
+            ("kv_lora_rank", self.kv_lora_rank, WIDTH_MULTIPLE, LARGEST_SIZE),
+            ("qk_nope_head_dim", self.qk_nope_head_dim, WIDTH_MULTIPLE, LARGEST_SIZE),
+            ("qk_rope_head_dim", self.qk_rope_head_dim, WIDTH_MULTIPLE, LARGEST_SIZE),
+            ("v_head_dim", self.v_head_dim, WIDTH_MULTIPLE, LARGEST_SIZE),
+        ])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct VisionConfig {
     pub patch_size: usize,
     merge_kernel_size: [usize; 2],
@@ -76,7 +105,7 @@ pub struct VisionConfig {
 
 impl VisionConfig {
     fn is_supported(&self) -> bool {
-        let width = backend::WIDTH_MULTIPLE;
+        let width = WIDTH_MULTIPLE;
         let heads = self.vt_num_attention_heads.clamp(1, 1024);
         let sizes = [
             (self.patch_size, 2, 64),
@@ -127,11 +156,20 @@ impl Config {
         let config = Self { prefix, vision, ..Self::deserialize(text).map_err(|cause| files::damaged(FILE, cause))? };
         let refuse = |cause| Error::Unsupported(format!("{FILE} describes a model that moonwell cannot run: {cause}"));
         check_assumptions(text).and_then(|()| config.check_sizes()).map_err(refuse)?;
-        Ok(config)
+        Ok(Self { indexer: IndexerConfig::parse(&text["dsa_config"], &config).map_err(refuse)?, ..config })
     }
 
     pub fn is_kda(&self, layer: usize) -> bool {
         self.kda.kda_layers.contains(&(layer + 1))
+    }
+
+    pub fn mla_layers(&self) -> impl Iterator<Item = usize> {
+        (0..self.num_hidden_layers).filter(|&layer| !self.is_kda(layer))
+    }
+
+    /// What an MLA layer caches of a position: its key, and then the indexer's.
+    pub fn cached_width(&self) -> usize {
+        self.mla.key_width() + self.indexer.map_or(0, |indexer| indexer.index_head_dim)
     }
 
     pub fn longest_context(&self) -> usize {
@@ -164,8 +202,8 @@ impl Config {
         }
     }
 
-    fn check_sizes(&self) -> std::result::Result<(), String> {
-        let width = backend::WIDTH_MULTIPLE;
+    fn check_sizes(&self) -> Checked {
+        let width = WIDTH_MULTIPLE;
         let any = LARGEST_SIZE;
         let expert_width = if self.expert_format() == Format::Mxfp4 { 32 } else { width };
         let sizes = [
@@ -176,12 +214,6 @@ impl Config {
             ("num_heads", self.kda.num_heads, 1, 1024),
             ("head_dim", self.kda.head_dim, width, backend::LARGEST_HEAD_DIM),
             ("short_conv_kernel_size", self.kda.short_conv_kernel_size, 1, 64),
-            ("num_attention_heads", self.num_attention_heads, 1, 1024),
-            ("q_lora_rank", self.q_lora_rank.unwrap_or(width), width, any),
-            ("kv_lora_rank", self.kv_lora_rank, width, any),
-            ("qk_nope_head_dim", self.qk_nope_head_dim, width, any),
-            ("qk_rope_head_dim", self.qk_rope_head_dim, width, any),
-            ("v_head_dim", self.v_head_dim, width, any),
             ("intermediate_size", self.intermediate_size, width, any),
             ("moe_intermediate_size", self.moe_intermediate_size, expert_width, backend::WIDEST_EXPERT),
             ("the experts' hidden size", self.expert_width(), expert_width, backend::WIDEST_EXPERT),
@@ -194,13 +226,8 @@ impl Config {
             ),
             ("num_shared_experts", self.num_shared_experts, 1, 1024),
         ];
-        for (name, size, multiple, most) in sizes {
-            if size == 0 || size > most {
-                return Err(format!("{name} must be positive and at most {most}"));
-            } else if !size.is_multiple_of(multiple) {
-                return Err(format!("{name} must be a multiple of {multiple}"));
-            }
-        }
+        check_bounds(&sizes)?;
+        self.mla.check()?;
         if self.kda.short_conv_kernel_size < 2 {
             return Err("short_conv_kernel_size must be at least 2".into());
         }
@@ -217,8 +244,7 @@ impl Config {
     }
 }
 
-/// Settings that the forward pass takes for granted. Running with another value would give wrong text in silence.
-fn check_assumptions(text: &Value) -> std::result::Result<(), String> {
+fn check_assumptions(text: &Value) -> Checked {
     let assumptions = [
         ("mla_use_nope", json!(true)),
         ("moe_layer_freq", json!(1)),
@@ -228,8 +254,5 @@ fn check_assumptions(text: &Value) -> std::result::Result<(), String> {
         ("tie_word_embeddings", json!(false)),
         ("latent_moe_use_norm", json!(!text["routed_expert_hidden_size"].is_null())),
     ];
-    match assumptions.iter().find(|(key, assumed)| !text[key].is_null() && text[key] != *assumed) {
-        Some((key, assumed)) => Err(format!("{key} is {}, and only {assumed} is supported", text[key])),
-        None => Ok(()),
-    }
+    check_assumed(text, &assumptions)
 }

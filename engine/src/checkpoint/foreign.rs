@@ -8,12 +8,13 @@ use crate::error::{Error, Result};
 /// Layers, width and experts of the published model: only for recognising pruned copies of it.
 const PUBLISHED: [u64; 3] = [93, 7168, 896];
 
-const K3_1: &str = "Kimi K3.1, whose sparse attention moonwell lacks, so its text would go wrong past 2,048 tokens";
 const MLX: &str = "an MLX conversion, with stacked and requantised weights";
-const DRAFT: &str = "a draft model, which only proposes tokens for K3";
+const DRAFT: &str = "a draft model, which only proposes tokens, and belongs after --drafter";
 
 fn refuse(what: &str) -> Result<()> {
-    Err(Error::Unsupported(format!("this checkpoint is {what}; use moonshotai/Kimi-K3 as it was published")))
+    Err(Error::Unsupported(format!(
+        "this checkpoint is {what}; use moonshotai/Kimi-K3 or moonshotai/Kimi-K3.1-Pro as it was published"
+    )))
 }
 
 pub fn check_config(root: &Value) -> Result<()> {
@@ -23,11 +24,13 @@ pub fn check_config(root: &Value) -> Result<()> {
     let names = format!("{kind} {}", root["architectures"]).to_lowercase();
     let size = ["num_hidden_layers", "hidden_size", "num_experts"].map(|key| text[key].as_u64().unwrap_or(0));
 
-    if names.contains("k31") || has(text, "dsa_config") {
-        return refuse(K3_1);
-    }
     if ["dspark", "dflash", "draft", "eagle"].iter().any(|name| names.contains(name)) {
         return refuse(DRAFT);
+    }
+    match (names.contains("k31"), has(text, "dsa_config")) {
+        (true, false) => return refuse("named as K3.1, but lacks its dsa_config"),
+        (false, true) => return refuse("not named as K3.1, but has its dsa_config"),
+        _ => {}
     }
     let has_fewer_experts = size[..2] == PUBLISHED[..2] && (1..PUBLISHED[2]).contains(&size[2]);
     if has_fewer_experts || has(text, "expert_counts") || has(root, "reap") || has(text, "reap") {
@@ -46,15 +49,15 @@ pub fn check_config(root: &Value) -> Result<()> {
         }
     }
     match kind {
-        "kimi_k3" | "kimi_linear" => Ok(()),
-        _ => refuse(&format!("a model of type {kind:?}, not kimi_k3 or kimi_linear")),
+        "kimi_k3" | "kimi_k31" | "kimi_linear" => Ok(()),
+        _ => refuse(&format!("a model of type {kind:?}, not kimi_k3, kimi_k31 or kimi_linear")),
     }
 }
 
 /// For shards that came without the config that would have given them away.
-pub fn check_tensor(name: &str) -> Result<()> {
-    if name.contains(".self_attn.indexer.") {
-        refuse(K3_1)
+pub fn check_tensor(name: &str, has_indexer: bool) -> Result<()> {
+    if name.contains(".self_attn.indexer.") && !has_indexer {
+        refuse("K3.1's shards beside another model's config.json")
     } else if name.contains(".switch_mlp.") {
         refuse(MLX)
     } else {

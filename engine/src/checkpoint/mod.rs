@@ -1,8 +1,10 @@
 //! The config and the shards' headers: what the model is, and where each tensor lies.
 
+mod checks;
 mod config;
 pub mod files;
 pub mod foreign;
+mod indexer;
 mod shards;
 #[cfg(test)]
 pub mod tests;
@@ -11,8 +13,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-pub use config::{Config, KdaConfig, VisionConfig};
-use moonwell_storage::{Source, parallel};
+pub use config::{Config, KdaConfig, MlaConfig, VisionConfig};
+pub use indexer::IndexerConfig;
+use moonwell_storage::{Source, lock, parallel};
 pub use safetensors::Dtype;
 
 use crate::error::{Error, Result};
@@ -72,19 +75,24 @@ pub fn is_whole(source: &dyn Source) -> bool {
 }
 
 impl Tensors {
-    pub fn read(source: &dyn Source, config: &Config) -> Result<Self> {
-        let shards = shards::find(source)?;
-        let all = Mutex::new(Self::default());
-        parallel::map(source.parallelism(), &shards, |shard| {
-            let own = Self::of_shard(source, shard)?;
-            all.lock().expect("no thread panicked").absorb(own)
-        })?;
-        let all = all.into_inner().expect("no thread panicked");
+    /// A model's, which must be of the kind that its config says.
+    pub fn of_model(source: &dyn Source, config: &Config) -> Result<Self> {
+        let all = Self::read(source)?;
+        all.0.keys().try_for_each(|name| foreign::check_tensor(name, config.indexer.is_some()))?;
         let embedding = format!("{}model.embed_tokens.weight", config.prefix);
-        if shards[0].name == shards::SINGLE && all.get(&embedding).is_err() {
+        if all.get(&embedding).is_err() && all.shards().iter().all(|shard| **shard == *shards::SINGLE) {
             foreign::refuse_draft()?;
         }
         Ok(all)
+    }
+
+    pub fn read(source: &dyn Source) -> Result<Self> {
+        let all = Mutex::new(Self::default());
+        parallel::map(source.parallelism(), &shards::find(source)?, |shard| {
+            let own = Self::of_shard(source, shard)?;
+            lock(&all).absorb(own)
+        })?;
+        Ok(std::mem::take(&mut lock(&all)))
     }
 
     fn of_shard(source: &dyn Source, shard: &shards::Shard) -> Result<Self> {
@@ -92,7 +100,6 @@ impl Tensors {
         let file = Arc::<str>::from(&shard.name[..]);
         let mut own = Self::default();
         for (name, info) in header.tensors() {
-            foreign::check_tensor(&name)?;
             let (start, end) = info.data_offsets;
             let span = Span { file: file.clone(), offset: data_start + start as u64, len: end - start };
             let (key, expert) = split(&name);

@@ -44,7 +44,7 @@ impl Model {
     /// The tensors take much memory and are not kept, so `show` gets the one look at them.
     pub(crate) fn open_showing(source: Arc<dyn Source>, show: impl FnOnce(&Tensors)) -> Result<Self> {
         let config = Config::read(&*source)?;
-        let tensors = Tensors::read(&*source, &config)?;
+        let tensors = Tensors::of_model(&*source, &config)?;
         let mut catalog = Catalog::default();
         // First in the catalog, so that reading ahead leads from the tower into the layers, and never the other way.
         let tower = match config.vision {

@@ -62,7 +62,7 @@ impl Install {
     }
 
     fn is_synthetic(&self) -> bool {
-        self.identity() == super::synthetic::K3
+        [super::synthetic::K3, super::synthetic::K3_1].contains(&&self.identity()[..])
     }
 
     /// Gives a model the spine that was asked for.

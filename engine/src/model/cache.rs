@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::kda::KdaInputs;
-use crate::backend::Tensor;
+use crate::backend::{Backend, Tensor};
 use crate::checkpoint::Config;
 
 /// A clone is a snapshot, and costs nothing until one of the two goes on.
@@ -17,7 +17,34 @@ pub struct KvCache {
 #[derive(Clone, Default)]
 pub struct LayerCache {
     pub kda: Option<KdaState>,
-    pub pages: Vec<Tensor>, // [page, kv_lora_rank + rope]
+    pub pages: Vec<Tensor>, // [page, cached_width]
+}
+
+impl LayerCache {
+    /// Adds rows after the first `len`. Full pages stay shared with snapshots.
+    pub fn append(&mut self, backend: &dyn Backend, rows: &Tensor, len: usize, page: usize) {
+        let mut done = 0;
+        while done < rows.count {
+            let filled = (len + done) % page;
+            let count = (rows.count - done).min(page - filled);
+            if filled == 0 {
+                self.pages.push(backend.tensor(page, rows.width));
+            }
+            let last = self.pages.last_mut().expect("there is a page for these rows");
+            if last.is_shared() {
+                let own = backend.tensor(page, rows.width);
+                backend.copy(&last.rows(0..filled), &own.rows(0..filled));
+                *last = own;
+            }
+            backend.copy(&rows.rows(done..done + count), &last.rows(filled..filled + count));
+            done += count;
+        }
+    }
+
+    /// The first `len` rows, by page.
+    pub fn up_to(&self, len: usize, page: usize) -> Vec<Tensor> {
+        self.pages.iter().zip((0..len).step_by(page)).map(|(rows, first)| rows.rows(0..page.min(len - first))).collect()
+    }
 }
 
 /// Never written in place.

@@ -1,9 +1,10 @@
-//! The maths of Kimi K3 and Kimi-Linear, in the checkpoint's names. An [`Executor`] fetches the weights and runs the
+//! The maths of Kimi K3, K3.1 and Kimi-Linear, in the checkpoint's names. An [`Executor`] fetches the weights and runs the
 //! operations. Start at `Layer::forward`.
 //!
 //! Each `load` asks for its matrices in the order in which `forward` uses them.
 
 mod cache;
+mod indexer;
 mod kda;
 mod mla;
 mod mlp;
@@ -12,6 +13,7 @@ mod residuals;
 mod vision;
 
 pub use cache::{Chunk, KdaState, KvCache, LayerCache, with_rows};
+pub use indexer::CHOSEN_BLOCK;
 pub use mla::QUERY_BLOCK;
 pub use residuals::Residuals;
 pub use vision::Tower;
@@ -25,7 +27,7 @@ use crate::checkpoint::Span;
 use crate::error::Result;
 use crate::weights::{Executor, Loader, Matrix};
 
-/// For MLA's two latent norms and KDA's unit lengths, whatever `rms_norm_eps` is.
+/// For KDA's unit lengths and, except in K3.1, MLA's two latent norms, whatever `rms_norm_eps` is.
 const LATENT_EPSILON: f32 = 1e-6;
 
 pub struct Network {

@@ -1,46 +1,61 @@
 //! What the forward pass allocates, for the memory plan. Sizes are in f32 until the end.
 
-use crate::checkpoint::Config;
-use crate::model::{KdaState, QUERY_BLOCK, Tower};
+use crate::checkpoint::{Config, MlaConfig};
+use crate::model::{CHOSEN_BLOCK, KdaState, QUERY_BLOCK, Tower};
 use crate::text::Grammars;
 use crate::weights::{Footprint, LEAST_GROUP_TOKENS};
 
+fn mla_token(mla: &MlaConfig) -> usize {
+    mla.num_attention_heads * (mla.query_width() + 3 * mla.v_head_dim)
+        + mla.q_lora_rank.unwrap_or(0)
+        + 2 * mla.key_width()
+}
+
+fn mla_query(mla: &MlaConfig, page: usize) -> usize {
+    mla.num_attention_heads * (page + mla.key_width() + mla.kv_lora_rank + 2)
+}
+
 pub fn footprint(config: &Config, page: usize) -> Footprint {
-    let Config { hidden_size: hidden, num_attention_heads: heads, moe_intermediate_size: inner, .. } = *config;
+    let Config { hidden_size: hidden, moe_intermediate_size: inner, indexer, .. } = *config;
     let kda_inner = config.kda.num_heads * config.kda.head_dim;
-    let queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim);
-    let key = config.kv_lora_rank + config.qk_rope_head_dim;
+    let queries = config.mla.num_attention_heads * config.mla.query_width();
     let latent = config.expert_width();
     let permuted = config.num_experts_per_token * latent;
     let blocks = config.residual_blocks() * hidden;
 
     let kda = 9 * kda_inner + config.kda.num_heads;
-    let mla = queries + config.q_lora_rank.unwrap_or(0) + key + 3 * heads * config.v_head_dim;
+    let mla =
+        mla_token(&config.mla) + indexer.map_or(0, |sizes| (sizes.index_num_heads + 2) * (sizes.index_head_dim + 1));
     let moe = config.num_experts + permuted + 3 * latent + 3 * inner * config.num_shared_experts.max(2) + 2 * hidden;
     // Splitting a batch copies the blocks.
     let busiest = [kda, mla, 3 * config.intermediate_size, moe, blocks];
     let widest = [3 * kda_inner, queries, config.intermediate_size, permuted, 4 * inner, blocks, hidden];
     let [busiest, widest] = [&busiest[..], &widest].map(|sizes| sizes.iter().copied().max().unwrap_or(0));
 
-    let kda_layers = (0..config.num_hidden_layers).filter(|&layer| config.is_kda(layer)).count();
-    let position = (config.num_hidden_layers - kda_layers) * key;
+    let mla_layers = config.mla_layers().count();
+    let kda_layers = config.num_hidden_layers - mla_layers;
+    let position = mla_layers * config.cached_width();
+    // A block of tokens scores every position, and has copies of those that it chooses.
+    let scored = indexer.map_or(0, |_| CHOSEN_BLOCK);
+    let chosen = indexer.map_or(0, |sizes| CHOSEN_BLOCK * sizes.index_topk);
+    let chosen = chosen * (config.mla.key_width() + config.mla.num_attention_heads + 1);
     let state: usize = KdaState::shapes(config).iter().map(|[count, width]| count * width).sum();
     let (image_token, widest_image_token) = config.vision.map_or((0, 0), |vision| Tower::footprint(&vision, hidden));
     Footprint {
-        batch: 4 * (state + LEAST_GROUP_TOKENS * 3 * inner),
+        batch: 4 * (state + chosen.max(LEAST_GROUP_TOKENS * 3 * inner)),
         token: 4 * (blocks + 4 * hidden + busiest),
         // As it is read, joined to the others, and staged.
         embedded_token: 4 * 3 * hidden,
         suspended_token: 4 * (blocks + hidden),
         draft_token: 4 * (kda_layers * (4 * kda_inner + config.kda.num_heads) + 2 * config.vocab_size),
-        query: 4 * heads * (page + key + config.kv_lora_rank + 2),
+        query: 4 * mla_query(&config.mla, page),
         query_block: QUERY_BLOCK,
         widest_token: 4 * widest,
         // They are read back, and ranked for sampling.
         logits: 4 * 8 * config.vocab_size,
         // The last page is allocated whole.
         sequence: 4 * (kda_layers * state + page * position),
-        position: 4 * position,
+        position: 4 * (position + scored),
         page,
         longest_context: config.longest_context(),
         image_token,

@@ -194,9 +194,7 @@ impl Saved {
 /// All that a cache holds, in the order in which [`restore`] asks for it.
 fn parts(cache: &KvCache, page: usize) -> impl Iterator<Item = Tensor> {
     cache.layers.iter().flat_map(move |layer| {
-        let pages = layer.pages.iter().zip((0..).step_by(page));
-        let pages = pages.map(move |(rows, first)| rows.rows(0..page.min(cache.len - first)));
-        layer.kda.iter().flat_map(|kda| [kda.conv.clone(), kda.recurrent.clone()]).chain(pages)
+        layer.kda.iter().flat_map(|kda| [kda.conv.clone(), kda.recurrent.clone()]).chain(layer.up_to(cache.len, page))
     })
 }
 
@@ -212,10 +210,7 @@ fn restore(ex: &Executor, len: usize, mut next: impl FnMut(usize) -> Result<Vec<
             continue;
         }
         for first in (0..len).step_by(ex.page) {
-            let filled = read([ex.page.min(len - first), config.kv_lora_rank + config.qk_rope_head_dim])?;
-            let page = backend.tensor(ex.page, filled.width);
-            backend.copy(&filled, &page.rows(0..filled.count));
-            layer.pages.push(page);
+            layer.append(&**backend, &read([ex.page.min(len - first), config.cached_width()])?, first, ex.page);
         }
     }
     Ok(KvCache { len, layers })

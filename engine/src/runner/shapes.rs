@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::backend::{Format, Shapes};
+use crate::backend::{Format, IndexerShape, Shapes};
 use crate::checkpoint::Config;
 use crate::weights::{Catalog, Role};
 
@@ -21,9 +21,9 @@ pub fn shapes(config: &Config, catalog: &Catalog, page: usize) -> Shapes {
     matrices.sort_by_key(|&(format, depth)| (std::cmp::Reverse(depth), format.name()));
     matrices.dedup();
 
-    let always = [config.hidden_size, config.kda.head_dim, config.kv_lora_rank];
+    let always = [config.hidden_size, config.kda.head_dim, config.mla.kv_lora_rank];
     let optional =
-        [config.q_lora_rank, config.routed_expert_hidden_size, config.vision.map(|vision| vision.vt_hidden_size)];
+        [config.mla.q_lora_rank, config.routed_expert_hidden_size, config.vision.map(|vision| vision.vt_hidden_size)];
     Shapes {
         // Two for each height of a matrix product's tiles, so that every kernel also reads a table of jobs.
         pieces: vec![1, 4, 30, 94, 1, 3, 40, 100],
@@ -35,10 +35,15 @@ pub fn shapes(config: &Config, catalog: &Catalog, page: usize) -> Shapes {
         blocks: config.residual_blocks().max(1),
         heads: 2,
         kda_dim: config.kda.head_dim,
-        head_dim: config.qk_nope_head_dim,
-        rank: config.kv_lora_rank,
+        head_dim: config.mla.qk_nope_head_dim,
+        rank: config.mla.kv_lora_rank,
         page,
         experts: config.num_experts,
         chosen: config.num_experts_per_token,
+        indexer: config.indexer.map(|sizes| IndexerShape {
+            heads: sizes.index_num_heads,
+            dim: sizes.index_head_dim,
+            chosen: sizes.index_topk,
+        }),
     }
 }

@@ -144,10 +144,11 @@ pub fn matches_the_reference(preset: &str, backend: Rc<dyn Backend>, page: usize
 
 /// Short pages take the long cases through the merging of several.
 const PAGES: [usize; 2] = [1024, 48];
+const TINY: [&str; 3] = ["k3-tiny", "k31-tiny", "linear-tiny"];
 
 #[test]
 fn tiny_models_match_the_reference_on_the_cpu() {
-    for (preset, page) in ["k3-tiny", "linear-tiny"].into_iter().flat_map(|preset| PAGES.map(|page| (preset, page))) {
+    for (preset, page) in TINY.into_iter().flat_map(|preset| PAGES.map(|page| (preset, page))) {
         cpu::open_each(2).unwrap().into_iter().for_each(|backend| matches_the_reference(preset, backend.into(), page));
     }
 }
@@ -155,17 +156,14 @@ fn tiny_models_match_the_reference_on_the_cpu() {
 #[test]
 fn tiny_models_match_the_reference_on_the_gpu() {
     let Some(gpu) = gpu().map(Rc::new) else { return };
-    for preset in ["k3-tiny", "linear-tiny"] {
+    for preset in TINY {
         PAGES.into_iter().for_each(|page| matches_the_reference(preset, gpu.clone(), page));
     }
 }
 
 #[test]
 fn the_demo_matches_the_reference_on_both_back_ends() {
-    [cpu(2)]
-        .into_iter()
-        .chain(gpu().map(|gpu| Rc::new(gpu) as _))
-        .for_each(|backend| matches_the_reference("demo", backend, PAGES[0]));
+    both_back_ends().for_each(|backend| matches_the_reference("demo", backend, PAGES[0]));
 }
 
 #[test]
@@ -262,6 +260,52 @@ fn bits_never_change_on_the_gpu() {
         Rc::new(a.pretend(Memory::Unified(None))),
         Rc::new(b.pretend(Memory::Discrete { free: 1 << 32, mappable: None })),
     ]);
+}
+
+fn both_back_ends() -> impl Iterator<Item = Rc<dyn Backend>> {
+    [cpu(2)].into_iter().chain(gpu().map(|gpu| Rc::new(gpu) as _))
+}
+
+#[test]
+fn the_indexer_gives_the_same_bits_in_any_batch() {
+    let (model, mut dice) = (open(&support::fixture("k31-tiny")).0, Seeded::new(13));
+    let texts = [110, 37, 20].map(|len| (0..len).map(|_| dice.below(768) as u32).collect::<Vec<_>>());
+    for backend in both_back_ends() {
+        let (ex, _) =
+            &mut model.load(backend, &Settings { page: 16, context: Some(512), ..Settings::default() }).unwrap();
+        let expected: Vec<_> = texts.iter().map(|text| alone(ex, &model, text).unwrap()).collect();
+        assert!(in_turmoil(ex, &model, &texts, &mut dice) == expected);
+    }
+}
+
+/// Attention that read a NaN would pass it on, even with a weight of 0.
+#[test]
+fn attention_reads_only_the_chosen_latents() {
+    let (model, page, len) = (open(&support::fixture("k31-tiny")).0, 16, 45);
+    let width = model.config.mla.key_width();
+    for backend in both_back_ends() {
+        let (ex, _) = &mut model.load(backend.clone(), &Settings { page, ..Settings::default() }).unwrap();
+        let mut run = |cache, tokens: &[u32]| {
+            let batch = Batch::start(ex, &model.network, vec![chunk(cache, tokens)], Vec::new())?;
+            complete(ex, &model, batch, 1).map(|mut chunks| chunks.remove(0))
+        };
+        let (cache, _) = run(KvCache::default(), &Vec::from_iter(0..len as u32)).unwrap();
+        let (_, expected) = run(cache.clone(), &[99]).unwrap();
+        for layer in model.config.mla_layers() {
+            let mut is_unchanged = |positions: &[usize], value| {
+                let mut spoilt = cache.clone();
+                let rows = cache.layers[layer].up_to(len, page).into_iter().map(|rows| backend.read(&rows).unwrap());
+                let mut rows = rows.collect::<Vec<_>>().concat();
+                positions.iter().for_each(|at| rows[at * model.config.cached_width()..][..width].fill(value));
+                spoilt.layers[layer].pages.clear();
+                spoilt.layers[layer].append(&*backend, &backend.upload(&rows, model.config.cached_width()), 0, page);
+                run(spoilt, &[99]).is_ok_and(|(_, logits)| bits(&logits) == bits(&expected))
+            };
+            let unread: Vec<_> = (0..len).filter(|&position| is_unchanged(&[position], 0.0)).collect();
+            // The token may choose itself.
+            assert!([18, 19].contains(&(len - unread.len())) && is_unchanged(&unread, f32::NAN), "{layer}: {unread:?}");
+        }
+    }
 }
 
 #[test]
@@ -364,7 +408,9 @@ fn a_failed_read_fails_its_batch_and_spoils_nothing() {
 
 #[test]
 fn the_footprint_covers_what_a_batch_allocates() {
-    for (preset, count) in [("k3-tiny", 1), ("k3-tiny", 900), ("linear-tiny", 40), ("linear-tiny", 900)] {
+    for (preset, count) in
+        [("k3-tiny", 1), ("k3-tiny", 900), ("k31-tiny", 900), ("linear-tiny", 40), ("linear-tiny", 900)]
+    {
         let (model, page) = (open(&support::fixture(preset)).0, 64);
         let (ex, _) = &mut model.load(cpu(2), &Settings { page, ..Settings::default() }).unwrap();
         let peak = peak_of_rows(|| {

@@ -26,7 +26,7 @@ pub struct ExpertSet(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Plain,
-    /// It stays exact in every form of the spine, as a small change would choose other experts.
+    /// It stays exact in every form of the spine, as a small change would choose other experts or positions.
     Router,
     /// It is also used transposed, so it stays BF16 and is never cut.
     Whole,

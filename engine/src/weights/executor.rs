@@ -138,8 +138,8 @@ impl Executor {
     }
 
     /// Lends the BF16 weights of a matrix that was loaded as [whole](super::Role::Whole).
-    pub fn with_whole(&mut self, matrix: Matrix, mut f: impl FnMut(&dyn Backend, &Config, &WeightSlice)) -> Result<()> {
-        self.spine.each_tile(matrix, |weights, _, _| f(&*self.backend, &self.config, weights))
+    pub fn with_whole(&mut self, matrix: Matrix, mut f: impl FnMut(&dyn Backend, &WeightSlice)) -> Result<()> {
+        self.spine.each_tile(matrix, |weights, _, _| f(&*self.backend, weights))
     }
 
     pub fn norm(&self, x: &Tensor, weight: Vector) -> Tensor {

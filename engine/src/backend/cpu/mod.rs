@@ -277,6 +277,11 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         self.each_row(y, |row, y| rowwise::norm(x(row), weight(0), epsilon, y));
     }
 
+    fn layer_norm(&self, x: &Tensor, affine: &Tensor, epsilon: f32, y: &Tensor) {
+        borrow_rows!(x, affine);
+        self.each_row(y, |row, y| rowwise::layer_norm(x(row), affine(0), affine(1), epsilon, y));
+    }
+
     fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor) {
         borrow_rows!(a, b);
         self.each_row(
@@ -374,6 +379,40 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
     fn route(&self, logits: &Tensor, bias: &Tensor, scale: f32, y: &Tensor) {
         borrow_rows!(logits, bias);
         self.each_row(y, |row, y| rowwise::route(logits(row), bias(0), scale, y));
+    }
+
+    fn index_scores(&self, queries: &Tensor, weights: &Tensor, keys: &Tensor, y: &Tensor) {
+        const POSITIONS: usize = 64;
+        borrow_rows!(queries, weights, keys);
+        for row in 0..y.count {
+            self.each(
+                values_mut(y)[y.span(row)].par_chunks_mut(POSITIONS),
+                #[inline(always)]
+                |index, scores| {
+                    for (score, position) in scores.iter_mut().zip(index * POSITIONS..) {
+                        *score = rowwise::index_score(queries(row), weights(row), keys(position));
+                    }
+                },
+            );
+        }
+    }
+
+    fn top_k(&self, scores: &Tensor, y: &Tensor) {
+        let visible = scores.width + 1 - scores.count;
+        borrow_rows!(scores);
+        self.each_row(y, |row, y| rowwise::top_k(&scores(row)[..visible + row], y));
+    }
+
+    fn take_rows(&self, page: &Tensor, first: usize, positions: &Tensor, y: &Tensor) {
+        let held = first..first + page.count;
+        let positions = &positions.reshape(y.count);
+        borrow_rows!(page, positions);
+        let mut values = values_mut(y);
+        for (row, position) in positions(0).iter().map(|&position| position as usize).enumerate() {
+            if held.contains(&position) {
+                values[y.span(row)].copy_from_slice(page(position - first));
+            }
+        }
     }
 
     fn plain_read(&self, slice: &WeightSlice, bytes: usize) {

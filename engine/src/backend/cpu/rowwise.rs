@@ -21,6 +21,12 @@ pub fn norm(x: &[f32], weight: &[f32], epsilon: f32, y: &mut [f32]) {
     combine(x, weight, y, |x, weight| x * scale * weight);
 }
 
+pub fn layer_norm(x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, y: &mut [f32]) {
+    let mean = sum_of(x, x, |x, _| x) / x.len() as f32;
+    norm(&x.iter().map(|x| x - mean).collect::<Vec<_>>(), weight, epsilon, y);
+    add_scaled(y, 1.0, bias);
+}
+
 #[inline(always)]
 pub fn elementwise(function: Elementwise, a: &[f32], b: &[f32], y: &mut [f32]) {
     match function {
@@ -143,4 +149,22 @@ pub fn route(logits: &[f32], bias: &[f32], scale: f32, y: &mut [f32]) {
         *id = expert as f32;
         *weight = scores[expert] * scale / total;
     }
+}
+
+#[inline(always)]
+pub fn index_score(queries: &[f32], weights: &[f32], key: &[f32]) -> f32 {
+    let mut score = 0.0;
+    for (query, weight) in queries.chunks_exact(key.len()).zip(weights) {
+        score += weight * dot(query, key).max(0.0);
+    }
+    score
+}
+
+pub fn top_k(scores: &[f32], y: &mut [f32]) {
+    let mut columns: Vec<_> = (0..scores.len()).collect();
+    // Adding 0 makes -0 equal to it.
+    columns
+        .select_nth_unstable_by(y.len() - 1, |&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)).then(a.cmp(&b)));
+    columns[..y.len()].sort_unstable();
+    y.iter_mut().zip(columns).for_each(|(y, column)| *y = column as f32);
 }

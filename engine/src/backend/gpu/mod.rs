@@ -207,6 +207,11 @@ impl Backend for Gpu {
         self.run((&shaders::NORM, &[("WIDTH", y.width)]), &[x, weight].map(buffer), &[y], &parameters, y.count);
     }
 
+    fn layer_norm(&self, x: &Tensor, affine: &Tensor, epsilon: f32, y: &Tensor) {
+        let parameters = parameters![x, affine, y, y.count, y.width, epsilon];
+        self.run((&shaders::LAYER_NORM, &[]), &[x, affine].map(buffer), &[y], &parameters, y.count);
+    }
+
     fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor) {
         let (case, gate_limit, up_limit) = match function {
             Elementwise::First => (0, 1.0, 1.0),
@@ -293,6 +298,23 @@ impl Backend for Gpu {
             &parameters,
             y.count,
         );
+    }
+
+    fn index_scores(&self, queries: &Tensor, weights: &Tensor, keys: &Tensor, y: &Tensor) {
+        let parameters = parameters![queries, weights, keys, y, y.count, y.width, weights.width, keys.width];
+        let groups = y.count * y.width.div_ceil(32);
+        self.run((&shaders::INDEX_SCORES, &[]), &[queries, weights, keys].map(buffer), &[y], &parameters, groups);
+        self.recorder.borrow_mut().count_work(y.width * queries.width);
+    }
+
+    fn top_k(&self, scores: &Tensor, y: &Tensor) {
+        let parameters = parameters![scores, y, y.count, scores.width + 1 - y.count, y.width];
+        self.run((&shaders::TOP_K, &[]), &[buffer(scores)], &[y], &parameters, y.count);
+    }
+
+    fn take_rows(&self, page: &Tensor, first: usize, positions: &Tensor, y: &Tensor) {
+        let parameters = parameters![page, y, positions.offset, y.count, y.width, first, page.count];
+        self.run((&shaders::TAKE_ROWS, &[]), &[page, positions].map(buffer), &[y], &parameters, y.count.div_ceil(8));
     }
 
     fn plain_read(&self, slice: &WeightSlice, bytes: usize) {

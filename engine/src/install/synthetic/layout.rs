@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::checkpoint::Config;
+use crate::checkpoint::{Config, IndexerConfig, MlaConfig};
 
 /// K3's sizes.
 pub fn k3() -> Value {
@@ -28,6 +28,13 @@ pub fn k3() -> Value {
         "vt_num_attention_heads": 12, "projector_ln_eps": 1e-5,
     });
     json!({"model_type": "kimi_k3", "eos_token_id": 163_586, "text_config": text, "vision_config": vision})
+}
+
+pub fn k31() -> Value {
+    let mut root = k3();
+    root["model_type"] = "kimi_k31".into();
+    root["text_config"]["dsa_config"] = json!({"index_topk": 2048, "index_num_heads": 32, "index_head_dim": 128});
+    root
 }
 
 /// What a tensor should hold.
@@ -85,7 +92,10 @@ impl Tensors {
         let hidden = config.hidden_size;
         all.norm("input_layernorm", hidden).norm("post_attention_layernorm", hidden);
         all.scorer("self_attention_res", hidden).scorer("mlp_res", hidden);
-        let inner = if config.is_kda(layer) { all.kda(config) } else { all.mla(config) };
+        let inner = if config.is_kda(layer) { all.kda(config) } else { all.mla(&config.mla, hidden) };
+        if let Some(sizes) = config.indexer.filter(|_| !config.is_kda(layer)) {
+            all.indexer(sizes, config);
+        }
         all.matrix("self_attn.g_proj", &[inner, hidden]).matrix("self_attn.o_proj", &[hidden, inner]);
         if layer < config.first_k_dense_replace {
             all.mlp("mlp", hidden, config.intermediate_size);
@@ -112,16 +122,22 @@ impl Tensors {
         inner
     }
 
-    fn mla(&mut self, config: &Config) -> usize {
-        let Config { hidden_size: hidden, num_attention_heads: heads, kv_lora_rank: rank, .. } = *config;
-        let own = config.qk_nope_head_dim;
-        let shared = config.qk_rope_head_dim;
-        let query = config.q_lora_rank.unwrap_or(0);
+    fn mla(&mut self, mla: &MlaConfig, hidden: usize) -> usize {
+        let MlaConfig { num_attention_heads: heads, kv_lora_rank: rank, .. } = *mla;
+        let query = mla.q_lora_rank.unwrap_or(0);
         self.matrix("self_attn.q_a_proj", &[query, hidden]).norm("self_attn.q_a_layernorm", query);
-        self.matrix("self_attn.q_b_proj", &[heads * (own + shared), query]);
-        self.matrix("self_attn.kv_a_proj_with_mqa", &[rank + shared, hidden]).norm("self_attn.kv_a_layernorm", rank);
-        self.matrix("self_attn.kv_b_proj", &[heads * (own + config.v_head_dim), rank]);
-        heads * config.v_head_dim
+        self.matrix("self_attn.q_b_proj", &[heads * mla.query_width(), query]);
+        self.matrix("self_attn.kv_a_proj_with_mqa", &[mla.key_width(), hidden]).norm("self_attn.kv_a_layernorm", rank);
+        self.matrix("self_attn.kv_b_proj", &[heads * (mla.qk_nope_head_dim + mla.v_head_dim), rank]);
+        heads * mla.v_head_dim
+    }
+
+    fn indexer(&mut self, sizes: IndexerConfig, Config { mla, hidden_size: hidden, .. }: &Config) {
+        let IndexerConfig { index_num_heads: heads, index_head_dim: dim, .. } = sizes;
+        let name = |name: &str| format!("self_attn.indexer.{name}");
+        self.matrix(&name("wq_b"), &[heads * dim, mla.q_lora_rank.unwrap_or(0)]).matrix(&name("wk"), &[dim, *hidden]);
+        self.matrix(&name("weights_proj"), &[heads, *hidden]).norm(&name("k_norm"), dim);
+        self.add(Dtype::BF16, &name("k_norm.bias"), &[dim], Kind::Zeros);
     }
 
     fn moe(&mut self, config: &Config) {

@@ -1,4 +1,4 @@
-//! `synthetic:k3`: the whole checkpoint, in its true layout, out of a small pool of seeded weights.
+//! `synthetic:k3` and `synthetic:k3.1`: the whole checkpoint, in its true layout, out of a small pool of seeded weights.
 //!
 //! Caches must find its routes as hard as the real model's. So the embedding is loud enough to decide the routes, and
 //! a token's embedding is the head's row for the *next* id, plus fading shares of the rows before that, plus a part
@@ -27,6 +27,7 @@ use crate::weights::SpineForm;
 pub const SCHEME: &str = "synthetic";
 /// The address of a checkpoint with K3's size and layout, and seeded weights.
 pub const K3: &str = "synthetic:k3";
+pub const K3_1: &str = "synthetic:k3.1";
 
 /// Fitted to the real model's traces: the share of the last row, how it fades, and the common part's.
 const ECHO: f32 = 0.53;
@@ -47,16 +48,20 @@ const CONTROL_TOKENS: [(usize, &str); 8] = [
     (21, "<|media_pad|>"),
 ];
 
-/// `synthetic:k3`, then optionally `@` and an emulated drive's rate, or a folder on a real one.
+/// A model's address, then optionally `@` and an emulated drive's rate, or a folder on a real one.
 pub fn open(address: &str) -> Result<Arc<dyn Source>> {
     let (name, place) = address.trim().split_once('@').unwrap_or((address.trim(), ""));
-    if !name.eq_ignore_ascii_case(K3) {
-        let reason = format!("write {K3}, {K3}@7GB/s or {K3}@FOLDER");
-        return Err(Error::BadAddress { address: name.into(), reason });
-    }
+    let (name, root) = match &name.to_lowercase()[..] {
+        K3 => (K3, layout::k3()),
+        K3_1 => (K3_1, layout::k31()),
+        _ => {
+            let reason = format!("write {K3}, {K3}@7GB/s or {K3}@FOLDER, or the same with {K3_1}");
+            return Err(Error::BadAddress { address: name.into(), reason });
+        }
+    };
     let rate = place.strip_suffix("/s").and_then(|rate| rate.parse::<bytesize::ByteSize>().ok());
     let folder = Some(place).filter(|place| !place.is_empty() && rate.is_none());
-    let source = Arc::new(Synthetic::new(&layout::k3(), folder.map(moonwell_storage::expand_home))?);
+    let source = Arc::new(Synthetic::new(name, &root, folder.map(moonwell_storage::expand_home))?);
     Ok(match rate {
         Some(rate) => throttled(source, rate.as_u64().max(1000)),
         None => source,
@@ -64,6 +69,7 @@ pub fn open(address: &str) -> Result<Arc<dyn Source>> {
 }
 
 struct Synthetic {
+    name: &'static str,
     config: Config,
     /// Each file is a run of fills, with their lengths.
     files: BTreeMap<String, Vec<(Fill, u64)>>,
@@ -87,7 +93,7 @@ fn bytes(bytes: impl Into<Arc<[u8]>>) -> (Fill, u64) {
 }
 
 impl Synthetic {
-    fn new(root: &Value, folder: Option<std::path::PathBuf>) -> Result<Self> {
+    fn new(name: &'static str, root: &Value, folder: Option<std::path::PathBuf>) -> Result<Self> {
         let config = Config::parse(root).expect("the config is our own");
         let mut shared = HashMap::new();
         let layers = (0..config.num_hidden_layers).map(|layer| {
@@ -114,7 +120,7 @@ impl Synthetic {
         for (name, json) in [("config.json", root), ("tokenizer_config.json", &tokenizer)] {
             files.insert(name.into(), vec![bytes(json.to_string().into_bytes())]);
         }
-        Ok(Self { pool: Pool::new(&config, folder)?, config, files, ranks: OnceLock::new() })
+        Ok(Self { name, pool: Pool::new(&config, folder)?, config, files, ranks: OnceLock::new() })
     }
 
     /// All the bytes, then ever longer runs of letters.
@@ -133,7 +139,9 @@ impl Synthetic {
         match self.files.get(file) {
             Some(fills) => action(fills),
             None if file == "tiktoken.model" => action(&[bytes(self.ranks())]),
-            None => action(&self.row_block(file).ok_or(Error::NotFound { file: file.into(), place: K3.into() })?),
+            None => {
+                action(&self.row_block(file).ok_or(Error::NotFound { file: file.into(), place: self.to_string() })?)
+            }
         }
     }
 
@@ -232,7 +240,7 @@ fn walk(fills: &[(Fill, u64)], mut offset: u64) -> impl Iterator<Item = (&Fill, 
 
 impl fmt::Display for Synthetic {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        K3.fmt(f)
+        self.name.fmt(f)
     }
 }
 

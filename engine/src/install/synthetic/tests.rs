@@ -18,6 +18,17 @@ fn its_shards_have_the_published_sizes_and_headers() {
     }
 }
 
+#[test]
+fn k31_has_the_published_config_and_size() {
+    let Some(data) = support::k3_data() else { return };
+    let model = Model::open(open(K3_1).unwrap()).unwrap();
+    let published = Config::parse(&support::json(data.join("k31-config.json"))).unwrap();
+    assert_eq!(format!("{:?}", published.indexer.unwrap()), format!("{:?}", model.config.indexer.unwrap()));
+    assert_eq!(model.bytes, 1_561_217_377_280);
+    assert_eq!(model.source.describe("model-00004-of-000096.safetensors").unwrap().size, 16_582_379_656);
+    assert_ne!(model.identity().unwrap(), Model::open(open(K3).unwrap()).unwrap().identity().unwrap());
+}
+
 /// K3's router and depth of experts, in a model that a test can run.
 fn narrow(form: SpineForm) -> Model {
     let mut root = layout::k3();
@@ -27,7 +38,7 @@ fn narrow(form: SpineForm) -> Model {
     });
     root["text_config"].as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
     root["text_config"]["linear_attn_config"]["num_heads"] = 2.into();
-    Model::open(Arc::new(Synthetic::new(&root, None).unwrap())).unwrap().with_usual_spine(form)
+    Model::open(Arc::new(Synthetic::new(K3, &root, None).unwrap())).unwrap().with_usual_spine(form)
 }
 
 /// A token, and the likeliest ones in its place.
