@@ -11,7 +11,7 @@ const ENGINE: &str =
 
 /// The first name of each path that starts at the crate's root, in a file so many modules below it.
 fn imported(source: &str, depth: usize) -> BTreeSet<String> {
-    let source = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    let source = source.split("mod tests {").next().unwrap();
     let code: String = source.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
     let code = code.replace(&"super::".repeat(depth), "crate::");
     let first_name = |path: &str| path.trim().chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();

@@ -2,6 +2,7 @@
 
 mod batch;
 mod demo;
+mod drafts;
 mod formats;
 mod fuzz;
 mod harness;

@@ -121,6 +121,24 @@ fn foreign_checkpoints_are_named() {
 }
 
 #[test]
+fn an_indexer_that_is_not_k31s_is_refused() {
+    for (key, value) in [
+        ("dsa_layers", json!([4, 8])),
+        ("index_rope_dim", json!(64)),
+        ("index_k_norm_type", json!("rmsnorm")),
+        ("index_topk_freq", json!(2)),
+        ("index_topk", json!(0)),
+        ("index_head_dim", json!(81)),
+        ("index_window", json!(128)),
+    ] {
+        let folder = crate::support::copy_of(&fixture("k31-tiny"));
+        edit_json(&folder.path().join("config.json"), |config| config["text_config"]["dsa_config"][key] = value);
+        run(folder.path(), WORDS).fails_with(&[key]);
+    }
+    refused(|folder| _ = fs::copy(fixture("k31-tiny/config.json"), folder.join("config.json")).unwrap(), &["indexer"]);
+}
+
+#[test]
 fn bad_requests_and_budgets_are_named() {
     for (words, phrases) in [
         ("--tokens 1,768", &["token 768", "0 to 767"][..]),

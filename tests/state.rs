@@ -1,9 +1,7 @@
-//! Saved state and drafts, from the command line.
-
-use serde_json::Value;
+//! Saved state, from the command line.
 
 use crate::harness::{Finish, list, moonwell, run};
-use crate::support::files_under;
+use crate::support::{files_under, fixture};
 
 #[test]
 fn a_later_run_goes_on_from_saved_state_until_that_is_removed() {
@@ -23,6 +21,27 @@ fn a_later_run_goes_on_from_saved_state_until_that_is_removed() {
 }
 
 #[test]
+fn k31_has_state_and_spines_of_its_own() {
+    let (home, prompt) = (tempfile::tempdir().unwrap(), list(&(40..110).collect::<Vec<_>>()));
+    let ask = |preset, words: &str| {
+        let mut command = run(fixture(preset), &format!("--json --state disk --max-new 3 --tokens {prompt}{words}"));
+        let output = command.env("MOONWELL_HOME", home.path()).json();
+        (output["stats"]["cached_tokens"].as_u64().unwrap(), output["logprobs"].clone())
+    };
+    let convert = |preset| {
+        moonwell().args(["convert", "--model"]).arg(fixture(preset)).env("MOONWELL_HOME", home.path()).succeeds();
+    };
+    let cold = run(fixture("k31-tiny"), &format!("--json --max-new 3 --tokens {prompt},5")).json()["logprobs"].take();
+    ask("k3-tiny", "");
+    convert("k3-tiny");
+    run(fixture("k31-tiny"), "Hi --spine packed").env("MOONWELL_HOME", home.path()).fails_with(&["has not been built"]);
+    assert_eq!(ask("k31-tiny", "").0, 0);
+    assert_eq!(ask("k31-tiny", ",5"), (70, cold.clone()));
+    convert("k31-tiny");
+    assert_eq!(ask("k31-tiny", ",5 --spine packed"), (0, cold));
+}
+
+#[test]
 fn a_chat_with_no_history_saves_state_only_if_told_to() {
     let writes = |options: &[&str]| {
         let home = tempfile::tempdir().unwrap();
@@ -36,19 +55,4 @@ fn a_chat_with_no_history_saves_state_only_if_told_to() {
     assert!(writes(&[]));
     assert!(!writes(&["--no-history"]));
     assert!(writes(&["--no-history", "--state", "disk"]));
-}
-
-#[test]
-fn drafts_save_sweeps_and_change_no_bit() {
-    let ask = |words: &str| {
-        run("demo", &format!("--json --chat --think off --weight-memory 0 {words}"))
-            .arg("Repeat after me: the quick brown fox jumps over the lazy dog by the river")
-            .json()
-    };
-    let sweeps = |output: &Value| output["stats"]["sweeps"].as_u64().unwrap();
-    for sampling in ["", "--temperature 0.7 --seed 3"] {
-        let [drafted, plain] = ["ngram", "off"].map(|draft| ask(&format!("{sampling} --draft {draft}")));
-        assert!(drafted["logprobs"] == plain["logprobs"] && drafted["tokens"] == plain["tokens"]);
-        assert!(sweeps(&drafted) < sweeps(&plain) && plain["stats"]["drafted_tokens"] == 0, "{drafted}");
-    }
 }

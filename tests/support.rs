@@ -121,12 +121,16 @@ impl Case {
 
     /// An expected tensor, flattened.
     pub fn expected(&self, tensor: &str) -> Vec<f32> {
-        let tensors = safetensors::SafeTensors::deserialize(&self.expected).unwrap();
-        let tensor = tensors.tensor(&format!("{}.{tensor}", self.name)).unwrap();
-        let value = |bytes: &[u8]| match tensor.dtype() {
-            safetensors::Dtype::F32 => f32::from_le_bytes(bytes.try_into().unwrap()),
-            _ => bytes.iter().rev().fold(0.0, |value, byte| value * 256.0 + f32::from(*byte)),
-        };
-        tensor.data().chunks(tensor.dtype().bitsize() / 8).map(value).collect()
+        self::tensor(&self.expected, &format!("{}.{tensor}", self.name))
     }
+}
+
+/// One of a safetensors file's, flattened.
+pub fn tensor(file: &[u8], name: &str) -> Vec<f32> {
+    let tensor = safetensors::SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
+    let value = |bytes: &[u8]| match tensor.dtype() {
+        safetensors::Dtype::F32 => f32::from_le_bytes(bytes.try_into().unwrap()),
+        _ => bytes.iter().rev().fold(0.0, |value, byte| value * 256.0 + f32::from(*byte)),
+    };
+    tensor.data().chunks(tensor.dtype().bitsize() / 8).map(value).collect()
 }

@@ -16,12 +16,6 @@ from pathlib import Path
 from typing import Any
 
 EXAM = Path(__file__).parents[1] / "tests/reference/demo/exam.jsonl"
-TEXT = "the old mill by the river turns all night, and the miller counts his sacks of flour before the sun is up"
-QUESTIONS = {
-    "Repeating a text": ["--think", "off", f"Repeat after me: {TEXT}"],
-    "A greeting, where nothing repeats": ["--think", "off", "Hello!"],
-    "A sum worked out, where a little does": ["What is 478 + 256?"],
-}
 
 
 class Moonwell:
@@ -36,18 +30,33 @@ class Moonwell:
         return subprocess.run(command, input=text, env=variables, check=True, capture_output=True, text=True).stdout
 
 
-def drafts(moonwell: Moonwell, rounds: int) -> None:
-    print("| Reply | Tokens | Sweeps | Tokens a second, drafts off | On | Gain |\n|---|--:|--:|--:|--:|--:|")
-    for name, words in QUESTIONS.items():
-        speeds: dict[str, list[float]] = {"off": [], "ngram": []}
-        for _ in range(rounds):
-            for draft, rates in speeds.items():
-                options = f"--chat --json --weight-memory 0 --limit-rate 100MB/s --draft {draft}".split()
-                reply = json.loads(moonwell("run", *options, *words))
-                rates.append((len(reply["tokens"]) - 1) / reply["stats"]["decode_seconds"])
-        off, on = map(statistics.median, speeds.values())
-        counts = f"{len(reply['tokens'])} | {reply['stats']['sweeps']}"
-        print(f"| {name} | {counts} | {off:.1f} | {on:.1f} | {on / off:.2f} |")
+def exam_prompts(moonwell: Moonwell, count: int) -> list[tuple[str, str]]:
+    """Each one's skill and tokens."""
+    exam = [json.loads(line) for line in EXAM.read_text().splitlines()]
+    return [
+        (question["skill"], moonwell("tokenize", "--chat", text=json.dumps(question["request"])))
+        for question in exam[:: len(exam) // count]
+    ]
+
+
+def drafts(moonwell: Moonwell, questions: int, rounds: int) -> None:
+    """The first token is the prompt's, and is left out."""
+
+    def decode(prompts: list[str], draft: str) -> tuple[float, float]:
+        options = f"--json --max-new 200 --weight-memory 0 --limit-rate 100MB/s --draft {draft} --tokens".split()
+        replies = [json.loads(moonwell("run", *options, prompt)) for prompt in prompts]
+        tokens = sum(len(reply["tokens"]) - 1 for reply in replies)
+        sweeps = sum(reply["stats"]["sweeps"] - 1 for reply in replies)
+        return tokens / sweeps, tokens / sum(reply["stats"]["decode_seconds"] for reply in replies)
+
+    exam, kinds = exam_prompts(moonwell, questions), ["off", "ngram", "auto"]
+    print("| Skill | `--draft` | Tokens a sweep | Tokens a second | Gain |\n|---|---|--:|--:|--:|")
+    for skill in dict(exam):
+        prompts = [prompt for own, prompt in exam if own == skill]
+        results = zip(*([decode(prompts, draft) for draft in kinds] for _ in range(rounds)), strict=True)
+        medians = [[statistics.median(figures) for figures in zip(*arm, strict=True)] for arm in results]
+        for draft, (a_sweep, a_second) in zip(kinds, medians, strict=True):
+            print(f"| {skill} | {draft} | {a_sweep:.2f} | {a_second:.1f} | {a_second / medians[0][1]:.2f} |")
 
 
 def complete(moonwell: Moonwell, bodies: list[dict[str, Any]], *options: str) -> list[Any]:
@@ -67,9 +76,8 @@ def divergence(exact: dict[str, float], other: dict[str, float]) -> float:
 
 
 def lossy(moonwell: Moonwell, questions: int) -> None:
-    exam, texts = [json.loads(line)["request"] for line in EXAM.read_text().splitlines()], []
-    for request in exam[:: len(exam) // questions]:
-        prompt = moonwell("tokenize", "--chat", text=json.dumps(request))
+    texts = []
+    for _, prompt in exam_prompts(moonwell, questions):
         reply = json.loads(moonwell("run", "--json", "--max-new", 200, "--tokens", prompt))
         texts.append((len(reply["prompt_tokens"]), reply["prompt_tokens"] + reply["tokens"]))
     bodies = [{"prompt": tokens, "echo": True, "logprobs": 20, "max_tokens": 0} for _, tokens in texts]
@@ -94,13 +102,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["drafts", "lossy"])
     parser.add_argument("--moonwell", default="target/release/moonwell")
-    parser.add_argument("--rounds", type=int, default=5, help="of each arm, for drafts")
-    parser.add_argument("--questions", type=int, default=30, help="from the exam, for lossy")
+    parser.add_argument("--rounds", type=int, default=3, help="of each arm, for drafts")
+    parser.add_argument("--questions", type=int, default=30, help="from the exam")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         moonwell = Moonwell(args.moonwell, home)
         if args.what == "drafts":
-            drafts(moonwell, args.rounds)
+            drafts(moonwell, args.questions, args.rounds)
         else:
             lossy(moonwell, args.questions)
 

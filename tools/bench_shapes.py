@@ -33,6 +33,7 @@ def decode(tokens: int, warm_up: int = 0, streams: int = 1) -> str:
     return f"--only decode --decode {tokens} --warm-up {warm_up} --streams {streams}"
 
 
+USUAL, NEVER = "--acceptance 79,61,46,35,27,21,17", "--acceptance 0,0,0,0,0,0,0"
 LAPTOP, LARGE_LAPTOP = Machine(3, 45, "6.6GB/s"), Machine(10, 95, "28GB/s")
 DESKTOP, WORKSTATION = Machine(100, 22, "14GB/s"), Machine(100, 75, "36GB/s")
 SHAPES = {
@@ -40,6 +41,10 @@ SHAPES = {
     "laptop-packed": Shape(LAPTOP, "packed", decode(8)),
     "large-laptop": Shape(LARGE_LAPTOP, "packed", decode(8, 4)),
     "desktop": Shape(DESKTOP, "packed", decode(8, 2)),
+    "laptop-drafts": Shape(LAPTOP, "packed", f"{decode(40)} {USUAL}"),
+    "laptop-wrong-drafts": Shape(LAPTOP, "packed", f"{decode(40)} {NEVER}"),
+    "large-laptop-drafts": Shape(LARGE_LAPTOP, "packed", f"{decode(40, 4)} {USUAL}"),
+    "desktop-drafts": Shape(DESKTOP, "packed", f"{decode(40, 2)} {USUAL}"),
     "workstation-int8": Shape(WORKSTATION, "int8", decode(16, 12)),
     "workstation-packed": Shape(WORKSTATION, "packed", decode(8, 8)),
     "workstation-prefill": Shape(WORKSTATION, "packed", "--only prefill --prefill 4096"),
@@ -85,6 +90,7 @@ def row(name: str, moonwell: str, disk: str, more: list[str]) -> str:
     forecast = ""
     if not name.endswith("streams"):
         plan = next(each for each in plans(moonwell, *machine) if each["spine"] == spine)
+        plan = (USUAL in work and plan["with_drafts"]) or plan
         rate = 4096 / plan["prefill_seconds"] if "prefill" in work else 1 / plan["seconds_per_token"]
         forecast = f"{rate / result - 1:+.0%}"
     peaks = f"{report['peak_memory'] / GB:.1f} of {host} | {card / GB:.1f} of {gpu}"

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use moonwell_engine::bench::{Bandwidths, Measurement, Trial};
+use moonwell_engine::SYNTHETIC_K3;
+use moonwell_engine::bench::{Acceptance, Bandwidths, Measurement, Trial, USUAL_ACCEPTANCE};
 use moonwell_storage::size;
 use serde_json::json;
 
+use crate::options::between;
 use crate::start::LoadOptions;
 use crate::{print, say};
 
@@ -40,6 +42,10 @@ pub struct Bench {
     /// Replies decoded at once, each to a prompt of its own
     #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
     streams: usize,
+    /// Run the synthetic model's drafter, and emulate its drafts: the first is right so often in a hundred, the first
+    /// two so often, and so on, as in 79,61,46,35,27,21,17
+    #[arg(long, value_name = "PERCENTS", value_delimiter = ',', value_parser = between(0.0, 100.0))]
+    acceptance: Vec<f32>,
     /// Each figure is the median of this many [default: 5, or as many as begin in a minute]
     #[arg(long, value_name = "N", value_parser = count())]
     rounds: Option<usize>,
@@ -72,7 +78,15 @@ pub fn bandwidths_line(bandwidths: &Bandwidths) -> String {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let model = Arc::new(self.load.model.model()?);
+        let rates: Vec<_> = self.acceptance.iter().map(|percent| percent / 100.0).collect();
+        let is_falling = rates.is_sorted_by(|a, b| a >= b) && rates.len() <= USUAL_ACCEPTANCE.len();
+        ensure!(is_falling, "--acceptance takes up to 7 cumulative rates, none above the one before it");
+        let model = Arc::new(self.load.model.model(!rates.is_empty())?);
+        let is_synthetic = model.name().starts_with(SYNTHETIC_K3);
+        ensure!(
+            rates.is_empty() || is_synthetic,
+            "--acceptance must know the reply beforehand; add --model {SYNTHETIC_K3}"
+        );
         let settings = self.load.settings()?;
         let bench = moonwell_engine::bench::Bench::new(model, &settings, self.rounds)?;
         let device = bench.device().to_owned();
@@ -85,6 +99,7 @@ impl Bench {
             decoded: if has(&[Part::Model, Part::Decode]) { self.decode } else { 0 },
             warm_up: self.warm_up.into(),
             streams: self.streams,
+            acceptance: Some(rates).filter(|rates| !rates.is_empty()),
         };
         let mut setup = device.clone();
         let mut bandwidths = None;
@@ -105,13 +120,21 @@ impl Bench {
         print(setup)?;
         bandwidths.iter().try_for_each(|bandwidths| print(bandwidths_line(bandwidths)))?;
         print("\n| What | Result | Limit | Share | Read a token | Waiting for weights |\n|---|--:|--:|--:|--:|--:|")?;
-        for Measurement { name, result, limit, unit, limited_by, bytes_per_token, waiting } in measurements {
+        for Measurement { name, result, limit, unit, limited_by, bytes_per_token, waiting, .. } in measurements.clone()
+        {
             let share = 100.0 * result / limit;
             let [result, limit] = [result, limit].map(figure);
             let read = bytes_per_token.map(|bytes| size(bytes as u64)).unwrap_or_default();
             let waiting = waiting.map(|share| format!("{:.0}%", 100.0 * share)).unwrap_or_default();
             print(format_args!(
                 "| {name} | {result} {unit} | {limit} {unit} ({limited_by}) | {share:.0}% | {read} | {waiting} |"
+            ))?;
+        }
+        for Acceptance { sweeps, checked, kept, due } in
+            measurements.into_iter().filter_map(|row| row.emulated_acceptance)
+        {
+            print(format_args!(
+                "\nWith emulated acceptance: {sweeps} sweeps checked {checked} drafts and kept {kept}, where the rates give {due:.1}."
             ))?;
         }
         Ok(())

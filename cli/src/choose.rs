@@ -25,7 +25,7 @@ impl Use {
         if let Some(form) = form {
             choice.spine = (form != SpineForm::Auto).then(|| form.name().into());
         }
-        let install = self.model.open_with(&choice, form.unwrap_or(SpineForm::Bf16))?;
+        let install = self.model.open_with(&choice, form.unwrap_or(SpineForm::Bf16), true)?;
         install.model()?;
         install.check_mirrors()?;
         remember(&choice)?;

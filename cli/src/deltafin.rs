@@ -19,7 +19,7 @@ const VARIABLES: &[(&str, &str, &str, Translate)] = &[
     }),
     ("K3_PRELOAD", "read_ahead", "0 or 1", switch),
     ("K3_SPINE", "spine", "int8 or bf16", |value| ["int8", "bf16"].contains(&value).then(|| value.into())),
-    ("K3_SPEC", "draft", "0 or 1", |value| switch(value).map(|on| if on == "1" { "ngram" } else { "off" }.into())),
+    ("K3_SPEC", "draft", "0 or 1", |value| switch(value).map(|on| if on == "1" { "auto" } else { "off" }.into())),
     ("K3_PREFETCH", "prefetch", "0 or 1", switch),
     ("K3_APPROX", "approx", "0 or 1", switch),
     ("K3_PROFILE", "profile", "0 or 1", switch),

@@ -9,7 +9,10 @@ const NEVER: &[(&str, &str, &str)] = &[
     ("pull use verify remove tokenize plan", "cache_size keep_free", "give it to the commands that run the model"),
     ("use verify remove tokenize", "limit_rate", "give it to the commands that run or pull the model"),
     ("serve batch", "profile", "use it with run, chat or bench"),
-    ("plan bench", "draft", "its speeds are with no drafts"),
+    ("plan", "draft", "it forecasts with drafts and without"),
+    ("bench", "draft", "it has drafts only with --acceptance"),
+    ("verify remove tokenize convert", "drafter", "give it to the commands that run or pull the model"),
+    ("bench", "drafter", "only the synthetic model's own can be measured, with --acceptance"),
     ("plan", "approx", "its speeds are for exact arithmetic"),
 ];
 
@@ -34,7 +37,7 @@ const WHEN: &[(&str, &str, Condition, &str)] = &[
     ),
     (
         "bench",
-        "decode warm_up streams",
+        "decode warm_up streams acceptance",
         |given| is(given, "only", "kernels") || is(given, "only", "prefill"),
         "--only leaves decoding out",
     ),

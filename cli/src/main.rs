@@ -57,7 +57,7 @@ enum Command {
     Serve(serve::Serve),
     /// Answer a file of requests, many at once
     Batch(batch::Batch),
-    /// Download a model into the store; K3 unless another is named
+    /// Download a model and its drafter into the store; K3 unless another is named
     Pull(pull::Pull),
     /// Make a model and its mirrors the default, copying nothing
     Use(choose::Use),

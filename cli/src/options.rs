@@ -26,9 +26,11 @@ pub const SPINES: &[(&str, SpineForm, &str)] = &[
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Draft {
-    Off,
-    /// Copy what followed the same words before
+    /// With the model's drafter, and with n-grams
+    Auto,
+    /// Only copy what followed the same words before
     Ngram,
+    Off,
 }
 
 #[derive(Args)]
@@ -61,7 +63,7 @@ pub struct EngineOptions {
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     prefetch: bool,
     /// Guess the next tokens, to check several in one sweep; it changes only the speed
-    #[arg(long, env = "MOONWELL_DRAFT", default_value = "ngram", ignore_case = true)]
+    #[arg(long, env = "MOONWELL_DRAFT", default_value = "auto", ignore_case = true)]
     draft: Draft,
     /// On a GPU, multiply prompts in 16 bits, which is not exact
     #[arg(long, env = "MOONWELL_APPROX", value_parser = BoolishValueParser::new())]
@@ -75,6 +77,10 @@ pub struct EngineOptions {
 }
 
 impl EngineOptions {
+    pub fn takes_a_drafter(&self) -> bool {
+        self.draft == Draft::Auto
+    }
+
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::default();
         settings.device = self.device;
@@ -84,7 +90,7 @@ impl EngineOptions {
         settings.weight_memory = self.weight_memory;
         settings.pinned_layers = self.pin_layers;
         settings.read_ahead = self.read_ahead;
-        settings.drafts = self.draft == Draft::Ngram;
+        settings.drafts = self.draft != Draft::Off;
         settings.guesses = self.prefetch;
         settings.approximates = self.approx;
         settings.context = self.context;

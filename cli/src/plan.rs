@@ -1,8 +1,9 @@
 //! `moonwell plan`: what will fit and how fast it will be, before anything is downloaded.
 
 use anyhow::Result;
-use moonwell_engine::SYNTHETIC_K3;
-use moonwell_engine::bench::{Bandwidths, Description, Hardware};
+use moonwell_engine::bench::{Bandwidths, Description, Hardware, USUAL_ACCEPTANCE};
+use moonwell_engine::install::{Published, SYNTHETIC_K3_1};
+use moonwell_engine::{SYNTHETIC_K3, SpineForm};
 use moonwell_storage::size;
 use moonwell_storage::store::Choice;
 use serde_json::json;
@@ -67,13 +68,17 @@ impl Described {
 
 impl Plan {
     pub fn execute(self) -> Result<()> {
-        // K3's shapes are built in, so the hub need not be asked for them.
+        // The published models' shapes are built in, so the hub need not be asked for them.
         let choice = self.model.choice_or(K3)?;
-        let is_k3 = models::anchored(&choice.model).split('@').next() == Some(K3);
-        let install = self.model.open(&if is_k3 { Choice::of(SYNTHETIC_K3) } else { choice })?;
+        let published = Published::named(&models::anchored(&choice.model));
+        let choice = published.map_or(choice.clone(), |published| Choice {
+            drafter: choice.drafter,
+            ..Choice::of(if published.has_indexer { SYNTHETIC_K3_1 } else { SYNTHETIC_K3 })
+        });
+        let install = self.model.open_with(&choice, SpineForm::Bf16, true)?;
         let model = install.model()?;
         let settings = self.engine.settings();
-        let is_local = !is_k3 && install.coverage(&model).is_none_or(|coverage| coverage.missing == 0);
+        let is_local = published.is_none() && install.coverage(&model).is_none_or(|coverage| coverage.missing == 0);
 
         let stated = self.described.disk_rate.map(|rate| rate as f64);
         let cap = self.model.limit_rate.map(|rate| rate as f64);
@@ -86,11 +91,13 @@ impl Plan {
         hardware.warnings(&model)?.iter().for_each(|warning| say(format_args!("warning: {warning}")));
         let (forecasts, memory, gpu_memory) = hardware.forecasts(&model, self.prefill)?;
         let upgrade = hardware.best_upgrade(&model)?;
-        let name = if is_k3 { K3.into() } else { model.name() };
+        let name = published.map_or_else(|| model.name(), |published| published.model.into());
+        let acceptance = USUAL_ACCEPTANCE.map(|rate| (100.0 * rate).round() as u32);
         if self.json {
             return print(json!({
                 "model": name, "device": hardware.name(), "memory": memory, "gpu_memory": gpu_memory,
                 "pipes": hardware.bandwidths, "prefill_tokens": self.prefill, "spines": forecasts, "upgrade": upgrade,
+                "assumed_acceptance": acceptance,
             }));
         }
 
@@ -102,10 +109,10 @@ impl Plan {
             bandwidths_line(&hardware.bandwidths)
         ))?;
         print(format_args!(
-            "| Spine | Resident | Experts cached | Disk: full; streaming | Read a token | A token | {} prompt tokens |",
+            "| Spine | Resident | Experts cached | Disk: full; streaming | Read a token | A token | With drafts | {} prompt tokens |",
             self.prefill
         ))?;
-        print("|---|--:|--:|--:|--:|--:|--:|")?;
+        print("|---|--:|--:|--:|--:|--:|--:|--:|")?;
         for row in forecasts {
             let [resident, spine, full, streaming, read] = [
                 row.resident_bytes,
@@ -119,11 +126,19 @@ impl Plan {
             let exactness = if row.is_exact { "exact" } else { "lossy" };
             let cached = row.cached_experts;
             let [token, prefill] = [row.seconds_per_token, row.prefill_seconds].map(figure);
+            let without = if model.has_drafter() { "left out" } else { "no drafter" };
+            let drafted = row.with_drafts.map_or(without.into(), |own| format!("{} s", figure(own.seconds_per_token)));
             print(format_args!(
-                "| {name} ({exactness}) | {resident} of {spine} | {cached} | {full}; {streaming} | {read} | {token} s | {prefill} s |"
+                "| {name} ({exactness}) | {resident} of {spine} | {cached} | {full}; {streaming} | {read} | {token} s | {drafted} | {prefill} s |"
             ))?;
         }
         print("\nSpeeds are for the full install. With the streaming one, experts come at the network's rate.")?;
+        if model.has_drafter() {
+            let rates = acceptance.map(|rate| rate.to_string()).join(", ");
+            print(format_args!(
+                "Drafts are assumed to be kept {rates}% of the time, each with all before it. The drafter is left out where it would lose."
+            ))?;
+        }
         upgrade.map_or(Ok(()), |best| {
             let what = best.what;
             let spine = best.spine;

@@ -1,16 +1,17 @@
 //! `moonwell pull`: choosing an install that fits, and downloading it.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use moonwell_engine::install::Selection;
-use moonwell_storage::size;
-use moonwell_storage::store::{Choice, Cost};
+use moonwell_engine::{Awake, Drafter, Error, Install, Model};
+use moonwell_storage::store::{Choice, Cost, Stored, Want};
+use moonwell_storage::{Source, size, throttled};
 use serde_json::json;
 
 use crate::meter::Meter;
-use crate::models::{ModelOptions, remember};
+use crate::models::{ModelOptions, drafter_of, remember};
 use crate::{K3, print, say};
 
 #[derive(clap::Args)]
@@ -50,20 +51,62 @@ fn to_free(cost: &Cost) -> String {
     format!("free {} ({} bytes)", size(cost.shortfall()), cost.shortfall())
 }
 
+fn download(stored: &Stored, wants: &[Want], from: &dyn Source, to: &Path, cost: &Cost) -> Result<()> {
+    let _awake = Awake::keep();
+    let meter = Meter::new();
+    Ok(stored.pull(wants, from, to, |bytes| meter.advance(bytes, cost.missing))?)
+}
+
 impl Pull {
     pub fn execute(self) -> Result<()> {
         let choice = self.model.choice_or(K3)?;
         let install = self.model.open(&choice)?;
         let model = install.model()?;
-        let Some(stored) = install.stored() else { return self.skip(&choice, &install.identity()) };
+        let drafter = install.drafter_address(&model, &drafter_of(&choice)).filter(|_| self.layers.is_empty());
+        // One that was named is refused before days of downloading.
+        if let Some(address) = drafter.as_ref().filter(|_| matches!(drafter_of(&choice), Drafter::At(_)))
+            && let Err(error @ Error::Unsupported(_)) = install.of_drafter(address).and_then(|own| own.drafter(&model))
+        {
+            return Err(error.into());
+        }
+        self.pull_model(&choice, &install, &model)?;
+        if let Some(address) = drafter.filter(|_| !self.dry_run)
+            && let Err(error) = self.pull_drafter(&install, &model, &address)
+        {
+            say(format_args!("warning: going on without a drafter, which changes only the speed: {error:#}"));
+        }
+        Ok(())
+    }
+
+    fn pull_drafter(&self, target: &Install, model: &Model, address: &str) -> Result<()> {
+        let install = target.of_drafter(address)?;
+        let Some(stored) = install.stored() else { return Ok(()) };
+        stored.forget_absences()?;
+        let (_, from) = install.drafter(model)?;
+        let from = self.model.limit_rate.into_iter().fold(from, throttled);
+        let wants = install.wants(model, &Selection::default())?;
+        let place = stored.target(self.to.as_deref())?;
+        let cost = stored.cost(&wants, &*from, &place)?;
+        ensure!(cost.shortfall() == 0, "for it, {} on {}", to_free(&cost), place.display());
+        let owner = address.strip_prefix("hf://").and_then(|name| name.split('/').next());
+        let whose =
+            owner.map(|owner| format!(", which is {owner}'s work and not the model's makers'")).unwrap_or_default();
+        say(format_args!("pulling the drafter {stored}{whose}: {} to download", size(cost.download)));
+        download(stored, &wants, &*from, &place, &cost)?;
+        say("done: replies will use the drafter where it makes them quicker");
+        Ok(())
+    }
+
+    fn pull_model(&self, choice: &Choice, install: &Install, model: &Model) -> Result<()> {
+        let Some(stored) = install.stored() else { return self.skip(choice, &install.identity()) };
         if !self.dry_run {
             stored.forget_absences()?;
             install.check_mirrors()?;
         }
-        let from = install.source(&model);
+        let from = install.source(model);
         let target = stored.target(self.to.as_deref())?;
         let offer = |has_experts| -> Result<_> {
-            let wants = install.wants(&model, &Selection { has_experts, layers: self.layers.clone() })?;
+            let wants = install.wants(model, &Selection { has_experts, layers: self.layers.clone() })?;
             Ok((stored.cost(&wants, from, &target)?, wants))
         };
         let (full, everything) = offer(true)?;
@@ -89,14 +132,11 @@ impl Pull {
             to_free(&cost)
         );
         install.home().allow(&install.identity(), true)?;
-        remember(&choice)?;
-        let [wanted, download, copy] = [cost.wanted, cost.download, cost.missing - cost.download].map(size);
+        remember(choice)?;
+        let [wanted, to_download, copy] = [cost.wanted, cost.download, cost.missing - cost.download].map(size);
         let copying = if cost.missing > cost.download { format!(", and {copy} to copy") } else { String::new() };
-        say(format_args!("pulling {name} of {stored} ({wanted}) into {place}: {download} to download{copying}"));
-        let _awake = moonwell_engine::Awake::keep();
-        let meter = Meter::new();
-        stored.pull(&wants, from, &target, |bytes| meter.advance(bytes, cost.missing))?;
-        drop(meter);
+        say(format_args!("pulling {name} of {stored} ({wanted}) into {place}: {to_download} to download{copying}"));
+        download(stored, &wants, from, &target, &cost)?;
         let usage = stored.store.usage()?;
         let [local, total] = [usage.pulled + usage.cached, usage.total].map(size);
         say(format_args!(

@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use moonwell_engine::install::Spines;
+use moonwell_engine::install::{Published, Spines};
 use moonwell_engine::{States, registry};
 use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home, Recorded, Seen, Store};
 
-use crate::models::{ModelOptions, connected_home, shown};
+use crate::models::{ModelOptions, anchored, connected_home, shown};
 use crate::{deltafin, say};
 
 /// Saved states of up to this size were quick to work out. One of K3's is larger.
@@ -97,7 +97,8 @@ impl Remove {
         if self.states && !self.model.is_named() {
             return self.remove_states(States::of(&home));
         }
-        let traces = Traces::find(&home, &self.model.required_choice()?)?;
+        let choice = self.model.required_choice()?;
+        let traces = Traces::find(&home, &choice)?;
         if self.states {
             self.remove_states(traces.states)
         } else if self.spines {
@@ -105,7 +106,11 @@ impl Remove {
         } else if self.cache {
             self.remove_cache(&traces)
         } else {
-            self.remove_all(&home, traces)
+            self.remove_all(&home, traces)?;
+            // One that the user named may be another model's too.
+            let own = Published::named(&anchored(&choice.model)).map(|published| Choice::of(published.drafter));
+            let drafter = own.map(|own| Traces::find(&home, &own)).transpose()?;
+            drafter.filter(|traces| traces.store.is_some()).map_or(Ok(()), |traces| self.remove_all(&home, traces))
         }
     }
 

@@ -50,7 +50,7 @@ pub struct StartOptions {
 
 impl StartOptions {
     pub fn model(&self) -> Result<Model> {
-        self.load.model.model()
+        self.load.model.model(self.load.engine.takes_a_drafter())
     }
 
     /// A file is held several times over before the memory is planned.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use moonwell_engine::States;
-use moonwell_engine::install::Spines;
+use moonwell_engine::install::{PUBLISHED, Spines};
 use moonwell_storage::size;
 use serde_json::json;
 
@@ -42,6 +42,9 @@ impl Status {
                     let [total, pulled, cached, lacking] = [usage.total, usage.pulled, usage.cached, missing].map(size);
                     text += &match missing {
                         0 => format!("complete: {total}"),
+                        _ if PUBLISHED.iter().any(|published| published.drafter == identity) => {
+                            format!("{pulled} pulled of a drafter, which needs no embedding of its own")
+                        }
                         _ => format!("{pulled} pulled and {cached} cached, of {total}; {lacking} to go"),
                     };
                     models.push(json!({"model": identity, "folders": folders, "total": usage.total, "pulled": usage.pulled, "cached": usage.cached}));

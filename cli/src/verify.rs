@@ -2,10 +2,11 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use moonwell_engine::Install;
 use moonwell_storage::size;
 
 use crate::meter::Meter;
-use crate::models::ModelOptions;
+use crate::models::{ModelOptions, drafter_of};
 use crate::print;
 
 #[derive(Args)]
@@ -20,7 +21,20 @@ pub struct Verify {
 
 impl Verify {
     pub fn execute(self) -> Result<()> {
-        let install = self.model.open(&self.model.required_choice()?)?;
+        let choice = self.model.required_choice()?;
+        let install = self.model.open(&choice)?;
+        self.check(&install)?;
+        let drafter = install.drafter_address(&install.model()?, &drafter_of(&choice));
+        if let Some(address) = drafter.filter(|address| install.has_begun(address))
+            && let Some(drafter) = install.of_drafter(&address).ok().filter(|drafter| drafter.stored().is_some())
+        {
+            print(format_args!("\nthe drafter, {}:", drafter.identity()))?;
+            self.check(&drafter)?;
+        }
+        Ok(())
+    }
+
+    fn check(&self, install: &Install) -> Result<()> {
         let meter = Meter::new();
         let report = install.verify(self.record, |bytes, total| meter.advance(bytes, total))?;
         drop(meter);
@@ -54,7 +68,6 @@ impl Verify {
         }
         report.faults.iter().try_for_each(print)?;
         ensure!(report.faults.is_empty(), "{} of the files are damaged and could not be repaired", report.faults.len());
-        install.model()?;
         Ok(())
     }
 }

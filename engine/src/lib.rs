@@ -39,7 +39,7 @@ mod weights;
 
 pub use api::{Device, Engine, Settings, Setup};
 pub use error::{Error, Result};
-pub use install::{DEMO, Install, Location, Model, SYNTHETIC_K3, registry};
+pub use install::{DEMO, Drafter, Install, Location, Model, SYNTHETIC_K3, registry};
 pub use scheduler::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
 pub use text::{Part, Piece, Prompt, Tokenizer, ToolCall};
 pub use weights::SpineForm;

@@ -8,9 +8,10 @@ use crate::remote::{Cloud, Hub, Repository, Served, Web};
 use crate::variables::Variables;
 use crate::{Error, Folder, Result, Source};
 
-type Opener = Box<dyn Fn(&str) -> Result<Arc<dyn Source>> + Send + Sync>;
+type Opener = Arc<dyn Fn(&str) -> Result<Arc<dyn Source>> + Send + Sync>;
 
 /// Knows folders, `hf://`, `http://`, `https://`, `s3://`, `gs://` and `az://`, and takes more.
+#[derive(Clone)]
 pub struct Registry {
     variables: Variables,
     added: BTreeMap<String, Opener>,
@@ -41,7 +42,7 @@ impl Registry {
 
     /// Sends `scheme`, and addresses that start with `scheme:`, to `open`. It gets the whole address.
     pub fn register(&mut self, scheme: &str, open: impl Fn(&str) -> Result<Arc<dyn Source>> + Send + Sync + 'static) {
-        self.added.insert(scheme.to_lowercase(), Box::new(open));
+        self.added.insert(scheme.to_lowercase(), Arc::new(open));
     }
 
     /// The bare source, with no retries and no cache. Opening uses no network.

@@ -64,6 +64,10 @@ type Faults = Box<dyn FnMut(&Request) -> Fault + Send>;
 
 pub struct Mock {
     folder: PathBuf,
+    repository: &'static str,
+    commit: &'static str,
+    /// Answers for another repository on the same hub.
+    pub neighbour: Mutex<Option<Arc<Mock>>>,
     ports: [u16; 2],
     log: Mutex<Vec<Request>>,
     faults: Mutex<Faults>,
@@ -86,9 +90,16 @@ pub fn sha256(path: &Path) -> String {
 
 impl Mock {
     pub fn serve(folder: impl Into<PathBuf>) -> Arc<Self> {
+        Self::serve_as(folder, REPOSITORY, COMMIT)
+    }
+
+    pub fn serve_as(folder: impl Into<PathBuf>, repository: &'static str, commit: &'static str) -> Arc<Self> {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let mock = Arc::new(Self {
             folder: folder.into(),
+            repository,
+            commit,
+            neighbour: Mutex::default(),
             ports: listeners.each_ref().map(|listener| listener.local_addr().unwrap().port()),
             log: Mutex::default(),
             faults: Mutex::new(Box::new(|_| Fault::None)),
@@ -171,6 +182,12 @@ impl Mock {
     }
 
     fn route(&self, request: &Request) -> Answer {
+        let Self { repository, commit, .. } = *self;
+        if let Some(neighbour) =
+            self.neighbour.lock().unwrap().clone().filter(|own| request.path.contains(own.repository))
+        {
+            return neighbour.route(request);
+        }
         let under = |prefix: &str| request.path.strip_prefix(prefix);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap();
         if request.is_cdn {
@@ -178,25 +195,25 @@ impl Mock {
             let is_valid = field("Signature=secret") == Some(self.signature.load(SeqCst))
                 && field("Expires=") > Some(now.as_secs());
             return if is_valid { self.content(&request.path[1..], request) } else { answer(403, &[], "expired") };
-        } else if let Some(file) = under("/plain/").or(under("/api/resolve-cache/")) {
+        } else if let Some(file) = under("/plain/").or(under(&format!("/api/resolve-cache/{repository}/"))) {
             return self.content(file, request);
-        } else if under(&format!("/api/models/{REPOSITORY}/revision/")).is_some() {
-            return answer(200, &[], json!({"id": REPOSITORY, "sha": COMMIT}));
-        } else if under(&format!("/api/models/{REPOSITORY}/tree/")).is_some() {
+        } else if under(&format!("/api/models/{repository}/revision/")).is_some() {
+            return answer(200, &[], json!({"id": repository, "sha": commit}));
+        } else if under(&format!("/api/models/{repository}/tree/")).is_some() {
             return self.listing(request);
         }
-        let Some((revision, file)) = under(&format!("/{REPOSITORY}/resolve/")).and_then(|rest| rest.split_once('/'))
+        let Some((revision, file)) = under(&format!("/{repository}/resolve/")).and_then(|rest| rest.split_once('/'))
         else {
             return answer(401, &[("X-Error-Code", "RepoNotFound")], "");
         };
-        if ![COMMIT, "main"].contains(&revision) {
+        if ![commit, "main"].contains(&revision) {
             return answer(404, &[("X-Error-Code", "RevisionNotFound")], "");
         }
-        let (commit, name) = (("X-Repo-Commit", COMMIT), utf8_percent_encode(file, NON_ALPHANUMERIC));
+        let (commit, name) = (("X-Repo-Commit", commit), utf8_percent_encode(file, NON_ALPHANUMERIC));
         match self.entry(file) {
             None => answer(404, &[commit, ("X-Error-Code", "EntryNotFound")], ""),
             Some(entry) if entry["lfs"].is_null() => {
-                answer(307, &[commit, ("Location", &format!("/api/resolve-cache/{name}"))], "moved")
+                answer(307, &[commit, ("Location", &format!("/api/resolve-cache/{repository}/{name}"))], "moved")
             }
             Some(entry) => {
                 let expires = (now + Duration::from_secs(self.lifetime.load(SeqCst))).as_secs();
@@ -245,7 +262,7 @@ impl Mock {
         };
         let (size, tag) = (metadata.len(), format!("\"{:x}-{:x}\"", metadata.mtime_nsec(), metadata.ino()));
         let (mut headers, mut range) = (vec![("ETag", tag)], 0..size);
-        headers.extend(request.path.starts_with("/api").then(|| ("X-Repo-Commit", COMMIT.into())));
+        headers.extend(request.path.starts_with("/api").then(|| ("X-Repo-Commit", self.commit.into())));
         if let Some(asked) = &request.range {
             range = asked.start..asked.end.min(size);
             if range.is_empty() {

@@ -1,6 +1,7 @@
 //! Sources, mirrors and the store.
 
 mod cache;
+mod drafter;
 mod faults;
 mod hub;
 mod integrity;

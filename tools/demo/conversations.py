@@ -1,8 +1,10 @@
 """Whole conversations, in K3's chat format, and the vocabulary that they are written in."""
 
+import base64
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import regex
 import skills
@@ -134,6 +136,11 @@ def learn_vocabulary(w: Words) -> dict[bytes, int]:
     trainer = trainers.BpeTrainer(vocab_size=RANKS, initial_alphabet=alphabet, show_progress=False)
     bpe.train_from_iterator((piece.encode().decode("latin-1") for piece in pieces), trainer)
     return {token.encode("latin-1"): rank for token, rank in sorted(bpe.get_vocab().items(), key=lambda item: item[1])}
+
+
+def read_vocabulary(folder: Path) -> dict[bytes, int]:
+    lines = (folder / "tiktoken.model").read_text().splitlines()
+    return {base64.b64decode(line.split()[0]): rank for rank, line in enumerate(lines)}
 
 
 def encoding(ranks: dict[bytes, int]) -> tiktoken.Encoding:

@@ -5,7 +5,6 @@ exam.jsonl has requests whose operands, texts and places training left out, with
 cases.json and expected.safetensors have what tests/reference/forward.py computes, as for the other checkpoints.
 """
 
-import base64
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import skills
-from conversations import conversation, encoding, setting
+from conversations import conversation, encoding, read_vocabulary, setting
 from safetensors.numpy import save_file
 from tool_use import Json, Toolbox, tool_turn, toolbox
 from words import Words
@@ -42,8 +41,7 @@ def questions(w: Words, skill: str, ask: Callable[[Toolbox], skills.Turn]) -> It
 
 
 def reference(w: Words, folder: Path) -> None:
-    lines = (ROOT / "engine/demo/tiktoken.model").read_text().splitlines()
-    encode = encoding({base64.b64decode(line.split()[0]): rank for rank, line in enumerate(lines)}).encode_ordinary
+    encode = encoding(read_vocabulary(ROOT / "engine/demo")).encode_ordinary
     tensors: dict[str, np.ndarray] = {}
     model, cases = Model(ROOT / "engine/demo"), {}
     for name, length in [("short", 40), ("long", 300)]:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from conversations import PAD, conversation, encoding, learn_vocabulary
 from export import export
 from network import CHUNK, Network
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from words import Words
 
@@ -83,6 +83,17 @@ class Muon:
             torch._foreach_sub_(group, (update * self.rate).unbind())
 
 
+def optimisers(network: nn.Module, rate: Tensor) -> tuple[Muon, torch.optim.AdamW]:
+    """For the layers' matrices, and for all else."""
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
+    for name, weight in network.named_parameters():
+        is_matrix = name.startswith("layers.") and weight.dim() > 1 and min(weight.shape[-2:]) >= 32
+        (matrices if is_matrix else others).append(weight)
+    adam = torch.optim.AdamW(others, rate, (0.9, 0.98), weight_decay=0, fused=True, capturable=rate.is_cuda)
+    return Muon(matrices, rate), adam
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -98,13 +109,7 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     device = "cuda" if has_gpu else "cpu"
     network, rate, batch = Network().to(device), torch.tensor(0.0, device=device), batches[0].to(device)
-    matrices: list[Tensor] = []
-    others: list[Tensor] = []
-    for name, weight in network.named_parameters():
-        is_matrix = name.startswith("layers.") and weight.dim() > 1 and min(weight.shape[-2:]) >= 32
-        (matrices if is_matrix else others).append(weight)
-    muon = Muon(matrices, rate)
-    adam = torch.optim.AdamW(others, rate, (0.9, 0.98), weight_decay=0, fused=True, capturable=has_gpu)
+    muon, adam = optimisers(network, rate)
 
     def step() -> Tensor:
         network.zero_grad()

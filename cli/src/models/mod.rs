@@ -8,10 +8,10 @@ use std::env;
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use moonwell_engine::{DEMO, Install, Location, Model, SpineForm, registry};
+use moonwell_engine::{DEMO, Drafter, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::store::Choice;
 
-pub use self::remembered::{anchored, connected_home, default_choice, home, remember, shown};
+pub use self::remembered::{anchored, connected_home, default_choice, drafter_of, home, remember, shown};
 use crate::options::{SPINES, one_of, parse_rate, parse_size};
 use crate::{K3, deltafin, say};
 
@@ -25,6 +25,10 @@ pub struct ModelOptions {
     /// Another copy, whole or partial; repeatable [env: MOONWELL_MIRROR, with commas between them]
     #[arg(long, value_name = "SOURCE")]
     mirror: Vec<String>,
+    /// A trained drafter, which changes only the speed, or none [default: the one given to `pull` or `use`, else the
+    /// model's own]
+    #[arg(long, env = "MOONWELL_DRAFTER", hide_env_values = true, value_name = "SOURCE")]
+    drafter: Option<String>,
     /// A cap on the experts cached on disk; 0 keeps none
     #[arg(long, env = "MOONWELL_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
     cache_size: Option<u64>,
@@ -50,20 +54,20 @@ pub struct RunModelOptions {
 }
 
 impl RunModelOptions {
-    pub fn model(&self) -> Result<Model> {
-        self.chosen_model(&self.source.choice_or_demo()?)
+    pub fn model(&self, has_drafter: bool) -> Result<Model> {
+        self.chosen_model(&self.source.choice_or_demo()?, has_drafter)
     }
 
     /// For work that it would be a pity to have done by the demo.
-    pub fn named_model(&self) -> Result<Model> {
-        self.chosen_model(&self.source.required_choice()?)
+    pub fn named_model(&self, has_drafter: bool) -> Result<Model> {
+        self.chosen_model(&self.source.required_choice()?, has_drafter)
     }
 
-    fn chosen_model(&self, choice: &Choice) -> Result<Model> {
+    fn chosen_model(&self, choice: &Choice, has_drafter: bool) -> Result<Model> {
         let remembered =
             SPINES.iter().find(|(name, ..)| choice.spine.as_deref() == Some(name)).map(|(_, form, _)| *form);
         let spine = self.spine.or(remembered).unwrap_or_default();
-        self.source.agreed_model(&self.source.open_with(choice, spine)?)
+        self.source.agreed_model(&self.source.open_with(choice, spine, has_drafter)?)
     }
 }
 
@@ -84,13 +88,19 @@ impl ModelOptions {
             }
             None => default_choice()?.or_else(|| (deltafin::has_k3() || !mirrors.is_empty()).then(|| Choice::of(K3))),
         };
-        Ok(choice.map(|choice| if mirrors.is_empty() { choice } else { Choice { mirrors, ..choice } }))
+        let choice = choice.map(|choice| if mirrors.is_empty() { choice } else { Choice { mirrors, ..choice } });
+        Ok(choice.map(|choice| self.with_drafter(choice)))
     }
 
-    /// Like [`required_choice`](Self::required_choice), but a model that is named has only the mirrors that are.
+    fn with_drafter(&self, choice: Choice) -> Choice {
+        Choice { drafter: self.drafter.clone().filter(|drafter| !drafter.is_empty()).or(choice.drafter), ..choice }
+    }
+
+    /// Like [`required_choice`](Self::required_choice), but a model that is named has only the mirrors and drafter that are.
     pub fn fresh_choice(&self) -> Result<Choice> {
         let choice = self.required_choice()?;
-        Ok(if self.model.is_some() { Choice { mirrors: self.mirrors(), spine: None, ..choice } } else { choice })
+        let fresh = self.with_drafter(Choice { mirrors: self.mirrors(), ..Choice::of(&choice.model) });
+        Ok(if self.model.is_some() { fresh } else { choice })
     }
 
     pub fn is_named(&self) -> bool {
@@ -98,23 +108,24 @@ impl ModelOptions {
     }
 
     pub fn choice_or(&self, model: &str) -> Result<Choice> {
-        Ok(self.choice()?.unwrap_or_else(|| Choice::of(model)))
+        Ok(self.choice()?.unwrap_or_else(|| self.with_drafter(Choice::of(model))))
     }
 
     pub fn required_choice(&self) -> Result<Choice> {
         self.choice()?.context("no model is named; give --model SOURCE, or get K3 with `moonwell pull`")
     }
 
-    /// With the published spine.
+    /// With the published spine, and no drafter.
     pub fn open(&self, choice: &Choice) -> Result<Install> {
-        self.open_with(choice, SpineForm::Bf16)
+        self.open_with(choice, SpineForm::Bf16, false)
     }
 
-    pub fn open_with(&self, choice: &Choice, spine: SpineForm) -> Result<Install> {
+    pub fn open_with(&self, choice: &Choice, spine: SpineForm, has_drafter: bool) -> Result<Install> {
         let mut location = Location::new(deltafin::redirect(&choice.model));
         location.mirrors = choice.mirrors.iter().map(|mirror| deltafin::redirect(mirror)).collect();
         location.home = home().path().into();
         location.spine = spine;
+        location.drafter = if has_drafter { drafter_of(choice) } else { Drafter::None };
         location.cache_size = self.cache_size;
         location.keep_free = self.keep_free;
         location.limit_rate = self.limit_rate;
@@ -126,7 +137,7 @@ impl ModelOptions {
     pub fn choice_or_demo(&self) -> Result<Choice> {
         Ok(self.choice()?.unwrap_or_else(|| {
             say(format_args!("this is {DEMO}, a tiny built-in model, not K3; `moonwell pull` gets K3"));
-            Choice::of(DEMO)
+            self.with_drafter(Choice::of(DEMO))
         }))
     }
 }

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use moonwell_engine::{Location, registry};
+use moonwell_engine::{Drafter, Location, registry};
 use moonwell_storage::store::{Choice, Home};
 
 use crate::deltafin;
@@ -47,9 +47,28 @@ pub fn anchored(address: &str) -> String {
     }
 }
 
+pub fn drafter_of(choice: &Choice) -> Drafter {
+    match choice.drafter.as_deref() {
+        None => Drafter::Auto,
+        Some(word) if word.trim().eq_ignore_ascii_case("auto") => Drafter::Auto,
+        Some(word) if word.trim().eq_ignore_ascii_case("none") => Drafter::None,
+        Some(address) => Drafter::At(address.into()),
+    }
+}
+
 pub fn remember(choice: &Choice) -> Result<()> {
     let mirrors = choice.mirrors.iter().map(|mirror| anchored(mirror)).collect();
-    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors, spine: choice.spine.clone() }))?)
+    let drafter = match drafter_of(choice) {
+        Drafter::At(address) => Some(anchored(&address)),
+        Drafter::None => Some("none".into()),
+        _ => None,
+    };
+    Ok(home().set_default(Some(&Choice {
+        model: anchored(&choice.model),
+        mirrors,
+        spine: choice.spine.clone(),
+        drafter,
+    }))?)
 }
 
 /// A choice's addresses, without their secrets, even if their drives are unplugged.

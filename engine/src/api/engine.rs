@@ -11,7 +11,7 @@ use crate::allowance::Allowance;
 use crate::error::{Error, Result, size};
 use crate::image::Image;
 use crate::install::Model;
-use crate::scheduler::{Activity, Decoding, Monitor, Queue, Reply, Request, Sequence};
+use crate::scheduler::{Activity, Dealer, Decoding, Monitor, Queue, Reply, Request, Sequence};
 use crate::text::Grammars;
 
 /// Asking the store about every expert takes a while, and the answers change slowly.
@@ -171,6 +171,14 @@ impl Model {
         let stop = stop_tokens.first().copied();
         let grammars = Grammars::new(self.tokenizer.clone(), self.config.vocab_size, stop, compiling, allowance);
         let reuses_state = settings.trace.is_none();
-        Decoding { tokenizer: self.tokenizer.clone(), stop_tokens, grammars, drafts: settings.drafts, reuses_state }
+        let dealer = settings.acceptance.as_ref().map(|rates| Dealer::new(rates, self.config.vocab_size));
+        Decoding {
+            tokenizer: self.tokenizer.clone(),
+            stop_tokens,
+            grammars,
+            drafts: settings.drafts,
+            dealer,
+            reuses_state,
+        }
     }
 }

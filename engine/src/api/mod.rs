@@ -2,6 +2,7 @@
 
 mod awake;
 mod engine;
+mod planning;
 mod serve;
 mod settings;
 mod start;

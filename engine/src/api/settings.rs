@@ -44,7 +44,8 @@ pub struct Settings {
     pub sweep_rows: Option<usize>,
     /// How many requests may share a sweep.
     pub sequences: Option<usize>,
-    /// Lets drafts of a reply's next tokens be checked in its sweeps, where that is likely to pay.
+    /// Lets drafts of a reply's next tokens be checked in its sweeps, where that is likely to pay. They come from
+    /// n-grams, and from the model's drafter.
     pub drafts: bool,
     /// Keeps snapshots, so that a request that starts as an earlier one did prefills only what is new.
     pub keeps_state: bool,
@@ -57,6 +58,8 @@ pub struct Settings {
     pub trace: Option<Arc<File>>,
     pub(crate) workload: Workload,
     pub(crate) recorder: Option<std::sync::mpsc::Sender<Record>>,
+    /// For benchmarks: the rates at which a trained drafter's drafts are made to be right.
+    pub(crate) acceptance: Option<Vec<f32>>,
     pub(crate) tile_bytes: usize,
     /// Positions in a page of MLA's cache. It fixes the order of attention's sums, so only tests change it.
     pub(crate) page: usize,
@@ -85,6 +88,7 @@ impl Default for Settings {
             trace: None,
             workload: Workload::default(),
             recorder: None,
+            acceptance: None,
             tile_bytes: TILE_BYTES,
             page: 1024,
         }

@@ -12,7 +12,7 @@ use crate::backend::gpu::Gpu;
 use crate::backend::{Backend, Tier, cpu};
 use crate::error::{Error, Result, size};
 use crate::install::Model;
-use crate::runner::{ModelRunner, Saved, footprint, shapes};
+use crate::runner::{ModelRunner, Saved, shapes};
 use crate::scheduler::Scheduler;
 use crate::weights::{Executor, Machine, Plan, RequestMemory, SpineForm};
 
@@ -46,14 +46,20 @@ pub struct Setup {
 }
 
 impl Model {
-    pub(crate) fn plan(&self, machine: &Machine, settings: &Settings) -> Result<Plan> {
-        Plan::new(&self.catalog, &footprint(&self.config, settings.page), machine, &settings.budget())
-    }
-
     /// Plans memory for a back end, and allocates it.
     pub(crate) fn load(&self, backend: Rc<dyn Backend>, settings: &Settings) -> Result<(Executor, Plan)> {
         let plan = self.plan(&Machine::here(backend.info(), settings.thread_count()), settings)?;
-        let mut ex = Executor::new(backend, self.source.clone(), self.catalog.clone(), self.config.clone(), &plan)?;
+        let drafter = self.drafter_in(&plan);
+        let catalog =
+            drafter.map_or_else(|| self.catalog.clone(), |own| own.after(&self.catalog, SpineForm::Bf16).into());
+        let mut ex =
+            match (Executor::new(backend.clone(), self.source.clone(), catalog, self.config.clone(), &plan), drafter) {
+                (Err(error), Some(drafter)) => {
+                    let loaded = Self { drafter: None, ..self.clone() }.load(backend, settings);
+                    return loaded.inspect(|_| drafter.trained.warn_of(&error));
+                }
+                (ex, _) => ex?,
+            };
         ex.spans = settings.profile.then(Vec::new);
         Ok((ex, plan))
     }
@@ -65,6 +71,7 @@ impl Model {
             saved = Some(Saved::open(&home, settings.state_size, &ex, [&self.anchor, &weights, &self.mirrors]));
         }
         let mut runner = ModelRunner::new(ex, &plan, self.network.clone(), self.tower.clone());
+        runner.drafter = self.drafter_in(&plan).map(|drafter| drafter.trained.clone());
         runner.saved = saved;
         runner.trace = settings.trace.clone();
         let mut scheduler = Scheduler::new(runner, self.config.clone(), plan, settings.budget());
@@ -88,7 +95,7 @@ pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)>
     let approx = if info.is_approximate() { "-approx" } else { "" };
     let setup = Setup {
         device: info.name.clone(),
-        summary: summary(model, &info.name, &plan),
+        summary: summary(model, &info.name, &plan, settings),
         warnings,
         context: plan.workspace.context,
         sequences: plan.workspace.sequences,
@@ -131,7 +138,7 @@ fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>
     Ok(cpu::open(settings.thread_count())?.into())
 }
 
-fn summary(model: &Model, device: &str, plan: &Plan) -> String {
+fn summary(model: &Model, device: &str, plan: &Plan, settings: &Settings) -> String {
     let mut memory = format!("{} of memory", size(plan.host_budget));
     if let Some(budget) = plan.device_budget {
         memory += &format!(" and {} on the GPU", size(budget));
@@ -146,6 +153,7 @@ fn summary(model: &Model, device: &str, plan: &Plan) -> String {
         Some(format!("room for {} of {experts} experts", plan.experts())),
         Some(format!("context {}", plan.workspace.context)),
         (plan.workspace.sequences > 1).then(|| format!("{} requests at once", plan.workspace.sequences)),
+        model.drafter.as_ref().filter(|_| settings.drafts).map(|drafter| drafter.summary(plan)),
         model.source.method(),
         (plan.spine_staging.host == 1).then(|| "no reading ahead".into()),
         plan.prefetches.then(|| "guessing experts ahead".into()),

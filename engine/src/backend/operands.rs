@@ -108,6 +108,13 @@ pub struct Pick {
     pub weight: f32,
 }
 
+impl Pick {
+    /// For a copy of some rows.
+    pub fn all(rows: impl Iterator<Item = usize>) -> Vec<Self> {
+        rows.map(|row| Self { row: row as u32, weight: 1.0 }).collect()
+    }
+}
+
 /// A causal convolution of each column, then SiLU.
 pub struct Convolution<'a> {
     pub x: &'a Tensor,

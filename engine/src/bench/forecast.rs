@@ -9,18 +9,18 @@ use crate::backend::{Info, Memory, Tier};
 use crate::checkpoint::Span;
 use crate::error::Result;
 use crate::install::Model;
-use crate::weights::SpineForm;
-use crate::weights::{Machine, Plan};
+use crate::scheduler::draft_lengths;
+use crate::weights::{Machine, Plan, SpineForm, USUAL_ACCEPTANCE, share_hit, share_wanted};
 
 const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8];
-/// For a share of a layer's experts in memory, the share of a token's that are among them: see `docs/performance.md`.
-const HITS: [(f64, f64); 6] = [(0.0, 0.0), (0.0134, 0.27), (0.027, 0.40), (0.054, 0.53), (0.22, 0.78), (1.0, 1.0)];
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
 /// What a layer adds when its experts cross a link: waking the I/O threads, and running the last to arrive.
 const HANDOVER: f64 = 6e-4;
 /// The share of a token's reads of experts that guessing makes early.
 const GUESSED: f64 = 0.2;
+/// A sweep of more rows than this is a prompt's, which wants most of the next layer's experts anyway.
+const FEW_ROWS: usize = 16;
 
 /// A machine that is not this one. Sizes are bytes, and rates are a second.
 pub struct Description {
@@ -57,6 +57,17 @@ pub struct Forecast {
     pub bytes_per_token: f64,
     pub seconds_per_token: f64,
     pub prefill_seconds: f64,
+    /// `None` if there is no drafter, or it is left out.
+    pub with_drafts: Option<Drafted>,
+}
+
+/// If drafts are kept as often as is usual.
+#[derive(Debug, Serialize)]
+pub struct Drafted {
+    /// How many a sweep checks.
+    pub drafts: usize,
+    pub bytes_per_token: f64,
+    pub seconds_per_token: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -64,11 +75,6 @@ pub struct Upgrade {
     pub what: &'static str,
     pub spine: &'static str,
     pub seconds_per_token: f64,
-}
-
-fn hits(share: f64) -> f64 {
-    let [(x0, y0), (x1, y1)] = *HITS.array_windows().find(|[_, (x, _)]| share <= *x).unwrap_or(&[HITS[4], HITS[5]]);
-    y0 + (y1 - y0) * (share - x0) / (x1 - x0)
 }
 
 impl Hardware {
@@ -187,7 +193,40 @@ impl Hardware {
             bytes_per_token,
             seconds_per_token,
             prefill_seconds: sweeps as f64 * self.batch(model, &wide, form, prompt.div_ceil(sweeps)).1,
+            with_drafts: self.drafted(model, form)?,
         })
+    }
+
+    fn drafted(&self, model: &Model, form: SpineForm) -> Result<Option<Drafted>> {
+        let plan = model.plan(&self.machine, &Settings { drafts: true, ..self.settings.expecting(1, 1024, 1) })?;
+        let Some(drafter) = model.drafter_in(&plan) else { return Ok(None) };
+        let block = plan.footprint.block;
+        let before = [1.0].into_iter().chain(USUAL_ACCEPTANCE);
+        let probabilities =
+            USUAL_ACCEPTANCE.iter().zip(before).map(|(rate, before)| rate / before).take(block).collect();
+        let drafts =
+            draft_lengths(&[probabilities], &[1], |runs| plan.cost.seconds(runs), plan.workspace.draft_tokens)[0];
+        let tokens = 1.0 + f64::from(USUAL_ACCEPTANCE[..drafts].iter().sum::<f32>());
+
+        let catalog = drafter.after(&model.catalog, SpineForm::Bf16);
+        let bytes_where = |is_there: &dyn Fn(Option<Tier>) -> bool| -> f64 {
+            let tiles = plan.tiles.iter().filter(|tile| tile.matrix >= catalog.head() && is_there(tile.tier));
+            tiles.map(|tile| tile.row_block.span.len as f64).sum()
+        };
+        let read = bytes_where(&|tier| tier.is_none());
+        let sent = self.bandwidths.upload.map_or(0.0, |rate| bytes_where(&|tier| tier != Some(Tier::Device)) / rate);
+        let operations = 2.0 * (block * catalog.weights_of_a_draft()) as f64;
+        let work = (bytes_where(&|_| true) / self.spine_rate(form)).max(operations / self.many_rows);
+        let (bytes, seconds) = self.batch(model, &plan, form, 1 + drafts);
+        Ok(Some(Drafted {
+            drafts,
+            bytes_per_token: (bytes + read) / tokens,
+            seconds_per_token: (seconds + work.max(sent).max(read / self.bandwidths.storage)) / tokens,
+        }))
+    }
+
+    fn spine_rate(&self, form: SpineForm) -> f64 {
+        self.spine_rates.iter().find(|(each, _)| *each == form).expect("each form has a rate").1
     }
 
     /// The bytes that a sweep of a text's rows reads, and its seconds.
@@ -197,9 +236,9 @@ impl Hardware {
         let bandwidths = &self.bandwidths;
         let count = catalog.expert_count().max(1) as f64;
         let layers = config.num_hidden_layers as f64;
-        let experts = count * catalog.expert_bytes as f64 * config.share_of_experts(rows);
-        let missed =
-            |homes: usize| experts * (1.0 - if rows == 1 { hits(homes as f64 / count) } else { homes as f64 / count });
+        let wanted = share_wanted(plan.cost.chosen, &[rows]);
+        let experts = count * catalog.expert_bytes as f64 * wanted;
+        let missed = |homes: usize| experts * (1.0 - share_hit(homes as f64 / count, wanted / plan.cost.chosen));
         let upload = |bytes: f64| bandwidths.upload.map_or(0.0, |rate| bytes / rate);
         let spine = catalog.spine_bytes() as f64;
         let streamed = plan.spine_in(None) as f64;
@@ -207,8 +246,7 @@ impl Hardware {
         let spine_operations =
             2.0 * rows as f64 * catalog.spine().map(|matrix| matrix.span.len as f64 / 2.0).sum::<f64>();
 
-        let (_, spine_rate) = self.spine_rates.iter().find(|(each, _)| *each == form).expect("each form has a rate");
-        let spine_work = (spine / spine_rate).max(spine_operations / self.many_rows)
+        let spine_work = (spine / self.spine_rate(form)).max(spine_operations / self.many_rows)
             + if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
         let expert_work = (experts / self.expert_rate).max((operations - spine_operations) / self.many_rows);
         let on_device = match plan.device_repeats_host {
@@ -220,7 +258,7 @@ impl Hardware {
         let [spine_read, experts_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / bandwidths.storage);
         // Each layer's experts wait for its spine, but for those that are prefetched, and what can be staged of the
         // spine is sent while the experts before it are read.
-        let unguessed = if plan.prefetches { if rows > 1 { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
+        let unguessed = if plan.prefetches { if rows > FEW_ROWS { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
         let sent_early = upload(layers * (plan.spine_staging.device * plan.tile_bytes) as f64);
         let in_turn = spine_read.max(spine_sent - sent_early).max(spine_work)
             + (unguessed * experts_read).max(experts_sent).max(expert_work)

@@ -9,8 +9,10 @@ mod probe;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-pub use forecast::{Description, Forecast, Hardware, Upgrade};
+pub use forecast::{Description, Drafted, Forecast, Hardware, Upgrade};
 pub use probe::Bandwidths;
+
+pub use crate::weights::USUAL_ACCEPTANCE;
 
 use self::limit::{Demand, Replay, Sizes};
 use self::probe::{Probe, storage_rate};
@@ -36,11 +38,23 @@ pub struct Measurement {
     /// For the whole model: what was read from storage, and the share of the time that was spent waiting for weights.
     pub bytes_per_token: Option<f64>,
     pub waiting: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub emulated_acceptance: Option<Acceptance>,
+}
+
+/// What became of the drafts of the last round.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Acceptance {
+    pub sweeps: usize,
+    pub checked: usize,
+    pub kept: usize,
+    /// How many of those that were checked the rates would keep.
+    pub due: f32,
 }
 
 impl Measurement {
     fn new(name: String, result: f64, limit: f64, unit: &'static str, limited_by: &'static str) -> Self {
-        Self { name, result, limit, unit, limited_by, bytes_per_token: None, waiting: None }
+        Self { name, result, limit, unit, limited_by, bytes_per_token: None, waiting: None, emulated_acceptance: None }
     }
 }
 
@@ -52,6 +66,8 @@ pub struct Trial {
     pub warm_up: usize,
     /// Replies decoded at once, each to a prompt of its own.
     pub streams: usize,
+    /// Runs the drafter, and then makes its drafts right at these cumulative rates. Without them there are no drafts.
+    pub acceptance: Option<Vec<f32>>,
 }
 
 pub struct Report {
@@ -123,11 +139,16 @@ impl Bench {
     pub fn model(self, trial: &Trial) -> Result<Report> {
         let model = &self.model;
         let (recorder, records) = mpsc::channel();
-        let mut settings = self.settings.expecting(trial.prompt, trial.warm_up + trial.decoded + 1, trial.streams);
+        // The warm-up's last sweep may give this many of the tokens that were to be timed.
+        let spare = trial.acceptance.as_ref().filter(|_| trial.warm_up > 0).map_or(0, Vec::len);
+        let mut settings =
+            self.settings.expecting(trial.prompt, trial.warm_up + trial.decoded + spare + 1, trial.streams);
         settings.recorder = Some(recorder);
+        settings.drafts = trial.acceptance.is_some();
+        settings.acceptance = trial.acceptance.clone();
         let machine = Machine::here(self.probe.backend.info(), settings.thread_count());
         let plan = model.plan(&machine, &settings)?;
-        let is_resident = plan.spine_in(None) == 0 && plan.experts() == model.catalog.expert_count();
+        let is_resident = plan.holds_all(&model.catalog);
         let experts_of_a_token = model.catalog.experts.len() * model.catalog.top_k * model.catalog.expert_bytes;
         let mut bandwidths = self.probe.bandwidths(model.storage_rate(experts_of_a_token)?)?;
         // Unless memory is to spare, the probe's would come out of the weights'.
@@ -140,7 +161,8 @@ impl Bench {
         let sizes = Sizes { spine, expert, room, room_on_device: plan.device_budget.unwrap_or(room).min(room) };
         let engine = Engine::start(model.clone(), &settings)?;
         let replay = Replay::new(sizes, model.catalog.experts.len());
-        let mut runner = Runner { engine, records, replay, prompts: 0, profile: Vec::new() };
+        let mut runner =
+            Runner { engine, records, replay, acceptance: settings.acceptance, prompts: 0, profile: Vec::new() };
         let warm_up = if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 };
         runner.run(1, warm_up, 1, 0, &bandwidths)?;
 
@@ -156,7 +178,7 @@ impl Bench {
                 rounds.iter_mut().zip(parts).filter(|(_, part)| part.0 > 0)
             {
                 bandwidths = probe.as_ref().map_or(Ok(bandwidths), |probe| probe.bandwidths(bandwidths.storage))?;
-                let reply = if untimed > 0 { untimed + tokens } else { 1 };
+                let reply = if untimed > 0 { untimed + tokens + spare } else { 1 };
                 rounds.push(runner.run(streams, prompt, reply, untimed, &bandwidths)?);
             }
         }
@@ -183,12 +205,13 @@ struct Runner {
     engine: Engine,
     records: mpsc::Receiver<Record>,
     replay: Replay,
+    acceptance: Option<Vec<f32>>,
     prompts: u64,
     profile: Vec<Timing>,
 }
 
 impl Runner {
-    /// Generates from new prompts, and measures all but the first few sweeps.
+    /// Generates from new prompts, and measures all but the sweeps of each reply's first few tokens.
     fn run(
         &mut self,
         streams: usize,
@@ -220,9 +243,12 @@ impl Runner {
 
         let records: Vec<_> = self.records.try_iter().collect();
         let mut demand = Demand::default();
-        let (before, timed) = records.split_at(untimed);
+        let chosen = |record: &Record| record.drafts.iter().map(|[_, kept]| 1 + kept).sum::<usize>();
+        let totals = records.iter().scan(0, |total, record| Some(std::mem::replace(total, *total + chosen(record))));
+        let (before, timed) = records.split_at(totals.take_while(|&total| total < untimed * streams).count());
         before.iter().for_each(|record| self.replay.add(&record.routes, &mut Demand::default()));
-        let tokens: usize = timed.iter().map(|record| record.tokens).sum();
+        let rows: usize = timed.iter().map(|record| record.rows).sum();
+        let tokens = if untimed == 0 { rows } else { timed.iter().map(chosen).sum() };
         if untimed == 0 {
             // However many sweeps it took, a prompt could be one.
             let layer = |layer: usize| timed.iter().flat_map(|record| &record.routes[layer]).copied().collect();
@@ -230,7 +256,7 @@ impl Runner {
         } else {
             timed.iter().for_each(|record| self.replay.add(&record.routes, &mut demand));
         }
-        demand.operations = model.operations(tokens, if untimed == 0 { 1 } else { tokens });
+        demand.operations = model.operations(rows, if untimed == 0 { 1 } else { rows });
 
         // From the end of the sweep before, so that sampling counts too.
         let start = before.last().map_or(&timed[0].start, |last| &last.end);
@@ -243,7 +269,15 @@ impl Runner {
             (_, 1, _) => format!("decode, {tokens} tokens"),
             (.., sweeps) => format!("decode, {streams} streams, {sweeps} sweeps"),
         };
+        let drafts = || timed.iter().flat_map(|record| &record.drafts);
+        let emulated_acceptance = self.acceptance.as_ref().filter(|_| untimed > 0).map(|rates| Acceptance {
+            sweeps: timed.len(),
+            checked: drafts().map(|[checked, _]| checked).sum(),
+            kept: drafts().map(|[_, kept]| kept).sum(),
+            due: drafts().flat_map(|[checked, _]| rates.iter().take(*checked)).sum(),
+        });
         Ok(Measurement {
+            emulated_acceptance,
             bytes_per_token: Some((end.counters.bytes - start.counters.bytes) as f64 / tokens as f64),
             waiting: Some((end.counters.waited - start.counters.waited).as_secs_f64() / seconds),
             ..Measurement::new(name, tokens as f64 / seconds, tokens as f64 / least, "tokens/s", limited_by)

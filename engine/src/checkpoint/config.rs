@@ -159,6 +159,10 @@ impl Config {
         Ok(Self { indexer: IndexerConfig::parse(&text["dsa_config"], &config).map_err(refuse)?, ..config })
     }
 
+    pub fn has_published_size(&self) -> bool {
+        [self.num_hidden_layers, self.hidden_size, self.num_experts].map(|size| size as u64) == foreign::PUBLISHED
+    }
+
     pub fn is_kda(&self, layer: usize) -> bool {
         self.kda.kda_layers.contains(&(layer + 1))
     }
@@ -183,12 +187,6 @@ impl Config {
     /// The width of what goes into an expert and comes out of it.
     pub fn expert_width(&self) -> usize {
         self.routed_expert_hidden_size.unwrap_or(self.hidden_size)
-    }
-
-    /// The share of a layer's experts that so many consecutive tokens are expected to want. In K3's traces, `n` tokens
-    /// want as many as `n^0.75` would if they chose at random.
-    pub fn share_of_experts(&self, tokens: usize) -> f64 {
-        1.0 - (1.0 - self.num_experts_per_token as f64 / self.num_experts as f64).powf((tokens as f64).powf(0.75))
     }
 
     pub fn expert_format(&self) -> Format {

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 /// Over twice the largest that K3 has, its index.
 pub const LARGEST: u64 = 128 << 20;
 pub const NEEDED: [&str; 3] = ["config.json", "tiktoken.model", "tokenizer_config.json"];
+pub const NEEDED_BY_DRAFTER: [&str; 1] = ["config.json"];
 /// What else to look for in a source that cannot list its files.
 pub const USUAL: [&str; 4] =
     ["generation_config.json", "model.safetensors.index.json", "preprocessor_config.json", "LICENSE"];

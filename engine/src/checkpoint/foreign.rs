@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 
-/// Layers, width and experts of the published model: only for recognising pruned copies of it.
-const PUBLISHED: [u64; 3] = [93, 7168, 896];
+/// Layers, width and experts of the published models: only for recognising copies of them.
+pub const PUBLISHED: [u64; 3] = [93, 7168, 896];
 
 const MLX: &str = "an MLX conversion, with stacked and requantised weights";
 const DRAFT: &str = "a draft model, which only proposes tokens, and belongs after --drafter";

@@ -2,6 +2,7 @@
 
 mod checks;
 mod config;
+mod drafter;
 pub mod files;
 pub mod foreign;
 mod indexer;
@@ -14,6 +15,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 pub use config::{Config, KdaConfig, MlaConfig, VisionConfig};
+pub use drafter::{DrafterConfig, refuse as refuse_drafter};
 pub use indexer::IndexerConfig;
 use moonwell_storage::{Source, lock, parallel};
 pub use safetensors::Dtype;
@@ -69,9 +71,9 @@ fn split(name: &str) -> (String, Option<u32>) {
     (name.into(), None)
 }
 
-/// Whether no file that a model needs is missing.
-pub fn is_whole(source: &dyn Source) -> bool {
-    files::NEEDED.iter().all(|file| source.describe(file).is_ok()) && shards::find(source).is_ok()
+/// Whether it has all its shards, and these other files.
+pub fn is_whole(source: &dyn Source, needed: &[&str]) -> bool {
+    needed.iter().all(|file| source.describe(file).is_ok()) && shards::find(source).is_ok()
 }
 
 impl Tensors {
@@ -120,6 +122,11 @@ impl Tensors {
             known.append(&mut tensors);
         }
         Ok(())
+    }
+
+    pub fn prefix_shards(&mut self, prefix: &str) {
+        let tensors = self.0.values_mut().flat_map(BTreeMap::values_mut);
+        tensors.for_each(|tensor| tensor.span.file = format!("{prefix}{}", tensor.span.file).into());
     }
 
     /// Each tensor with its name, and its expert's number if that has been taken out of the name.

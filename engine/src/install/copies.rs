@@ -25,6 +25,7 @@ pub struct Copies {
 
 struct Sorter<'a> {
     registry: &'a Registry,
+    needed: &'a [&'a str],
     home: &'a Home,
     ledger: Arc<Ledger>,
     local: Vec<Arc<Checked>>,
@@ -51,7 +52,7 @@ impl<'a> Sorter<'a> {
         if let Some((commit, snapshot)) = self.registry.snapshot(pinned.as_deref().unwrap_or(address)) {
             let snapshot = Arc::new(Checked::of_folder(&self.ledger, &snapshot, is_model)?);
             self.local.push(snapshot.clone());
-            if checkpoint::is_whole(&*snapshot) {
+            if checkpoint::is_whole(&*snapshot, self.needed) {
                 return Ok(());
             }
             pinned = Some(commit);
@@ -63,13 +64,20 @@ impl<'a> Sorter<'a> {
 }
 
 impl Copies {
-    pub fn open(registry: &Registry, location: &Location, home: &Home, first_pause: Duration) -> Result<Self> {
+    pub fn open(
+        registry: &Registry,
+        location: &Location,
+        needed: &[&str],
+        home: &Home,
+        first_pause: Duration,
+    ) -> Result<Self> {
         let ledger = Ledger::new(home);
         if location.mirrors.is_empty() && super::demo::is_built_in(&location.model) {
             let all = vec![registry.open(&location.model)?];
             return Ok(Self { ledger, all, local: Vec::new(), stored: None, remote_mirrors: Vec::new() });
         }
-        let mut sorter = Sorter { registry, home, ledger, local: Vec::new(), remote: Vec::new(), first_remote: None };
+        let mut sorter =
+            Sorter { registry, needed, home, ledger, local: Vec::new(), remote: Vec::new(), first_remote: None };
         sorter.add(&location.model, true)?;
         let is_model_local = sorter.remote.is_empty();
         for mirror in &location.mirrors {
@@ -83,7 +91,7 @@ impl Copies {
         let remote_mirrors = remote.iter().skip(usize::from(!is_model_local)).map(|mirror| mirror.key()).collect();
         let mut all: Vec<_> = local.iter().map(|copy| copy.clone() as Arc<dyn Source>).collect();
 
-        let is_whole = || is_model_local && checkpoint::is_whole(&*Mirrors::of(all.clone()));
+        let is_whole = || is_model_local && checkpoint::is_whole(&*Mirrors::of(all.clone()), needed);
         let Some((address, pinned)) = first_remote.filter(|_| !is_whole()) else {
             all.extend(remote.into_iter().map(|mirror| Arc::new(Checked::new(&ledger, mirror, false)) as _));
             return Ok(Self { ledger, all, local, stored: None, remote_mirrors });

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use moonwell_storage::{Error, FileInfo, Registry, Result, Source};
 
 macro_rules! embedded {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_bytes!(concat!("../../demo/", $name)))),*] };
+    ($folder:literal: $($name:literal),* $(,)?) => { &[$(($name, include_bytes!(concat!("../../", $folder, $name)))),*] };
 }
 
-static FILES: &[(&str, &[u8])] = embedded![
+static FILES: &[(&str, &[u8])] = embedded!["demo/":
     "config.json",
     "generation_config.json",
     "model-00001-of-000007.safetensors",
@@ -23,14 +23,18 @@ static FILES: &[(&str, &[u8])] = embedded![
     "tiktoken.model",
     "tokenizer_config.json",
 ];
+static DRAFTER_FILES: &[(&str, &[u8])] = embedded!["demo/drafter/": "config.json", "model.safetensors"];
 
 /// The address of the built-in model.
 pub const DEMO: &str = "demo";
+pub const DRAFTER: &str = "demo:drafter";
 
 /// The usual sources, [`DEMO`] and [`SYNTHETIC_K3`](crate::SYNTHETIC_K3).
 pub fn registry() -> Registry {
     let mut registry = Registry::default();
-    registry.register(DEMO, |_| Ok(Arc::new(Embedded(FILES))));
+    registry.register(DEMO, |address| {
+        Ok(Arc::new(if address.trim() == DRAFTER { Embedded(DRAFTER, DRAFTER_FILES) } else { Embedded(DEMO, FILES) }))
+    });
     registry.register(super::synthetic::SCHEME, super::synthetic::open);
     registry
 }
@@ -41,18 +45,19 @@ pub(crate) fn is_built_in(address: &str) -> bool {
     [DEMO, super::synthetic::SCHEME].iter().any(|known| scheme.eq_ignore_ascii_case(known))
 }
 
-struct Embedded(&'static [(&'static str, &'static [u8])]);
+/// An address, and its files.
+struct Embedded(&'static str, &'static [(&'static str, &'static [u8])]);
 
 impl Embedded {
     fn bytes(&self, file: &str) -> Result<&[u8]> {
-        let found = self.0.iter().find(|(name, _)| *name == file).map(|(_, bytes)| *bytes);
+        let found = self.1.iter().find(|(name, _)| *name == file).map(|(_, bytes)| *bytes);
         found.ok_or_else(|| Error::NotFound { file: file.into(), place: self.to_string() })
     }
 }
 
 impl fmt::Display for Embedded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        DEMO.fmt(f)
+        self.0.fmt(f)
     }
 }
 
@@ -87,7 +92,7 @@ mod tests {
     #[test]
     fn it_conforms_and_is_small() {
         let files = conformance::files().into_iter().map(|(name, bytes)| (name, &*bytes.leak()));
-        conformance::check(&Embedded(files.collect::<Vec<_>>().leak()));
+        conformance::check(&Embedded(DEMO, files.collect::<Vec<_>>().leak()));
         assert!(FILES.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() <= 8_000_000);
     }
 

@@ -31,6 +31,11 @@ impl Part {
         matches!(self.content, Content::Expert(_))
     }
 
+    /// A drafter's copy of its target's embedding is not.
+    pub fn is_used(&self) -> bool {
+        !matches!(&self.content, Content::TensorInfo(name) if **name == *"embed_tokens.weight")
+    }
+
     pub fn len(&self) -> u64 {
         self.range.end - self.range.start
     }

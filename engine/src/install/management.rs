@@ -36,7 +36,7 @@ pub struct Selection {
 impl Selection {
     fn takes(&self, part: &Part) -> bool {
         let has_layer = |layer| self.layers.is_empty() || self.layers.iter().any(|layers| layers.contains(&layer));
-        part.layer.is_none_or(has_layer) && (self.has_experts || !part.is_expert())
+        part.is_used() && part.layer.is_none_or(has_layer) && (self.has_experts || !part.is_expert())
     }
 
     /// The header, then an expert to a range, with the spine between them joined.
@@ -114,7 +114,7 @@ impl Install {
                 }
             }
         }
-        names.extend(files::NEEDED.into_iter().chain(layout.shards()).map(String::from));
+        names.extend(self.needed.iter().copied().chain(layout.shards()).map(String::from));
         let mut names = Vec::from_iter(names);
         // The small files first.
         names.sort_by_key(|name| layout.parts_of(name).is_some());

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use moonwell_storage::{FileInfo, Source, hexadecimal, parallel};
 use sha2::{Digest, Sha256};
 
+use super::DraftModel;
 use crate::checkpoint::{Config, Tensors};
 use crate::error::{Error, Result};
 use crate::model::{Network, Tower};
 use crate::scheduler::{PlacedImage, Request};
 use crate::text::{Prompt, Tokenizer, xtml};
-use crate::weights::{Catalog, Loader, SpineForm};
+use crate::weights::{Catalog, Loader, Owner, SpineForm};
 
 const NO_TOWER: &str = "this model has no vision tower that moonwell can run; leave the images out";
 
@@ -19,7 +20,7 @@ const NO_TOWER: &str = "this model has no vision tower that moonwell can run; le
 pub struct Model {
     /// The published files.
     pub(crate) origin: Arc<dyn Source>,
-    /// Where weights are read from: the same, with any converted spine.
+    /// Where weights are read from: the same, with any converted spine and drafter.
     pub(crate) source: Arc<dyn Source>,
     /// Its address, in a form that means the same from any folder.
     pub(crate) anchor: String,
@@ -29,11 +30,21 @@ pub struct Model {
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) network: Arc<Network>,
     pub(crate) tower: Result<Arc<Tower>>,
+    pub(crate) drafter: Option<Arc<DraftModel>>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) spine: SpineForm,
     pub(crate) shards: Vec<Arc<str>>,
     /// Of all its tensors.
     pub(crate) bytes: u64,
+}
+
+pub(super) fn identity(origin: &dyn Source, shards: &[Arc<str>]) -> Result<String> {
+    let shards = parallel::map(origin.parallelism(), shards, |shard| {
+        let FileInfo { size, sha256, version, .. } = origin.describe(shard)?;
+        let version = sha256.or(version).unwrap_or_else(|| origin.to_string());
+        Ok::<_, Error>(format!("{shard} {size} {version} {}\n", origin.fingerprint(shard)?))
+    })?;
+    Ok(hexadecimal(&Sha256::digest(format!("{}\n{}", origin.fingerprint("config.json")?, shards.concat()))))
 }
 
 impl Model {
@@ -48,7 +59,9 @@ impl Model {
         let mut catalog = Catalog::default();
         // First in the catalog, so that reading ahead leads from the tower into the layers, and never the other way.
         let tower = match config.vision {
-            Some(vision) => Tower::load(Loader::new(&config, &tensors, &mut catalog).at_root(), vision).map(Arc::new),
+            Some(vision) => {
+                Tower::load(Loader::new(&config, &tensors, &mut catalog).owned_by(Owner::Vision), vision).map(Arc::new)
+            }
             None => Err(Error::Unsupported(NO_TOWER.into())),
         };
         if tower.is_err() {
@@ -68,6 +81,7 @@ impl Model {
             config,
             network: network.into(),
             tower,
+            drafter: None,
             catalog: catalog.into(),
             spine: SpineForm::Bf16,
             shards,
@@ -79,13 +93,7 @@ impl Model {
     /// by later releases.
     #[doc(hidden)]
     pub fn identity(&self) -> Result<String> {
-        let origin = &self.origin;
-        let shards = parallel::map(origin.parallelism(), &self.shards, |shard| {
-            let FileInfo { size, sha256, version, .. } = origin.describe(shard)?;
-            let version = sha256.or(version).unwrap_or_else(|| origin.to_string());
-            Ok::<_, Error>(format!("{shard} {size} {version} {}\n", origin.fingerprint(shard)?))
-        })?;
-        Ok(hexadecimal(&Sha256::digest(format!("{}\n{}", origin.fingerprint("config.json")?, shards.concat()))))
+        identity(&*self.origin, &self.shards)
     }
 
     /// Its source's address, with no secret in it.
@@ -118,6 +126,11 @@ impl Model {
     #[doc(hidden)]
     pub fn spine(&self) -> SpineForm {
         self.spine
+    }
+
+    #[doc(hidden)]
+    pub fn has_drafter(&self) -> bool {
+        self.drafter.is_some()
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {

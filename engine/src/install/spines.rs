@@ -61,8 +61,8 @@ impl Install {
         self.home.blob_store_for(SPINES, &self.anchor())
     }
 
-    fn is_synthetic(&self) -> bool {
-        [super::synthetic::K3, super::synthetic::K3_1].contains(&&self.identity()[..])
+    pub(super) fn is_synthetic(&self) -> bool {
+        super::synthetic::is_model(&self.identity())
     }
 
     /// Gives a model the spine that was asked for.
@@ -270,11 +270,7 @@ impl Model {
     /// With the spine that a conversion would probably give. Only the synthetic source can be read so.
     pub(crate) fn with_usual_spine(mut self, form: SpineForm) -> Self {
         for matrix in &mut Arc::make_mut(&mut self.catalog).matrices {
-            let usual = |row_block: RowBlock| {
-                let len = form.usual_len(&row_block.span);
-                form.converted(row_block, len)
-            };
-            matrix.converted = form.row_blocks(matrix).into_iter().filter_map(usual).collect();
+            matrix.converted = form.usual_row_blocks(matrix);
         }
         Self { spine: form, ..self }
     }

@@ -11,6 +11,15 @@ use crate::checkpoint::Config;
 pub struct KvCache {
     pub len: usize,
     pub layers: Vec<LayerCache>,
+    pub drafter: DrafterCache,
+}
+
+/// It has no layers until a drafter has seen a token.
+#[derive(Clone, Default)]
+pub struct DrafterCache {
+    /// The position of its first row. It lacks those that were saved by a run with no drafter, or another.
+    pub first: usize,
+    pub layers: Vec<LayerCache>,
 }
 
 /// A layer uses the field of its kind of attention.
@@ -64,8 +73,14 @@ impl KdaState {
 impl KvCache {
     /// Takes as many pages as its length needs from a cache that is at least as long.
     pub(super) fn share_pages(&mut self, longer: &Self, page: usize) {
-        for (own, other) in self.layers.iter_mut().zip(&longer.layers) {
-            own.pages = other.pages.iter().take(self.len.div_ceil(page)).cloned().collect();
+        let DrafterCache { first, layers } = &longer.drafter;
+        self.drafter.first = *first;
+        self.drafter.layers.resize_with(layers.len(), Default::default);
+        let both = [(&mut self.layers, &longer.layers, self.len), (&mut self.drafter.layers, layers, self.len - first)];
+        for (own, other, len) in both {
+            for (own, other) in own.iter_mut().zip(other) {
+                own.pages = other.pages.iter().take(len.div_ceil(page)).cloned().collect();
+            }
         }
     }
 }

@@ -4,6 +4,7 @@
 //! Each `load` asks for its matrices in the order in which `forward` uses them.
 
 mod cache;
+mod dspark;
 mod indexer;
 mod kda;
 mod mla;
@@ -12,7 +13,8 @@ mod moe;
 mod residuals;
 mod vision;
 
-pub use cache::{Chunk, KdaState, KvCache, LayerCache, with_rows};
+pub use cache::{Chunk, DrafterCache, KdaState, KvCache, LayerCache, with_rows};
+pub use dspark::{Anchor, DSpark, Draft};
 pub use indexer::CHOSEN_BLOCK;
 pub use mla::QUERY_BLOCK;
 pub use residuals::Residuals;
@@ -99,7 +101,9 @@ impl Layer {
             },
             post_attention_layernorm: PreNorm::load(&mut from, "mlp_res", "post_attention_layernorm")?,
             mlp: match layer < config.first_k_dense_replace {
-                true => FeedForward::Dense(Mlp::load(from.under("mlp"), config.intermediate_size)?),
+                true => {
+                    FeedForward::Dense(Mlp::load(from.under("mlp"), config.intermediate_size, config.activation())?)
+                }
                 false => FeedForward::Sparse(Moe::load(from.under("block_sparse_moe"))?),
             },
         })

@@ -22,7 +22,8 @@ impl Moe {
         let gate = from.matrix_as(Role::Router, "gate", count, hidden)?;
         let bias = from.vector(&["gate.e_score_correction_bias"], &[&[count]], count)?;
         let down = latent.map(|latent| from.matrix("routed_expert_down_proj", latent, hidden)).transpose()?;
-        let shared = Mlp::load(from.under("shared_experts"), config.moe_intermediate_size * config.num_shared_experts)?;
+        let inner = config.moe_intermediate_size * config.num_shared_experts;
+        let shared = Mlp::load(from.under("shared_experts"), inner, config.activation())?;
         let up = latent.map(|latent| -> Result<_> {
             Ok((from.norm("routed_expert_norm", latent)?, from.matrix("routed_expert_up_proj", hidden, latent)?))
         });

@@ -56,14 +56,13 @@ impl Residuals {
     }
 
     /// A copy of some rows.
-    pub fn select(&self, backend: &dyn Backend, rows: impl Iterator<Item = usize>) -> Self {
-        let picks: Vec<_> = rows.map(|row| Pick { row: row as u32, weight: 1.0 }).collect();
+    pub fn select(&self, backend: &dyn Backend, picks: &[Pick]) -> Self {
         let running = backend.tensor(picks.len(), self.running.width);
         let blocks = self.blocks.as_ref().map(|blocks| backend.tensor(picks.len(), blocks.width));
         let selected = Self { blocks, finished: self.finished, running };
-        backend.gather(&self.running, &picks, &selected.running);
+        backend.gather(&self.running, picks, &selected.running);
         if let Some((from, to)) = self.finished_blocks().zip(selected.finished_blocks()) {
-            backend.gather(&from, &picks, &to);
+            backend.gather(&from, picks, &to);
         }
         selected
     }

@@ -5,7 +5,7 @@ use crate::backend::{BatchedGemm, Elementwise, Factor, Groups, Mask, Pick, Tenso
 use crate::checkpoint::{Span, VisionConfig};
 use crate::error::Result;
 use crate::image::{MERGED, Pixels};
-use crate::weights::{Executor, Loader, Matrix, Role};
+use crate::weights::{Executor, Loader, Matrix};
 
 /// The blocks' norms name none, so PyTorch takes this.
 const EPSILON: f32 = f32::EPSILON;
@@ -45,7 +45,7 @@ impl Tower {
         for block in 0..config.vt_num_hidden_layers {
             let mut from = from.under(&format!("vision_tower.encoder.blocks.{block}"));
             let norms = [from.tensor("norm0", &[hidden])?, from.tensor("norm1", &[hidden])?];
-            let mut matrix = |name, outputs, depth| from.matrix_as(Role::Vision, name, outputs, depth);
+            let mut matrix = |name, outputs, depth| from.matrix(name, outputs, depth);
             let wqkv = matrix("wqkv", 3 * qkv, hidden)?;
             let wo = matrix("wo", hidden, qkv)?;
             blocks.push(Block {
@@ -62,8 +62,8 @@ impl Tower {
             blocks,
             final_layernorm: from.tensor("vision_tower.encoder.final_layernorm", &[hidden])?,
             projector: [
-                from.matrix_as(Role::Vision, "mm_projector.proj.0", merged, merged)?,
-                from.matrix_as(Role::Vision, "mm_projector.proj.2", text, merged)?,
+                from.matrix("mm_projector.proj.0", merged, merged)?,
+                from.matrix("mm_projector.proj.2", text, merged)?,
             ],
             post_norm: from.tensor("mm_projector.post_norm", &[text])?,
             config,

@@ -1,6 +1,6 @@
 //! A batch takes tokens from any number of sequences through the model, a layer at a step.
 
-use crate::backend::Tensor;
+use crate::backend::{Pick, Tensor};
 use crate::error::Result;
 use crate::model::{Chunk, Network, Residuals, with_rows};
 use crate::weights::{Executor, Routes};
@@ -8,6 +8,8 @@ use crate::weights::{Executor, Routes};
 pub struct Batch {
     pub chunks: Vec<Chunk>,
     pub residuals: Residuals,
+    /// The layers after which a drafter reads the running sums, and those sums side by side.
+    pub taps: Option<(Vec<usize>, Tensor)>,
     pub next_layer: usize,
     /// In the trace.
     pub number: u64,
@@ -30,12 +32,25 @@ impl Batch {
             cache.layers.resize_with(network.layers.len(), Default::default);
         }
         ex.end_span("embedding")?;
-        Ok(Self { chunks, residuals: Residuals::new(ex, embedded), next_layer: 0, number: 0 })
+        Ok(Self { chunks, residuals: Residuals::new(ex, embedded), taps: None, next_layer: 0, number: 0 })
+    }
+
+    pub fn tap(&mut self, ex: &Executor, layers: &[usize]) {
+        let Tensor { count, width, .. } = self.residuals.running;
+        self.taps = Some((layers.into(), ex.backend.tensor(count, layers.len() * width)));
     }
 
     /// Runs the next layer, and returns its routes if it has experts.
     pub fn step(&mut self, ex: &mut Executor, network: &Network) -> Result<Option<Routes>> {
         let outcome = network.layers[self.next_layer].forward(ex, &mut self.residuals, &mut self.chunks);
+        if let Some((layers, taps)) = &self.taps {
+            let running = &self.residuals.running;
+            for (_, first) in
+                layers.iter().zip((0..).step_by(running.width)).filter(|(layer, _)| **layer == self.next_layer)
+            {
+                ex.backend.copy(running, &taps.columns(first..first + running.width));
+            }
+        }
         self.next_layer += 1;
         outcome.and(Ok(ex.routes.take()))
     }
@@ -43,16 +58,23 @@ impl Batch {
     pub fn split(&mut self, ex: &Executor, chunk: usize) -> Self {
         let (rows, _) = with_rows(&mut self.chunks).nth(chunk).expect("there is such a chunk");
         let others = (0..rows.start).chain(rows.end..self.residuals.running.count);
-        let residuals = self.residuals.select(&*ex.backend, rows);
-        self.residuals = self.residuals.select(&*ex.backend, others);
-        Self { chunks: vec![self.chunks.remove(chunk)], residuals, ..*self }
+        let [(residuals, taps), rest] = [Pick::all(rows), Pick::all(others)].map(|picks| {
+            let taps = self.taps.as_ref().map(|(layers, taps)| {
+                let selected = ex.backend.tensor(picks.len(), taps.width);
+                ex.backend.gather(taps, &picks, &selected);
+                (layers.clone(), selected)
+            });
+            (self.residuals.select(&*ex.backend, &picks), taps)
+        });
+        (self.residuals, self.taps) = rest;
+        Self { chunks: vec![self.chunks.remove(chunk)], residuals, taps, ..*self }
     }
 
     /// After the last layer: what the head is given for so many last tokens of each chunk. `None` if there is none.
     pub fn head_input(&mut self, ex: &Executor, network: &Network, counts: &[usize]) -> Option<Tensor> {
         assert_eq!(self.next_layer, network.layers.len());
         let last = with_rows(&mut self.chunks).zip(counts).flat_map(|((rows, _), count)| rows.end - count..rows.end);
-        let last: Vec<_> = last.collect();
-        (!last.is_empty()).then(|| network.norm.forward(ex, &self.residuals.select(&*ex.backend, last.into_iter())))
+        let last = Pick::all(last);
+        (!last.is_empty()).then(|| network.norm.forward(ex, &self.residuals.select(&*ex.backend, &last)))
     }
 }

@@ -1,6 +1,6 @@
 //! What the forward pass allocates, for the memory plan. Sizes are in f32 until the end.
 
-use crate::checkpoint::{Config, MlaConfig};
+use crate::checkpoint::{Config, DrafterConfig, MlaConfig};
 use crate::model::{CHOSEN_BLOCK, KdaState, QUERY_BLOCK, Tower};
 use crate::text::Grammars;
 use crate::weights::{Footprint, LEAST_GROUP_TOKENS};
@@ -15,13 +15,21 @@ fn mla_query(mla: &MlaConfig, page: usize) -> usize {
     mla.num_attention_heads * (page + mla.key_width() + mla.kv_lora_rank + 2)
 }
 
-pub fn footprint(config: &Config, page: usize) -> Footprint {
+pub fn footprint(config: &Config, drafter: Option<&DrafterConfig>, page: usize) -> Footprint {
     let Config { hidden_size: hidden, moe_intermediate_size: inner, indexer, .. } = *config;
     let kda_inner = config.kda.num_heads * config.kda.head_dim;
     let queries = config.mla.num_attention_heads * config.mla.query_width();
     let latent = config.expert_width();
     let permuted = config.num_experts_per_token * latent;
-    let blocks = config.residual_blocks() * hidden;
+    let of_drafter = |size: &dyn Fn(&DrafterConfig) -> usize| drafter.map_or(0, size);
+    let taps = of_drafter(&|drafter| drafter.target_layer_ids.len() * hidden);
+    // What a token keeps from layer to layer.
+    let blocks = config.residual_blocks() * hidden + taps;
+    let block = of_drafter(&|drafter| drafter.block_size);
+    let drafted = of_drafter(&|DrafterConfig { mla, intermediate_size, markov_rank, .. }| {
+        let attention = mla_token(mla) + mla_query(mla, page) + 2 * mla.num_attention_heads * mla.qk_rope_head_dim;
+        4 * hidden + attention.max(3 * intermediate_size).max(3 * config.vocab_size + 2 * markov_rank)
+    });
 
     let kda = 9 * kda_inner + config.kda.num_heads;
     let mla =
@@ -34,7 +42,7 @@ pub fn footprint(config: &Config, page: usize) -> Footprint {
 
     let mla_layers = config.mla_layers().count();
     let kda_layers = config.num_hidden_layers - mla_layers;
-    let position = mla_layers * config.cached_width();
+    let position = mla_layers * config.cached_width() + of_drafter(&|own| own.num_hidden_layers * own.mla.key_width());
     // A block of tokens scores every position, and has copies of those that it chooses.
     let scored = indexer.map_or(0, |_| CHOSEN_BLOCK);
     let chosen = indexer.map_or(0, |sizes| CHOSEN_BLOCK * sizes.index_topk);
@@ -42,12 +50,14 @@ pub fn footprint(config: &Config, page: usize) -> Footprint {
     let state: usize = KdaState::shapes(config).iter().map(|[count, width]| count * width).sum();
     let (image_token, widest_image_token) = config.vision.map_or((0, 0), |vision| Tower::footprint(&vision, hidden));
     Footprint {
-        batch: 4 * (state + chosen.max(LEAST_GROUP_TOKENS * 3 * inner)),
+        batch: 4 * (state + chosen.max(LEAST_GROUP_TOKENS * 3 * inner).max(block * drafted)),
         token: 4 * (blocks + 4 * hidden + busiest),
         // As it is read, joined to the others, and staged.
         embedded_token: 4 * 3 * hidden,
         suspended_token: 4 * (blocks + hidden),
-        draft_token: 4 * (kda_layers * (4 * kda_inner + config.kda.num_heads) + 2 * config.vocab_size),
+        // A drafter's blocks are made between sweeps, in the memory of their drafts.
+        draft_token: 4 * drafted.max(kda_layers * (4 * kda_inner + config.kda.num_heads) + 2 * config.vocab_size),
+        block,
         query: 4 * mla_query(&config.mla, page),
         query_block: QUERY_BLOCK,
         widest_token: 4 * widest,

@@ -40,13 +40,14 @@ pub fn run(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_on
     outputs.and_then(|outputs| ex.end_span("head").map(|()| outputs))
 }
 
-fn finite(logits: Vec<f32>) -> Result<Vec<f32>> {
-    if logits.iter().fold(true, |all, logit| all & logit.is_finite()) { Ok(logits) } else { Err(not_finite()) }
+pub(super) fn finite(logits: &[f32]) -> Result<()> {
+    if logits.iter().fold(true, |all, logit| all & logit.is_finite()) { Ok(()) } else { Err(not_finite()) }
 }
 
 fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted]) -> Result<Vec<HeadOutput>> {
     let y = ex.linear(x, head)?; // [tokens, vocab]
-    let logits = finite(ex.backend.read(&y)?)?;
+    let logits = ex.backend.read(&y)?;
+    finite(&logits)?;
     drop(y);
     let outputs = logits.chunks(head.outputs).zip(wanted).map(|(logits, wanted)| match *wanted {
         Wanted::Logits => HeadOutput::Logits(logits.into()),
@@ -59,7 +60,8 @@ fn in_parts(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_o
     let backend = ex.backend.clone();
     let mut each_part = |show: &mut dyn FnMut(usize, usize, &[f32])| {
         ex.linear_in_parts(x, head, at_once * head.outputs, |first_row, first_token, y| {
-            let logits = finite(backend.read(y)?)?;
+            let logits = backend.read(y)?;
+            finite(&logits)?;
             logits.chunks(y.width).zip(first_row..).for_each(|(part, row)| show(row, first_token, part));
             Ok(())
         })

@@ -1,6 +1,7 @@
 //! Runs batches through the model, and owns their tensors and files. Only ids and plain data cross into it.
 
 mod batch;
+mod drafting;
 mod footprint;
 mod head;
 mod ids;
@@ -18,6 +19,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+pub use drafting::TrainedDrafter;
+#[cfg(test)]
+pub use drafting::tests::with_drafter;
 pub use footprint::footprint;
 pub use head::{HeadOutput, Wanted};
 pub use logprobs::{Score, first_highest, score};
@@ -25,6 +29,8 @@ pub use saved::{LEAST_SAVED, Saved};
 pub use shapes::shapes;
 pub use snapshot::{CacheId, Lookup, Snapshot};
 pub use states::States;
+
+pub use crate::model::Draft;
 
 use self::batch::Batch;
 use self::ids::{Id, Table};
@@ -73,6 +79,7 @@ pub struct ModelRunner {
     batches: Table<Batch>,
     images: Table<Tensor>,
     started: u64,
+    pub drafter: Option<TrainedDrafter>,
     /// The prefix cache's disk tier.
     pub saved: Option<Saved>,
     /// Receives each layer's routes.
@@ -91,6 +98,7 @@ impl ModelRunner {
             batches: Table::new(),
             images: Table::new(),
             started: 0,
+            drafter: None,
             saved: None,
             trace: None,
         }
@@ -118,14 +126,17 @@ impl ModelRunner {
                 images.push((first_row + first, self.images.get(&image.0).rows(tokens)));
             }
             first_row += tokens.len();
-            let cache = cache.id.map(|id| self.caches.get(&id).clone()).unwrap_or_default();
-            let snapshots = snapshots.into_iter().map(|len| KvCache { len, layers: Vec::new() }).collect();
+            let cache = self.cache(&cache);
+            let snapshots = snapshots.into_iter().map(|len| KvCache { len, ..KvCache::default() }).collect();
             model::Chunk { cache, tokens, drafts, snapshots, drafted: Vec::new() }
         });
         let chunks = chunks.collect();
         // A cache that nobody else has can now be added to in place.
         self.free_unused();
-        let batch = Batch { number: self.started, ..Batch::start(&mut self.ex, &self.network, chunks, images)? };
+        let mut batch = Batch { number: self.started, ..Batch::start(&mut self.ex, &self.network, chunks, images)? };
+        if let Some(drafter) = &self.drafter {
+            batch.tap(&self.ex, &drafter.network.config.target_layer_ids);
+        }
         self.started += 1;
         Ok(BatchId(self.batches.insert(batch)))
     }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::states::{States, owner};
-use super::{Lookup, Score, Snapshot};
+use super::{Lookup, Score, Snapshot, TrainedDrafter};
 use crate::backend::Tensor;
 use crate::error::{Error, Result};
-use crate::model::{KdaState, KvCache, LayerCache};
+use crate::model::{DrafterCache, KdaState, KvCache, LayerCache};
 use crate::weights::Executor;
 
 /// Fewer tokens are not worth a file.
@@ -29,6 +29,9 @@ pub struct Header {
     /// Which model's it is, so that it can be removed with it.
     pub model: Option<String>,
     scores: Option<Vec<ScoreBits>>,
+    /// The identity of the drafter whose cache ends the file, and its first position.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    drafter: Option<(String, usize)>,
 }
 
 /// A [`Score`] with each f32 as its bits.
@@ -65,8 +68,14 @@ impl Saved {
     }
 
     /// A failure costs only time later, so it is a warning.
-    pub(super) fn save(&mut self, ex: &Executor, snapshot: &Snapshot, cache: &KvCache) {
-        if let Err(error) = self.write(ex, snapshot, cache)
+    pub(super) fn save(
+        &mut self,
+        ex: &Executor,
+        drafter: Option<&TrainedDrafter>,
+        snapshot: &Snapshot,
+        cache: &KvCache,
+    ) {
+        if let Err(error) = self.write(ex, drafter, snapshot, cache)
             && !std::mem::replace(&mut self.has_warned, true)
         {
             log::warn!("going on without saving state: {error}");
@@ -82,18 +91,30 @@ impl Saved {
         self.blob_store.touch(&self.name_for(keys))
     }
 
-    fn write(&self, ex: &Executor, Snapshot { keys, logits, scores, .. }: &Snapshot, cache: &KvCache) -> Result<()> {
+    fn write(
+        &self,
+        ex: &Executor,
+        drafter: Option<&TrainedDrafter>,
+        Snapshot { keys, logits, scores, .. }: &Snapshot,
+        cache: &KvCache,
+    ) -> Result<()> {
         if keys.len() < LEAST_SAVED || (logits.is_none() && self.touch(keys)) {
             return Ok(());
         }
+        let drafter = drafter.filter(|_| !cache.drafter.layers.is_empty());
+        let mut parts: Vec<_> = tensors(&cache.layers, cache.len, ex.page).collect();
+        if drafter.is_some() {
+            parts.extend(tensors(&cache.drafter.layers, cache.len - cache.drafter.first, ex.page));
+        }
         let header = Header {
+            drafter: drafter.map(|drafter| (drafter.identity.clone(), cache.drafter.first)),
             has_logits: logits.is_some(),
             model: Some(self.owner.clone()),
             scores: scores.as_ref().map(|scores| scores.iter().map(to_bits).collect()),
         };
         let header = serde_json::to_vec(&header).expect("it is plain data");
         let logits = logits.as_deref().unwrap_or_default();
-        let floats = logits.len() + parts(cache, ex.page).map(|part| part.count * part.width).sum::<usize>();
+        let floats = logits.len() + parts.iter().map(|part| part.count * part.width).sum::<usize>();
         // With its checksums.
         if !self.make_room((header.len() + 4 * floats + floats / 4096 + 16) as u64)? {
             return Ok(());
@@ -102,7 +123,7 @@ impl Saved {
             [cast_slice(&[VERSION, header.len() as u32]), &header[..], cast_slice(logits)]
                 .into_iter()
                 .try_for_each(&mut *append)?;
-            parts(cache, ex.page).try_for_each(|part| Ok(append(cast_slice(&ex.backend.read(&part)?))?))
+            parts.iter().try_for_each(|part| Ok(append(cast_slice(&ex.backend.read(part)?))?))
         })
     }
 
@@ -125,9 +146,15 @@ impl Saved {
     }
 
     /// The deepest that a sequence can go on from, if that is deeper than it has reached.
-    pub(super) fn find(&self, ex: &Executor, lookup: &Lookup, reached: usize) -> Option<(Snapshot, KvCache)> {
+    pub(super) fn find(
+        &self,
+        ex: &Executor,
+        drafter: Option<&TrainedDrafter>,
+        lookup: &Lookup,
+        reached: usize,
+    ) -> Option<(Snapshot, KvCache)> {
         for (len, name) in self.starts_of(lookup.keys, reached).iter().rev() {
-            match self.load(ex, lookup, name, *len) {
+            match self.load(ex, drafter, lookup, name, *len) {
                 Ok(Some(snapshot)) => {
                     if !lookup.is_private {
                         self.blob_store.touch(name);
@@ -164,7 +191,14 @@ impl Saved {
         files
     }
 
-    fn load(&self, ex: &Executor, lookup: &Lookup, name: &str, len: usize) -> Result<Option<(Snapshot, KvCache)>> {
+    fn load(
+        &self,
+        ex: &Executor,
+        drafter: Option<&TrainedDrafter>,
+        lookup: &Lookup,
+        name: &str,
+        len: usize,
+    ) -> Result<Option<(Snapshot, KvCache)>> {
         let Some(size) = crate::checkpoint::files::optional(self.blob_store.describe(name))?.map(|info| info.size)
         else {
             return Ok(None);
@@ -185,35 +219,49 @@ impl Saved {
         if !lookup.accepts(&snapshot) {
             return Ok(None);
         }
-        let cache = restore(ex, len, floats)?;
+        let mut cache = restore(ex, len, &mut floats)?;
+        if let Some((drafter, (identity, first))) = drafter.zip(header.drafter)
+            && identity == drafter.identity
+        {
+            let config = &drafter.network.config;
+            let shape = [len.checked_sub(first).ok_or_else(damaged)?, config.mla.key_width()];
+            let layers = (0..config.num_hidden_layers).map(|_| restore_pages(ex, shape, &mut floats));
+            cache.drafter = DrafterCache { first, layers: layers.collect::<Result<_>>()? };
+        }
         // Another process may meanwhile have put one with logits or scores in its place, and moved all that follows.
         Ok(self.blob_store.describe(name).is_ok_and(|info| info.size == size).then_some((snapshot, cache)))
     }
 }
 
-/// All that a cache holds, in the order in which [`restore`] asks for it.
-fn parts(cache: &KvCache, page: usize) -> impl Iterator<Item = Tensor> {
-    cache.layers.iter().flat_map(move |layer| {
-        layer.kda.iter().flat_map(|kda| [kda.conv.clone(), kda.recurrent.clone()]).chain(layer.up_to(cache.len, page))
+/// All that some layers hold of so many positions, in the order in which it is restored.
+fn tensors(layers: &[LayerCache], len: usize, page: usize) -> impl Iterator<Item = Tensor> {
+    layers.iter().flat_map(move |layer| {
+        layer.kda.iter().flat_map(|kda| [kda.conv.clone(), kda.recurrent.clone()]).chain(layer.up_to(len, page))
     })
 }
 
-/// `next` gives the next so many values.
-fn restore(ex: &Executor, len: usize, mut next: impl FnMut(usize) -> Result<Vec<f32>>) -> Result<KvCache> {
-    let Executor { config, backend, .. } = ex;
-    let mut read = |[count, width]: [usize; 2]| next(count * width).map(|values| backend.upload(&values, width));
-    let mut layers = vec![LayerCache::default(); config.num_hidden_layers];
-    for (index, layer) in layers.iter_mut().enumerate() {
-        if config.is_kda(index) {
-            let [conv, recurrent] = KdaState::shapes(config);
-            layer.kda = Some(KdaState { conv: read(conv)?, recurrent: read(recurrent)? });
-            continue;
+/// Gives the next so many values.
+type Next<'a> = &'a mut dyn FnMut(usize) -> Result<Vec<f32>>;
+
+fn restore(ex: &Executor, len: usize, next: Next) -> Result<KvCache> {
+    let layers = (0..ex.config.num_hidden_layers).map(|layer| {
+        if !ex.config.is_kda(layer) {
+            return restore_pages(ex, [len, ex.config.cached_width()], next);
         }
-        for first in (0..len).step_by(ex.page) {
-            layer.append(&**backend, &read([ex.page.min(len - first), config.cached_width()])?, first, ex.page);
-        }
+        let mut read = |[count, width]: [usize; 2]| next(count * width).map(|values| ex.backend.upload(&values, width));
+        let [conv, recurrent] = KdaState::shapes(&ex.config);
+        Ok(LayerCache { kda: Some(KdaState { conv: read(conv)?, recurrent: read(recurrent)? }), pages: Vec::new() })
+    });
+    Ok(KvCache { len, layers: layers.collect::<Result<_>>()?, drafter: DrafterCache::default() })
+}
+
+fn restore_pages(ex: &Executor, [len, width]: [usize; 2], next: Next) -> Result<LayerCache> {
+    let mut layer = LayerCache::default();
+    for first in (0..len).step_by(ex.page) {
+        let rows = ex.backend.upload(&next(ex.page.min(len - first) * width)?, width);
+        layer.append(&*ex.backend, &rows, first, ex.page);
     }
-    Ok(KvCache { len, layers })
+    Ok(layer)
 }
 
 /// With the rest of the file, which is read so many bytes at a time.

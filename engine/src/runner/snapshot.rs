@@ -52,6 +52,10 @@ impl Lookup<'_> {
 }
 
 impl ModelRunner {
+    pub(super) fn cache(&mut self, cache: &CacheId) -> KvCache {
+        cache.id.as_ref().map(|id| self.caches.get(id).clone()).unwrap_or_default()
+    }
+
     pub(super) fn keep(&mut self, cache: KvCache) -> CacheId {
         let pages = cache.layers.iter().flat_map(|layer| &layer.pages).take(cache.len / self.ex.page);
         CacheId {
@@ -64,14 +68,14 @@ impl ModelRunner {
     /// Writes a snapshot to the disk tier, if there is one.
     pub fn save(&mut self, snapshot: &Snapshot) {
         if let Some((saved, id)) = self.saved.as_mut().zip(snapshot.cache.id.as_ref()) {
-            saved.save(&self.ex, snapshot, self.caches.get(id));
+            saved.save(&self.ex, self.drafter.as_ref(), snapshot, self.caches.get(id));
         }
     }
 
     /// The deepest snapshot on disk that a sequence can go on from, if that is deeper than it has reached.
     pub fn load(&mut self, lookup: &Lookup, reached: usize) -> Option<Snapshot> {
         self.free_unused();
-        let (snapshot, cache) = self.saved.as_ref()?.find(&self.ex, lookup, reached)?;
+        let (snapshot, cache) = self.saved.as_ref()?.find(&self.ex, self.drafter.as_ref(), lookup, reached)?;
         Some(Snapshot { cache: self.keep(cache), ..snapshot })
     }
 }

@@ -93,7 +93,7 @@ fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
-fn largest_gap(ours: &[f32], expected: &[f32]) -> f32 {
+pub fn largest_gap(ours: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(ours.len(), expected.len());
     ours.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
 }
@@ -262,7 +262,7 @@ fn bits_never_change_on_the_gpu() {
     ]);
 }
 
-fn both_back_ends() -> impl Iterator<Item = Rc<dyn Backend>> {
+pub fn both_back_ends() -> impl Iterator<Item = Rc<dyn Backend>> {
     [cpu(2)].into_iter().chain(gpu().map(|gpu| Rc::new(gpu) as _))
 }
 
@@ -378,7 +378,8 @@ fn a_batch_reads_each_weight_once_and_an_expert_in_one_read() {
                     if is_resident {
                         0
                     } else {
-                        plan.tiles.iter().filter(|tile| tile.is_spine).count() + experts.count()
+                        plan.tiles.iter().filter(|tile| tile.owner == crate::weights::Owner::Spine).count()
+                            + experts.count()
                     }
                 );
                 reads.sort();
@@ -418,7 +419,7 @@ fn the_footprint_covers_what_a_batch_allocates() {
             let batch = Batch::start(ex, &model.network, chunks, Vec::new()).unwrap();
             complete(ex, &model, batch, 1).unwrap();
         });
-        let need = footprint(&model.config, page);
+        let need = footprint(&model.config, None, page);
         let planned = need.batch
             + need.sequence
             + count * (need.token + need.position)

@@ -1,10 +1,23 @@
 //! Drafting a reply's next tokens, so that one batch can check them all. A draft is kept only if it is the very
 //! token that is then chosen, so a drafter can change nothing but the speed.
 
+use crate::runner::Draft;
+
+/// One that reads only tokens.
 pub trait Drafter: Send {
     /// Up to `most` tokens to follow these, each with its probability of being right if those before it are. The tokens
     /// start with those of the last call.
-    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<(u32, f32)>;
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<Draft>;
+}
+
+/// Two proposals as one: while they agree, the higher probability, and from where they part, the likelier of them.
+pub fn merge(a: Vec<Draft>, b: Vec<Draft>) -> Vec<Draft> {
+    let agreed = a.iter().zip(&b).take_while(|(a, b)| a.0 == b.0).map(|(a, b)| (a.0, a.1.max(b.1)));
+    let mut merged: Vec<_> = agreed.collect();
+    let [a, b] = [&a, &b].map(|drafts| &drafts[merged.len()..]);
+    let next = |drafts: &[Draft]| drafts.first().map(|(_, probability)| *probability);
+    merged.extend(if next(a) >= next(b) { a } else { b });
+    merged
 }
 
 /// Matches are graded by their length: from 2 tokens, from 3, and so on. Each grade starts out with this probability.
@@ -45,7 +58,7 @@ impl NGrams {
 }
 
 impl Drafter for NGrams {
-    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<(u32, f32)> {
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<Draft> {
         // Every token shows whether it would have been guessed, so acceptance is measured at no risk.
         for position in std::mem::replace(&mut self.learnt, tokens.len())..tokens.len() {
             let (end, len) = longest_match(&tokens[..position]);
@@ -66,6 +79,14 @@ impl Drafter for NGrams {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_likelier_proposal_is_followed_from_where_they_part() {
+        let long = vec![(1, 0.9), (2, 0.2), (3, 0.5), (4, 0.4)];
+        assert_eq!(merge(long.clone(), vec![(1, 0.3), (2, 0.6), (7, 0.8)]), [(1, 0.9), (2, 0.6), (7, 0.8)]);
+        assert_eq!(merge(vec![(1, 0.3), (9, 0.1)], long.clone()), long);
+        assert_eq!(merge(vec![(1, 0.0)], long.clone()), long);
+    }
 
     #[test]
     fn it_copies_what_followed_the_longest_match() {

@@ -3,8 +3,10 @@
 
 mod activity;
 mod admission;
+mod calibration;
 mod constraint;
 mod drafts;
+mod emulated;
 mod policy;
 mod prefix_cache;
 mod queue;
@@ -21,6 +23,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 pub use activity::{Activity, Monitor};
+pub use emulated::Dealer;
+pub use policy::draft_lengths;
 pub use queue::Queue;
 pub use request::{Event, Finish, Progress, Reply, Request, Sampling, Stats, Timing, Token};
 pub use running::Record;

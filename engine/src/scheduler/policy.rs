@@ -21,7 +21,7 @@ pub const MANY_TOKENS: usize = crate::runner::LEAST_SAVED;
 const INTERVAL: usize = 2048;
 const MOST_SNAPSHOTS: usize = 8;
 /// A draft must promise this much more than the tokens that are there already, as its probability is only an estimate.
-const MARGIN: f32 = 1.15;
+const MARGIN: f64 = 1.15;
 
 pub struct TimeSharing {
     tokens: usize,
@@ -90,24 +90,31 @@ pub fn share(uncomputed: &[usize], mut room: usize) -> Vec<usize> {
     shares
 }
 
-/// How many of each request's drafts a batch of some tokens takes: the likeliest, for as long as they raise the tokens
-/// that it is expected to give for its cost. A token costs `token_cost` of what a batch of one token does.
-pub fn draft_lengths(probabilities: &[Vec<f32>], certain: usize, token_cost: f32, room: usize) -> Vec<usize> {
-    let mut lengths = vec![0; probabilities.len()];
-    let mut so_far = vec![1.0; probabilities.len()];
-    let mut tokens = certain as f32;
-    let mut cost = 1.0 + (certain - 1) as f32 * token_cost;
+/// How many of each request's drafts a batch takes after its `certain` tokens: the likeliest, for as long as they raise
+/// the tokens that it is expected to give for its `cost`, which is given each request's tokens.
+pub fn draft_lengths(
+    probabilities: &[Vec<f32>],
+    certain: &[usize],
+    cost: impl Fn(&[usize]) -> f64,
+    room: usize,
+) -> Vec<usize> {
+    let mut runs = certain.to_vec();
+    let mut so_far = vec![1.0; runs.len()];
+    let mut tokens = certain.iter().sum::<usize>() as f64;
     for _ in 0..room {
-        let next = (0..probabilities.len()).filter_map(|i| Some((i, so_far[i] * probabilities[i].get(lengths[i])?)));
-        let is_worthwhile =
-            |(_, probability): &(_, f32)| *probability >= 1.0 || probability * cost > MARGIN * tokens * token_cost;
-        let Some((best, probability)) = next.max_by(|a, b| a.1.total_cmp(&b.1)).filter(is_worthwhile) else { break };
-        lengths[best] += 1;
+        let next = (0..runs.len())
+            .filter_map(|i| Some((i, so_far[i] * f64::from(*probabilities[i].get(runs[i] - certain[i])?))));
+        let Some((best, probability)) = next.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
+        let before = cost(&runs);
+        runs[best] += 1;
+        if probability < 1.0 && probability * before <= MARGIN * tokens * (cost(&runs) - before) {
+            runs[best] -= 1;
+            break;
+        }
         so_far[best] = probability;
         tokens += probability;
-        cost += token_cost;
     }
-    lengths
+    runs.iter().zip(certain).map(|(run, certain)| run - certain).collect()
 }
 
 /// Where a prompt deserves snapshots beside its end, the best first. `ends` are its messages' ends, rising.
@@ -174,10 +181,11 @@ mod tests {
 
     #[test]
     fn drafts_are_as_long_as_pays() {
-        let lengths = |probability, token_cost| draft_lengths(&[vec![probability; 15]], 1, token_cost, 99)[0];
+        let cost = |token: f64| move |runs: &[usize]| 1.0 + (runs.iter().sum::<usize>() - 1) as f64 * token;
+        let lengths = |probability, token| draft_lengths(&[vec![probability; 15]], &[1], cost(token), 99)[0];
         assert_eq!([lengths(0.3, 0.3), lengths(0.6, 0.3), lengths(0.95, 0.3), lengths(0.95, 0.05)], [0, 1, 6, 15]);
         assert_eq!([lengths(0.95, 0.9), lengths(1.0, 1.0)], [0, 15]);
-        assert_eq!(draft_lengths(&[vec![0.5; 4], vec![], vec![0.9; 4]], 3, 0.01, 5), [1, 0, 4]);
+        assert_eq!(draft_lengths(&[vec![0.5; 4], vec![], vec![0.9; 4]], &[1; 3], cost(0.01), 5), [1, 0, 4]);
     }
 
     #[test]

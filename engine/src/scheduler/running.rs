@@ -15,7 +15,9 @@ use crate::weights::SpanEnd;
 pub struct Record {
     pub start: SpanEnd,
     pub end: SpanEnd,
-    pub tokens: usize,
+    /// Its rows, and for each sequence how many of those were drafts, and how many drafts were kept.
+    pub rows: usize,
+    pub drafts: Vec<[usize; 2]>,
     /// The experts of each layer that has them.
     pub routes: Vec<Vec<usize>>,
 }
@@ -199,6 +201,7 @@ impl Scheduler {
                 member.take(len, output, self.context());
             }
         }
+        self.runner.extend_drafter(id);
         Ok(())
     }
 
@@ -210,8 +213,15 @@ impl Scheduler {
         }
         self.monitor.activity().sweeps += 1;
         if let Some(recorder) = &self.recorder {
-            let tokens = batch.tokens();
-            let _ = recorder.send(Record { start: batch.start, end: self.runner.now(), tokens, routes: batch.routes });
+            let rows = batch.tokens();
+            let drafts = batch.members.iter().map(|member| [member.drafts.len(), member.accepted]).collect();
+            let _ = recorder.send(Record {
+                start: batch.start,
+                end: self.runner.now(),
+                rows,
+                drafts,
+                routes: batch.routes,
+            });
         }
         let accepted: Vec<_> = batch.members.iter().map(|member| member.accepted).collect();
         for (member, (cache, snapshots)) in batch.members.into_iter().zip(self.runner.commit(batch.id, &accepted)) {

@@ -6,7 +6,7 @@ use super::policy::{self, MANY_TOKENS, Phase};
 use super::running::{RunningBatch, Scheduled, SnapshotPositions};
 use super::{Queue, Scheduler, Sequence};
 use crate::error::Result;
-use crate::runner::{BatchId, Chunk, ImagePart};
+use crate::runner::{BatchId, Chunk, Draft, ImagePart};
 use crate::weights::SpanEnd;
 
 const LONGEST_DRAFT: usize = 15;
@@ -28,10 +28,10 @@ impl Scheduler {
             return Ok(());
         }
         let room = self.sharing.room(phase, self.running.iter().flatten().map(RunningBatch::tokens).sum());
+        let start = self.runner.now();
         let Some(shares) = self.share_out(&uncomputed, room, queue) else { return Ok(()) };
         self.make_room(&shares, room);
 
-        let start = self.runner.now();
         let idle = std::mem::take(&mut self.idle).into_iter().zip(shares);
         let (members, chunks): (Vec<_>, _) = idle.filter_map(|(sequence, share)| self.chunk(sequence, share)).unzip();
         if members.is_empty() {
@@ -96,16 +96,32 @@ impl Scheduler {
     /// For each idle sequence, if it gets so many tokens.
     fn drafts(&mut self, tokens: &[usize], room: usize) -> Vec<Vec<u32>> {
         let context = self.context();
-        let proposals = self.idle.iter_mut().zip(tokens).map(|(sequence, &tokens)| {
+        let longest = self.idle.iter().zip(tokens).map(|(sequence, &tokens)| {
             let reached = sequence.cache.len;
             let is_decoding = tokens == 1 && reached >= sequence.prompt_len && reached + 1 == sequence.tokens.len();
-            let most = LONGEST_DRAFT.min(room).min(sequence.room_left(context).saturating_sub(1));
-            if is_decoding && most > 0 { sequence.draft(most).into_iter().unzip() } else { Default::default() }
+            if is_decoding { LONGEST_DRAFT.min(room).min(sequence.room_left(context).saturating_sub(1)) } else { 0 }
+        });
+        let longest: Vec<_> = longest.collect();
+        let blocks = self.blocks(&longest, room);
+        let proposals = self.idle.iter_mut().zip(longest).zip(blocks).map(|((sequence, most), block)| {
+            if most > 0 { sequence.draft(most, block).into_iter().unzip() } else { Default::default() }
         });
         let (mut drafts, probabilities): (Vec<Vec<u32>>, Vec<Vec<f32>>) = proposals.unzip();
-        let lengths = policy::draft_lengths(&probabilities, tokens.iter().sum(), self.plan.token_cost, room);
+        let lengths = policy::draft_lengths(&probabilities, tokens, |runs| self.plan.cost.seconds(runs), room);
         drafts.iter_mut().zip(lengths).for_each(|(drafts, len)| drafts.truncate(len));
         drafts
+    }
+
+    /// What the trained drafter proposes, for the oldest of the idle sequences that may have drafts.
+    fn blocks(&mut self, longest: &[usize], room: usize) -> Vec<Vec<Draft>> {
+        let due = (0..longest.len()).filter(|&index| longest[index] > 0 && self.idle[index].wants_a_block());
+        let due: Vec<_> = due.take(room.div_ceil(self.plan.footprint.block.max(1))).collect();
+        let anchors: Vec<_> =
+            due.iter().map(|&index| &self.idle[index]).map(|own| (&own.cache, own.tokens[own.cache.len])).collect();
+        let made = self.runner.draft(&anchors, |anchor, drafts, logits| self.idle[due[anchor]].guess(drafts, logits));
+        let mut blocks = vec![Vec::new(); longest.len()];
+        due.into_iter().zip(made).for_each(|(index, block)| blocks[index] = block);
+        blocks
     }
 
     /// If an idle sequence gets so many tokens. The snapshots inside them are taken from `spare`.

@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::sync::mpsc::{self, UnboundedSender};
 
+use super::calibration::Calibration;
 use super::constraint::Constraint;
-use super::drafts::{Drafter, NGrams};
+use super::drafts::{Drafter, NGrams, merge};
 use super::sampling::choose;
 use super::stops::Stops;
-use super::{Event, Finish, Progress, Reply, Request, Stats, Timing, Token};
+use super::{Dealer, Event, Finish, Progress, Reply, Request, Stats, Timing, Token};
 use crate::error::{Error, Result};
 use crate::image::Image;
-use crate::runner::{CacheId, Lookup, Score, Snapshot, score};
+use crate::runner::{CacheId, Draft, Lookup, Score, Snapshot, score};
 use crate::text::{Grammars, Part, Piece, ReplyParser, Tokenizer};
 use crate::weights::SpanEnd;
 
@@ -26,6 +27,8 @@ pub struct Decoding {
     pub stop_tokens: Vec<u32>,
     pub grammars: Grammars,
     pub drafts: bool,
+    /// For benchmarks.
+    pub dealer: Option<Dealer>,
     /// Whether a sequence may go on from another's snapshot.
     pub reuses_state: bool,
 }
@@ -48,6 +51,8 @@ pub struct Sequence {
     /// Up to there, if the prompt is scored.
     scores: Option<Vec<Score>>,
     pub(super) drafter: Option<Box<dyn Drafter>>,
+    calibration: Calibration,
+    dealer: Option<Dealer>,
     constraint: Option<Constraint>,
     parser: ReplyParser,
     stops: Stops,
@@ -77,6 +82,8 @@ impl Sequence {
             next: if request.scores_prompt { 1 } else { tokens.len() },
             scores: request.scores_prompt.then(Vec::new),
             drafter: decoding.drafts.then(|| Box::new(NGrams::after(tokens.len())) as _),
+            calibration: Calibration::default(),
+            dealer: decoding.dealer.clone(),
             cache: CacheId::default(),
             constraint: None,
             stops: Stops::default(),
@@ -193,13 +200,26 @@ impl Sequence {
         }
     }
 
-    /// Drafts of the next tokens, each with its probability. What a grammar forces is certain.
-    pub fn draft(&mut self, most: usize) -> Vec<(u32, f32)> {
-        let forced = self.constraint.as_mut().map(|constraint| constraint.forced(&self.parser)).unwrap_or_default();
-        match &mut self.drafter {
-            Some(drafter) if forced.is_empty() => drafter.draft(&self.tokens, most),
-            _ => forced.into_iter().take(most).map(|token| (token, 1.0)).collect(),
+    pub fn wants_a_block(&self) -> bool {
+        self.calibration.is_due(self.tokens.len())
+    }
+
+    /// A trained drafter's token after some drafts. It is drawn with the noise that the model's own will be.
+    pub fn guess(&self, drafts: &[u32], logits: &[f32]) -> u32 {
+        choose(logits, &self.request.sampling, &[&self.tokens, drafts].concat(), self.prompt_len)
+    }
+
+    /// Drafts of the next tokens, given a trained drafter's block or none. What a grammar forces is certain.
+    pub fn draft(&mut self, most: usize, mut block: Vec<Draft>) -> Vec<Draft> {
+        if !block.is_empty() {
+            block = self.dealer.as_mut().map_or(block, |dealer| dealer.deal(&self.tokens));
+            block = self.calibration.correct(&self.tokens, block);
         }
+        let copied = self.drafter.as_mut().map(|drafter| drafter.draft(&self.tokens, most)).unwrap_or_default();
+        let forced = self.constraint.as_mut().map(|constraint| constraint.forced(&self.parser)).unwrap_or_default();
+        let mut drafts = merge(forced.into_iter().map(|token| (token, 1.0)).collect(), merge(block, copied));
+        drafts.truncate(most);
+        drafts
     }
 
     /// Takes the score of the prompt's next token.

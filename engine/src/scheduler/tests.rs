@@ -12,6 +12,7 @@ use crate::api::serve;
 use crate::backend::seeded::Seeded;
 use crate::backend::tests::gpu;
 use crate::backend::{Backend, cpu};
+use crate::runner::with_drafter;
 use crate::support::deadline::{DEADLINE, block_on, wait_until};
 use crate::{Error, Install, Location, Model, Prompt, Settings, support};
 
@@ -62,7 +63,7 @@ fn model(preset: &str) -> Arc<Model> {
 
 /// With no drafts.
 pub fn sequence(model: &Model, request: Request) -> (Sequence, Reply) {
-    let decoding = model.decoding(&Settings { drafts: false, ..Settings::default() }, 0, Allowance::new(0));
+    let decoding = model.decoding(&Settings { drafts: false, ..Settings::default() }, 1 << 26, Allowance::new(1 << 30));
     let (tokens, images) = model.lay_out(&request.prompt).unwrap();
     Sequence::new(decoding.into(), request, tokens, images)
 }
@@ -183,16 +184,16 @@ fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>
     // Cached tokens, accepted and rejected drafts, cancellations, requests that gave way, and prefills taken up again.
     let mut seen = [0; 6];
     for seed in seeds {
-        let (model, home, dice) = (
-            model(["k3-tiny", "linear-tiny"][seed as usize % 2]),
-            tempfile::tempdir().unwrap(),
-            &mut Seeded::new(seed),
-        );
+        let preset = ["k3-tiny", "linear-tiny", "k31-tiny"][seed as usize % 3];
+        let (model, home, dice) = (model(preset), tempfile::tempdir().unwrap(), &mut Seeded::new(seed));
+        let drafted = (preset != "linear-tiny").then(|| with_drafter(preset, &support::fixture("dspark-tiny")));
         let (cases, layers) = (relatives(&mut Rig::plain(&model, backend), dice, 10), model.config.num_hidden_layers);
         for life in 0..lives {
             let sweep_rows = [None, Some(24), Some(150)][dice.below(3)];
+            // Each finds the state that the other saved.
+            let model = drafted.as_ref().filter(|_| life % 3 != 1).map_or(&model, |(drafted, _)| drafted);
             let mut rig = Rig::new(
-                &model,
+                model,
                 backend,
                 &Settings { sweep_rows, state_size: 2_000_000, ..settings(2 + dice.below(4), Some(home.path())) },
             );
@@ -251,13 +252,14 @@ fn turmoil_changes_no_bit_on_the_cpu() {
 
 #[test]
 fn turmoil_changes_no_bit_on_the_gpu() {
-    gpu().into_iter().for_each(|gpu| turmoil_changes_no_bit(&(Rc::new(gpu) as _), 0..2, 2));
+    gpu().into_iter().for_each(|gpu| turmoil_changes_no_bit(&(Rc::new(gpu) as _), 0..3, 2));
 }
 
 /// In tests the CPU's new buffers are full of NaNs, so state that is read before it is written would show.
 #[test]
 fn a_draft_rejected_at_any_place_changes_no_bit_and_costs_no_read() {
-    let (model, backend, request) = (model("k3-tiny"), on_cpu(), request(&text(7, 13), 22));
+    let (model, _home) = with_drafter("k3-tiny", &support::fixture("dspark-tiny"));
+    let (backend, request) = (on_cpu(), request(&text(7, 13), 22));
     let expected = Rig::plain(&model, &backend).answer(&request).output;
     for wrong in 0..7 {
         let mut rig = Rig::new(&model, &backend, &Settings { weight_memory: Some(0), ..settings(1, None) });
@@ -271,6 +273,55 @@ fn a_draft_rejected_at_any_place_changes_no_bit_and_costs_no_read() {
             - Rig::plain(&model, &backend).scheduler.runner.now().counters.bytes;
         assert_eq!(read, client.stats().bytes_read, "something was read between sweeps");
     }
+}
+
+fn demo() -> Arc<Model> {
+    Install::open(&crate::registry(), &Location::new(crate::DEMO)).unwrap().model().unwrap().into()
+}
+
+fn exam(model: &Model) -> impl Iterator<Item = Request> {
+    let questions =
+        support::json_lines(support::tests_folder().join("reference/demo/exam.jsonl")).into_iter().step_by(30);
+    questions.map(|question| Request::new(model.tokenizer.chat(&question["request"].to_string()).unwrap()))
+}
+
+#[test]
+fn the_demos_drafter_alone_gives_over_two_and_a_half_tokens_a_sweep_and_changes_no_bit_in_company() {
+    let (model, backend) = (demo(), on_cpu());
+    let settings = |sequences| Settings { weight_memory: Some(0), context: Some(2000), ..settings(sequences, None) };
+    let mut plain = Rig::new(&model, &backend, &Settings { drafts: false, ..settings(1) });
+    for (temperature, sequences) in [(0.0, 1), (1.0, 4)] {
+        let sampled = |request| Request { sampling: Sampling { temperature, ..Sampling::default() }, ..request };
+        let requests: Vec<_> = exam(&model).map(sampled).collect();
+        let mut rig = Rig::new(&model, &backend, &settings(sequences));
+        let clients: [_; 30] = rig.finish(std::array::from_fn(|index| rig.submit(&requests[index], None)));
+        assert!(clients.iter().zip(&requests).all(|(client, request)| client.output == plain.answer(request).output));
+        let tokens: usize = clients.iter().map(|client| client.output.len()).sum();
+        let sweeps: usize = clients.iter().map(|client| client.stats().sweeps).sum();
+        println!("{tokens} tokens in {sweeps} sweeps, at a temperature of {temperature}");
+        assert!(2 * tokens >= 5 * sweeps);
+    }
+}
+
+#[test]
+fn saved_state_carries_the_drafters_cache_and_is_used_without_it() {
+    let (model, backend) = (demo(), on_cpu());
+    let asked = exam(&model).find(|request| (60..200).contains(&request.prompt.tokens.len())).unwrap();
+    let after_a_run = |first_drafts, then_drafts| {
+        let home = tempfile::tempdir().unwrap();
+        let start = |drafts| Rig::new(&model, &backend, &Settings { drafts, ..settings(1, Some(home.path())) });
+        let first = start(first_drafts).answer(&asked);
+        let again = start(then_drafts).answer(&asked);
+        assert!(again.output == first.output && again.stats().cached_tokens == asked.prompt.tokens.len());
+        [first, again].map(|client| (client.stats().drafted, client.stats().accepted))
+    };
+    let [cold, resumed] = after_a_run(true, true);
+    let [_, without_context] = after_a_run(false, true);
+    assert!(
+        resumed == cold && without_context != cold && without_context.1 > 0,
+        "{cold:?} {resumed:?} {without_context:?}"
+    );
+    assert_eq!(after_a_run(true, false)[1], (0, 0));
 }
 
 #[test]

@@ -30,8 +30,15 @@ pub enum Role {
     Router,
     /// It is also used transposed, so it stays BF16 and is never cut.
     Whole,
-    /// Of the vision tower: read for each image, and never kept.
+}
+
+/// Which network a matrix is of. A catalog has them in this order.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Owner {
+    /// Read for each image, and never kept.
     Vision,
+    Spine,
+    Drafter,
 }
 
 /// Whole rows of a matrix, as they are stored.
@@ -49,6 +56,7 @@ pub struct MatrixEntry {
     pub outputs: usize,
     pub layer: usize,
     pub role: Role,
+    pub owner: Owner,
     /// Empty unless a converted spine has fixed them.
     pub converted: Vec<RowBlock>,
 }
@@ -100,7 +108,17 @@ impl Catalog {
     }
 
     pub fn spine(&self) -> impl Iterator<Item = &MatrixEntry> {
-        self.matrices.iter().filter(|matrix| matrix.role != Role::Vision)
+        self.matrices.iter().filter(|matrix| matrix.owner == Owner::Spine)
+    }
+
+    /// Where the spine's last matrix is among them all.
+    pub fn head(&self) -> usize {
+        self.matrices.partition_point(|matrix| matrix.owner <= Owner::Spine) - 1
+    }
+
+    /// How many weights a row of a drafter's block meets, the head's among them.
+    pub fn weights_of_a_draft(&self) -> usize {
+        self.matrices[self.head()..].iter().map(|matrix| matrix.span.len / 2).sum()
     }
 
     /// How many weights a row meets, the head's among them.
@@ -126,6 +144,7 @@ impl Catalog {
 pub struct Loader<'a> {
     pub config: &'a Config,
     pub layer: usize,
+    owner: Owner,
     tensors: &'a Tensors,
     catalog: &'a mut Catalog,
     prefix: String,
@@ -133,16 +152,16 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(config: &'a Config, tensors: &'a Tensors, catalog: &'a mut Catalog) -> Self {
-        Self { config, layer: 0, tensors, catalog, prefix: config.prefix.into() }
+        Self { config, layer: 0, owner: Owner::Spine, tensors, catalog, prefix: config.prefix.into() }
     }
 
     pub fn under(&mut self, name: &str) -> Loader<'_> {
         Loader { prefix: format!("{}{name}.", self.prefix), catalog: self.catalog, ..*self }
     }
 
-    /// For tensors outside the text model's prefix.
-    pub fn at_root(self) -> Self {
-        Self { prefix: String::new(), ..self }
+    /// For another network than the text model, whose tensors lack that one's prefix.
+    pub fn owned_by(self, owner: Owner) -> Self {
+        Self { prefix: String::new(), owner, ..self }
     }
 
     /// A BF16 tensor that is read when it is needed, and so is not part of the catalog.
@@ -158,7 +177,8 @@ impl<'a> Loader<'a> {
 
     pub fn matrix_as(&mut self, role: Role, name: &str, outputs: usize, depth: usize) -> Result<Matrix> {
         let span = self.tensor(name, &[outputs, depth])?;
-        self.catalog.matrices.push(MatrixEntry { span, outputs, layer: self.layer, role, converted: Vec::new() });
+        let Self { layer, owner, .. } = *self;
+        self.catalog.matrices.push(MatrixEntry { span, outputs, layer, role, owner, converted: Vec::new() });
         Ok(Matrix { index: self.catalog.matrices.len() - 1, outputs })
     }
 

@@ -76,16 +76,16 @@ impl Executor {
         &self.vectors[vector.0]
     }
 
-    /// Some tokens' rows of the embedding, which stays in storage.
+    /// Some tokens' rows of an embedding, which stays in storage.
     pub fn embed(&self, table: &Span, tokens: &[u32]) -> Result<Tensor> {
         let source = &*self.streamer.source;
-        let row_bytes = 2 * self.config.hidden_size;
+        let row_bytes = table.len / self.config.vocab_size;
         let values = parallel::map(source.parallelism(), tokens, |&token| {
             let start = token as usize * row_bytes;
             floats(&table.part(start..start + row_bytes), Dtype::BF16, Source::read_hot, source)
         })?;
         self.streamer.io.count(tokens.len() * row_bytes);
-        Ok(self.backend.upload(&values.concat(), self.config.hidden_size))
+        Ok(self.backend.upload(&values.concat(), row_bytes / 2))
     }
 
     /// All of a BF16 tensor that stays in storage.

@@ -2,6 +2,7 @@
 
 mod budget;
 mod catalog;
+mod cost;
 mod eviction;
 mod executor;
 mod expert_cache;
@@ -20,7 +21,8 @@ mod tests;
 mod workspace;
 
 pub use budget::{Budget, OnlyRequest, Workload};
-pub use catalog::{Catalog, ExpertSet, Loader, Matrix, MatrixEntry, Role, RowBlock, TILE_BYTES, Vector};
+pub use catalog::{Catalog, ExpertSet, Loader, Matrix, MatrixEntry, Owner, Role, RowBlock, TILE_BYTES, Vector};
+pub use cost::{USUAL_ACCEPTANCE, share_hit, share_wanted};
 pub use executor::{Executor, SpanEnd};
 pub use io::IoCounters;
 pub use machine::Machine;

@@ -3,7 +3,8 @@
 use moonwell_storage::BLOCK;
 
 use super::budget::{Budget, Workload};
-use super::catalog::{Catalog, Role, RowBlock};
+use super::catalog::{Catalog, Owner, Role, RowBlock};
+use super::cost::SweepCost;
 use super::machine::Machine;
 use super::pool::Pool;
 use super::streamer::room_for;
@@ -61,13 +62,12 @@ impl RequestMemory {
     }
 }
 
-/// Whole rows of one matrix of the spine.
+/// Whole rows of one matrix. The vision tower's and a drafter's come the same way as the spine's.
 #[derive(Clone, Debug)]
 pub struct SpineTile {
     pub matrix: usize,
     pub row_block: RowBlock,
-    /// The vision tower's tiles come the same way, but are no part of the spine.
-    pub is_spine: bool,
+    pub owner: Owner,
     /// `None` if it is read for every batch.
     pub tier: Option<Tier>,
 }
@@ -87,8 +87,7 @@ pub struct Plan {
     pub footprint: Footprint,
     pub workspace: Workspace,
     pub requests: RequestMemory,
-    /// What a second token adds to a batch's time, as a share of it.
-    pub token_cost: f32,
+    pub cost: SweepCost,
 
     pub tiles: Vec<SpineTile>,
     pub tile_bytes: usize,
@@ -126,7 +125,7 @@ impl Plan {
         pools.place_spine(&mut tiles, catalog, budget.pinned_layers);
 
         // Until the spine is resident, reading it ahead keeps storage busy.
-        let is_resident = tiles.iter().all(|tile| tile.tier.is_some() || !tile.is_spine);
+        let is_resident = tiles.iter().all(|tile| tile.tier.is_some() || tile.owner != Owner::Spine);
         let experts = catalog.expert_count();
         let prefetches =
             budget.prefetches && is_resident && pools.left_for_weights() / (expert_room as u64) < experts as u64;
@@ -145,7 +144,7 @@ impl Plan {
             footprint: *footprint,
             workspace,
             requests: requests.with_spare(pools.host.left()),
-            token_cost: 0.0,
+            cost: SweepCost::default(),
             tiles,
             tile_bytes,
             spine_staging,
@@ -155,22 +154,7 @@ impl Plan {
             device_repeats_host: !all_fit && experts_on_host > HOST_TO_DEVICE * experts_on_device,
             prefetches,
         };
-        Ok(Self { token_cost: plan.token_cost(catalog, machine), ..plan })
-    }
-
-    /// At typical rates, as only the ratio matters.
-    fn token_cost(&self, catalog: &Catalog, machine: &Machine) -> f32 {
-        let storage = 7e9;
-        let cores = machine.threads as f32;
-        let (memory, peak) =
-            if machine.device.memory == Memory::Host { ((1e10 * cores).min(1e11), 3e10 * cores) } else { (4e11, 5e12) };
-        let missed = 1.0 - self.experts() as f32 / catalog.expert_count().max(1) as f32;
-        let experts =
-            (catalog.experts.len() * catalog.top_k * catalog.expert_bytes) as f32 * (missed / storage + 1.0 / memory);
-        let spine = self.spine_in(None) as f32 / storage + catalog.spine_bytes() as f32 / memory;
-        let arithmetic = 2.0 * catalog.weights_of_a_row() as f32 / peak;
-        // The next token shares a third of its experts with this one.
-        (experts * 2.0 / 3.0 + arithmetic) / (spine + experts + arithmetic)
+        Ok(Self { cost: SweepCost::new(&plan, catalog, machine), ..plan })
     }
 
     /// How many different ones have slots.
@@ -178,13 +162,19 @@ impl Plan {
         self.experts_on_host + if self.device_repeats_host { 0 } else { self.experts_on_device }
     }
 
-    /// The bytes of the spine that are resident there.
+    /// The bytes of a network that are resident there.
+    pub fn bytes_in(&self, owner: Owner, tier: Option<Tier>) -> u64 {
+        let tiles = self.tiles.iter().filter(|tile| tile.owner == owner && tile.tier == tier);
+        tiles.map(|tile| tile.row_block.span.len as u64).sum()
+    }
+
     pub fn spine_in(&self, tier: Option<Tier>) -> u64 {
-        self.tiles
-            .iter()
-            .filter(|tile| tile.is_spine && tile.tier == tier)
-            .map(|tile| tile.row_block.span.len as u64)
-            .sum()
+        self.bytes_in(Owner::Spine, tier)
+    }
+
+    /// Whether nothing need be read twice.
+    pub fn holds_all(&self, catalog: &Catalog) -> bool {
+        self.spine_in(None) + self.bytes_in(Owner::Drafter, None) == 0 && self.experts() == catalog.expert_count()
     }
 }
 
@@ -277,14 +267,24 @@ impl Pools {
     }
 
     fn place_spine(&mut self, tiles: &mut [SpineTile], catalog: &Catalog, pinned_layers: Option<usize>) {
+        let head = catalog.head();
+        let has_drafter = head + 1 < catalog.matrices.len();
+        let is_allowed = |tile: &SpineTile| match tile.owner {
+            Owner::Vision => false,
+            Owner::Spine => pinned_layers.is_none_or(|layers| catalog.matrices[tile.matrix].layer < layers),
+            Owner::Drafter => true,
+        };
         // Prefetching uses routers out of turn, and so needs them on the device.
-        for (tier, role) in [(Tier::Device, Some(Role::Router)), (Tier::Device, None), (Tier::Host, None)] {
-            let due = tiles.iter_mut().filter(|tile| {
-                let matrix = &catalog.matrices[tile.matrix];
-                let is_allowed = tile.is_spine && pinned_layers.is_none_or(|layers| matrix.layer < layers);
-                tile.tier.is_none() && is_allowed && role.is_none_or(|role| matrix.role == role)
-            });
-            self.fill(tier, |room| spread(due.collect(), tier, room));
+        let is_router = |tile: &SpineTile| catalog.matrices[tile.matrix].role == Role::Router;
+        // A drafter is smaller in memory than in storage, and reads the head a second time.
+        let is_drafters = |tile: &SpineTile| tile.owner == Owner::Drafter;
+        let is_head = |tile: &SpineTile| has_drafter && tile.matrix == head;
+        let turns: [&dyn Fn(&SpineTile) -> bool; 4] = [&is_router, &is_drafters, &is_head, &|_| true];
+        for (tier, turns) in [(Tier::Device, &turns[..]), (Tier::Host, &turns[1..])] {
+            for is_due in turns {
+                let due = tiles.iter_mut().filter(|tile| tile.tier.is_none() && is_allowed(tile) && is_due(tile));
+                self.fill(tier, |room| spread(due.collect(), tier, room));
+            }
         }
     }
 
@@ -296,12 +296,7 @@ impl Pools {
 fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
     let tiles = catalog.matrices.iter().enumerate().flat_map(|(matrix, entry)| {
         let row_blocks = if entry.converted.is_empty() { entry.cut(tile_bytes) } else { entry.converted.clone() };
-        row_blocks.into_iter().map(move |row_block| SpineTile {
-            matrix,
-            row_block,
-            is_spine: entry.role != Role::Vision,
-            tier: None,
-        })
+        row_blocks.into_iter().map(move |row_block| SpineTile { matrix, row_block, owner: entry.owner, tier: None })
     });
     tiles.collect()
 }

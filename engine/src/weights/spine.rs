@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::catalog::Matrix;
+use super::catalog::{Matrix, Owner};
 use super::io::Priority;
 use super::plan::{Plan, SpineTile};
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile};
@@ -26,6 +26,8 @@ pub struct Spine {
     /// The tile after the last one used, and the first that has not been considered for reading.
     expected: usize,
     unread: usize,
+    /// Reading ahead stops here. It never leads into the drafter, which a sweep may not need.
+    end: usize,
 }
 
 impl Spine {
@@ -63,6 +65,7 @@ impl Spine {
             in_flight: VecDeque::new(),
             expected: 0,
             unread: 0,
+            end: 0,
         })
     }
 
@@ -73,6 +76,8 @@ impl Spine {
         mut use_tile: impl FnMut(&WeightSlice, Format, Range<usize>),
     ) -> Result<()> {
         let mut index = self.tiles.partition_point(|tile| tile.matrix < matrix.index);
+        let last_owner = if self.tiles[index].owner == Owner::Drafter { Owner::Drafter } else { Owner::Spine };
+        self.end = self.tiles.partition_point(|tile| tile.owner <= last_owner);
         if index != self.expected {
             // A batch has ended, been dropped, or given way to another. The last reads are still easy to cancel.
             while self.in_flight.pop_back().is_some() {}
@@ -144,7 +149,7 @@ impl Spine {
     }
 
     fn read_ahead(&mut self, window: usize) {
-        while self.in_flight.len() < window && self.unread < self.tiles.len() {
+        while self.in_flight.len() < window && self.unread < self.end {
             if !self.is_ready(self.unread) {
                 let Some(in_flight) = self.start(self.unread) else { return };
                 self.in_flight.push_back((self.unread, in_flight));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{MatrixEntry, Role, RowBlock, TILE_BYTES};
+use super::{MatrixEntry, Owner, Role, RowBlock, TILE_BYTES};
 use crate::backend::Format;
 use crate::backend::formats::{int8, packed};
 use crate::checkpoint::Span;
@@ -42,9 +42,19 @@ impl SpineForm {
     /// The row blocks that it converts a matrix in. None, if it leaves the matrix as it is.
     pub(crate) fn row_blocks(self, matrix: &MatrixEntry) -> Vec<RowBlock> {
         match (self, matrix.role) {
+            _ if matrix.owner == Owner::Vision => Vec::new(),
             (Self::Packed, Role::Plain | Role::Router) | (Self::Int8, Role::Plain) => matrix.cut(TILE_BYTES),
             _ => Vec::new(),
         }
+    }
+
+    /// The row blocks that a conversion would probably give.
+    pub(crate) fn usual_row_blocks(self, matrix: &MatrixEntry) -> Vec<RowBlock> {
+        let usual = |row_block: RowBlock| {
+            let len = self.usual_len(&row_block.span);
+            self.converted(row_block, len)
+        };
+        self.row_blocks(matrix).into_iter().filter_map(usual).collect()
     }
 
     /// `None` if the row block is better left as it is.

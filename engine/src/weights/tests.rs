@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use moonwell_storage::Folder;
 
-use super::Machine;
 use super::streamer::room_for;
+use super::{Machine, Owner};
 use crate::backend::{Info, Memory, Tier};
 use crate::{Model, Settings, support};
 
@@ -61,7 +61,7 @@ fn the_hosts_budget_is_no_more_than_a_device_can_map() {
 fn pinned_layers_are_the_first_ones() {
     let (model, settings) = (tiny(), Settings { pinned_layers: Some(3), ..Settings::default() });
     for tile in model.plan(&machine(16, Memory::Host), &settings).unwrap().tiles {
-        assert_eq!(tile.tier.is_some(), tile.is_spine && model.catalog.matrices[tile.matrix].layer < 3);
+        assert_eq!(tile.tier.is_some(), tile.owner == Owner::Spine && model.catalog.matrices[tile.matrix].layer < 3);
     }
 }
 
@@ -94,7 +94,7 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
         assert_eq!(plan.experts_on_host > 4, plan.spine_in(None) == 0, "{gib} GiB");
 
         let streamed = plan.spine_in(None) as f64 / spine as f64;
-        let tiles: Vec<_> = plan.tiles.iter().filter(|tile| tile.is_spine).collect();
+        let tiles: Vec<_> = plan.tiles.iter().filter(|tile| tile.owner == Owner::Spine).collect();
         for tenth in tiles.chunks(tiles.len().div_ceil(10)) {
             let bytes = |all: bool| {
                 tenth.iter().filter(|t| all || t.tier.is_none()).map(|t| t.row_block.span.len as f64).sum::<f64>()
@@ -104,4 +104,20 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
     }
     let small = Settings { memory: Some(GB / 2), ..Settings::default() };
     assert!(model.plan(&machine(64, Memory::Host), &small).unwrap_err().to_string().contains("raise --memory"));
+}
+
+#[test]
+fn k3s_drafter_and_head_are_resident_on_a_laptop_and_left_out_where_they_would_lose() {
+    let location = crate::Location { spine: super::SpineForm::Packed, ..crate::Location::new(crate::SYNTHETIC_K3) };
+    let model = crate::Install::open(&crate::registry(), &location).unwrap().model().unwrap();
+    let laptop = machine(64, Memory::Unified(None));
+    let plan = model.plan(&laptop, &Settings::default()).unwrap();
+    assert_eq!(plan.bytes_in(Owner::Drafter, Some(Tier::Host)) / (GB / 10), 24);
+    assert!(plan.tiles.iter().all(|tile| tile.matrix < model.catalog.head() || tile.tier.is_some()));
+
+    // Hundreds of replies at once leave no room for drafts.
+    let mut batch = Settings { sequences: None, ..Settings::default() };
+    batch.expect_batch(500);
+    let plan = model.plan(&machine(512, Memory::Unified(None)), &batch).unwrap();
+    assert!(model.drafter.unwrap().summary(&plan).starts_with("leaving out"));
 }

@@ -23,6 +23,8 @@ pub struct Footprint {
     pub suspended_token: usize,
     /// What a draft needs on top.
     pub draft_token: usize,
+    /// How many drafts the drafter makes at once: none, if there is no drafter.
+    pub block: usize,
     /// Attention takes tokens in blocks, so this is needed for at most `query_block` of them.
     pub query: usize,
     pub query_block: usize,

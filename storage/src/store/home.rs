@@ -26,11 +26,14 @@ pub struct Choice {
     /// The form of the spine to take when none is named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spine: Option<String>,
+    /// The drafter's address, or `none`, if it is not to have its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drafter: Option<String>,
 }
 
 impl Choice {
     pub fn of(model: &str) -> Self {
-        Self { model: model.into(), mirrors: Vec::new(), spine: None }
+        Self { model: model.into(), mirrors: Vec::new(), spine: None, drafter: None }
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &str> {

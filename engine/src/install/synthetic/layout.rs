@@ -3,7 +3,8 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::checkpoint::{Config, IndexerConfig, MlaConfig};
+use crate::checkpoint::{Config, DrafterConfig, IndexerConfig, MlaConfig};
+use crate::install::Published;
 
 /// K3's sizes.
 pub fn k3() -> Value {
@@ -35,6 +36,24 @@ pub fn k31() -> Value {
     root["model_type"] = "kimi_k31".into();
     root["text_config"]["dsa_config"] = json!({"index_topk": 2048, "index_num_heads": 32, "index_head_dim": 128});
     root
+}
+
+/// The sizes of the drafter that is published for a model.
+pub fn drafter(target: &Config) -> Value {
+    let is_k31 = target.indexer.is_some();
+    let rope = json!({
+        "factor": 32.0, "original_max_position_embeddings": 32_768, "rope_theta": if is_k31 { 1e6 } else { 5e4 },
+        "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0,
+    });
+    json!({
+        "model_type": "k3_dspark", "vocab_size": target.vocab_size, "hidden_size": target.hidden_size,
+        "intermediate_size": 2 * target.hidden_size, "num_hidden_layers": 5, "rms_norm_eps": 1e-5,
+        "num_attention_heads": if is_k31 { 96 } else { 64 }, "q_lora_rank": 1536, "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "rope_parameters": rope,
+        "target_hidden_size": target.hidden_size, "target_num_hidden_layers": target.num_hidden_layers,
+        "target_layer_ids": Published::for_config(target).taps, "mask_token_id": target.vocab_size - 3,
+        "markov_rank": if is_k31 { 512 } else { 256 }, "dflash_config": {"causal": is_k31},
+    })
 }
 
 /// What a tensor should hold.
@@ -167,6 +186,25 @@ impl Tensors {
         all.add(Dtype::BF16, "lm_head.weight", &shape, Kind::Head);
         all.add(Dtype::BF16, "model.embed_tokens.weight", &shape, Kind::Embedding);
         all.norm("model.norm", shape[1]).scorer("model.output_attn_res", shape[1]);
+        all
+    }
+
+    pub fn drafter(config: &DrafterConfig, Config { hidden_size: hidden, vocab_size, .. }: &Config) -> Self {
+        let mut all = Self::default();
+        let markov = [*vocab_size, config.markov_rank];
+        all.matrix("context_proj", &[*hidden, config.target_layer_ids.len() * hidden]);
+        all.norm("context_norm", *hidden).norm("final_norm", *hidden);
+        all.matrix("markov_head.markov_w1", &markov).matrix("markov_head.markov_w2", &markov);
+        all.matrix("confidence_head.proj", &[1, hidden + config.markov_rank]);
+        all.add(Dtype::BF16, "confidence_head.proj.bias", &[1], Kind::Zeros);
+        for index in 0..config.num_hidden_layers {
+            let mut layer = Self::default();
+            let inner = layer.mla(&config.mla, *hidden);
+            layer.norm("input_layernorm", *hidden).norm("post_attention_layernorm", *hidden);
+            layer.matrix("self_attn.o_proj", &[*hidden, inner]).mlp("mlp", *hidden, config.intermediate_size);
+            layer.0.iter_mut().for_each(|(_, name, ..)| *name = format!("layers.{index}.{name}"));
+            all.0.extend(layer.0);
+        }
         all
     }
 

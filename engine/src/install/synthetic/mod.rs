@@ -48,31 +48,51 @@ const CONTROL_TOKENS: [(usize, &str); 8] = [
     (21, "<|media_pad|>"),
 ];
 
-/// A model's address, then optionally `@` and an emulated drive's rate, or a folder on a real one.
-pub fn open(address: &str) -> Result<Arc<dyn Source>> {
-    let (name, place) = address.trim().split_once('@').unwrap_or((address.trim(), ""));
-    let (name, root) = match &name.to_lowercase()[..] {
-        K3 => (K3, layout::k3()),
-        K3_1 => (K3_1, layout::k31()),
-        _ => {
-            let reason = format!("write {K3}, {K3}@7GB/s or {K3}@FOLDER, or the same with {K3_1}");
-            return Err(Error::BadAddress { address: name.into(), reason });
-        }
-    };
-    let rate = place.strip_suffix("/s").and_then(|rate| rate.parse::<bytesize::ByteSize>().ok());
-    let folder = Some(place).filter(|place| !place.is_empty() && rate.is_none());
-    let source = Arc::new(Synthetic::new(name, &root, folder.map(moonwell_storage::expand_home))?);
-    Ok(match rate {
-        Some(rate) => throttled(source, rate.as_u64().max(1000)),
-        None => source,
-    })
+/// What follows a model's name in its drafter's.
+const DRAFTER: &str = "-drafter";
+
+pub fn is_model(name: &str) -> bool {
+    [K3, K3_1].contains(&name)
 }
 
+/// A name, and an emulated drive's rate or a folder on a real one.
+fn split(address: &str) -> (String, &str) {
+    let (name, place) = address.trim().split_once('@').unwrap_or((address.trim(), ""));
+    (name.to_lowercase(), place)
+}
+
+fn rate(place: &str) -> Option<u64> {
+    Some(place.strip_suffix("/s")?.parse::<bytesize::ByteSize>().ok()?.as_u64().max(1000))
+}
+
+/// It is read once, from an emulated drive like the model's or else from memory.
+pub fn drafter_address(model: &str) -> String {
+    let (name, place) = split(model);
+    format!("{name}{DRAFTER}@{}", rate(place).map_or("", |_| place))
+}
+
+pub fn open(address: &str) -> Result<Arc<dyn Source>> {
+    let (name, place) = split(address);
+    let root = match name.trim_end_matches(DRAFTER) {
+        K3 => layout::k3(),
+        K3_1 => layout::k31(),
+        _ => {
+            let reason = format!("write {K3}, {K3}@7GB/s or {K3}@FOLDER, or the same with {K3_1}");
+            return Err(Error::BadAddress { address: name, reason });
+        }
+    };
+    let folder = Some(place).filter(|place| !place.is_empty() && rate(place).is_none());
+    let source = Arc::new(Synthetic::new(&name, &root, folder.map(moonwell_storage::expand_home))?);
+    Ok(rate(place).into_iter().fold(source, throttled))
+}
+
+/// Each is a run of fills, with their lengths.
+type Files = BTreeMap<String, Vec<(Fill, u64)>>;
+
 struct Synthetic {
-    name: &'static str,
+    name: String,
     config: Config,
-    /// Each file is a run of fills, with their lengths.
-    files: BTreeMap<String, Vec<(Fill, u64)>>,
+    files: Files,
     pool: Pool,
     ranks: OnceLock<Arc<[u8]>>,
 }
@@ -93,20 +113,33 @@ fn bytes(bytes: impl Into<Arc<[u8]>>) -> (Fill, u64) {
 }
 
 impl Synthetic {
-    fn new(name: &'static str, root: &Value, folder: Option<std::path::PathBuf>) -> Result<Self> {
+    fn new(name: &str, root: &Value, folder: Option<std::path::PathBuf>) -> Result<Self> {
         let config = Config::parse(root).expect("the config is our own");
+        let files = if name.ends_with(DRAFTER) { Self::drafter(&config) } else { Self::model(root, &config) };
+        Ok(Self { name: name.into(), pool: Pool::new(&config, folder)?, config, files, ranks: OnceLock::new() })
+    }
+
+    fn drafter(target: &Config) -> Files {
+        let root = layout::drafter(target);
+        let config = serde_json::from_value(root.clone()).expect("the config is our own");
+        let weights = shard(&Tensors::drafter(&config, target).header("").into(), "", 0);
+        [("config.json".into(), vec![bytes(root.to_string().into_bytes())]), ("model.safetensors".into(), weights)]
+            .into()
+    }
+
+    fn model(root: &Value, config: &Config) -> Files {
         let mut shared = HashMap::new();
         let layers = (0..config.num_hidden_layers).map(|layer| {
             let number = layer.to_string();
             let is_dense = layer < config.first_k_dense_replace;
             let header = shared.entry((config.is_kda(layer), is_dense, number.len())).or_insert_with(|| {
                 let digits = char::from(DIGIT).to_string().repeat(number.len());
-                Arc::new(Tensors::layer(&config, layer).header(&format!("{}model.layers.{digits}.", config.prefix)))
+                Arc::new(Tensors::layer(config, layer).header(&format!("{}model.layers.{digits}.", config.prefix)))
             });
             (header.clone(), number)
         });
         let [projector, tower] = Tensors::vision(&root["vision_config"], config.hidden_size);
-        let others = [(Tensors::ends(&config), config.prefix), (projector, "mm_projector."), (tower, "vision_tower.")];
+        let others = [(Tensors::ends(config), config.prefix), (projector, "mm_projector."), (tower, "vision_tower.")];
         let others = others.map(|(tensors, prefix)| (Arc::new(tensors.header(prefix)), String::new()));
         let shards: Vec<_> = layers.chain(others).collect();
         let mut files = BTreeMap::new();
@@ -120,7 +153,7 @@ impl Synthetic {
         for (name, json) in [("config.json", root), ("tokenizer_config.json", &tokenizer)] {
             files.insert(name.into(), vec![bytes(json.to_string().into_bytes())]);
         }
-        Ok(Self { name, pool: Pool::new(&config, folder)?, config, files, ranks: OnceLock::new() })
+        files
     }
 
     /// All the bytes, then ever longer runs of letters.

@@ -29,6 +29,17 @@ fn k31_has_the_published_config_and_size() {
     assert_ne!(model.identity().unwrap(), Model::open(open(K3).unwrap()).unwrap().identity().unwrap());
 }
 
+#[test]
+fn its_drafter_has_the_published_shapes() {
+    let Some(data) = support::k3_data() else { return };
+    let (source, published) = (open(&drafter_address(K3)).unwrap(), support::json(data.join("dspark-config.json")));
+    let ours = layout::drafter(&Config::parse(&layout::k3()).unwrap());
+    assert!(ours.as_object().unwrap().iter().all(|(key, value)| value.is_object() || published[key] == *value));
+    // The published file has a header, and a copy of the embedding.
+    let bytes: usize = crate::checkpoint::Tensors::read(&*source).unwrap().iter().map(|(.., own)| own.span.len).sum();
+    assert_eq!(bytes + 8 + 7520 + 163_840 * 7168 * 2, 7_124_633_450);
+}
+
 /// K3's router and depth of experts, in a model that a test can run.
 fn narrow(form: SpineForm) -> Model {
     let mut root = layout::k3();
