@@ -65,8 +65,8 @@ pub mod tests {
     use std::rc::Rc;
 
     use super::*;
-    use crate::backend::tests::peak_of_rows;
-    use crate::backend::{Backend, cpu};
+    use crate::backend::tests::{gpu, peak_of_rows};
+    use crate::backend::{Backend, Memory, cpu};
     use crate::runner::tests::{both_back_ends, largest_gap};
     use crate::runner::{Chunk, first_highest};
     use crate::support::{self, Case, TOLERANCE};
@@ -113,8 +113,10 @@ pub mod tests {
     fn both_tiny_drafters_match_the_reference_on_both_back_ends() {
         let reference = support::tests_folder().join("reference/dspark-tiny");
         let expected = std::fs::read(reference.join("expected.safetensors")).unwrap();
-        for (backend, config) in
-            both_back_ends().flat_map(|backend| ["config", "causal"].map(|config| (backend.clone(), config)))
+        let card = gpu().map(|gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None })) as _);
+        for (backend, config) in both_back_ends()
+            .chain(card)
+            .flat_map(|backend| ["config", "causal"].map(|config| (backend.clone(), config)))
         {
             let drafter = support::copy_of(&support::fixture("dspark-tiny"));
             std::fs::copy(reference.join(format!("{config}.json")), drafter.path().join("config.json")).unwrap();

@@ -121,7 +121,10 @@ impl Plan {
 
         let is_wide = workspace.batch_tokens >= WIDE_BATCH;
         let mut expert_staging = pools.take_staging(expert_room, EXPERT_STAGING, if is_wide { 3 } else { 1 });
-        let spine_staging = pools.take_staging(tile_room, if budget.read_ahead { SPINE_STAGING } else { (1, 1) }, 1);
+        // Drafts' experts take so long to read that the link can carry the whole of the next layer meanwhile.
+        let ahead = if footprint.block > 0 && budget.read_ahead { 2 } else { 1 };
+        let spine_staging =
+            pools.take_staging(tile_room, if budget.read_ahead { SPINE_STAGING } else { (1, 1) }, ahead);
         pools.place_spine(&mut tiles, catalog, budget.pinned_layers);
 
         // Until the spine is resident, reading it ahead keeps storage busy.

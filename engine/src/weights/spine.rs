@@ -54,7 +54,7 @@ impl Spine {
         }
         let staging = streamer.staging(plan.spine_staging, plan.tile_bytes)?;
         let is_loaded = vec![false; tiles.len()];
-        let window = plan.spine_staging.host;
+        let window = plan.spine_staging.host.max(plan.spine_staging.device);
         Ok(Self {
             streamer,
             tiles,
