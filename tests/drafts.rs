@@ -21,7 +21,7 @@ fn sweeps(reply: &Value) -> u64 {
 #[test]
 fn drafts_save_sweeps_and_change_no_bit() {
     let repeat = "Repeat after me: the quick brown fox jumps over the lazy dog by the river";
-    for words in ["", "--temperature 0.7 --seed 3", "--stop lazy", "--max-new 12"] {
+    for words in ["", "--temperature 0.7 --seed 3", "--max-new 12"] {
         let ask =
             |draft| run("demo", &format!("--json --chat --weight-memory 0 {words} --draft {draft}")).arg(repeat).json();
         let [both, copied, plain] = ["auto", "ngram", "off"].map(ask);

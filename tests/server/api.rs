@@ -154,7 +154,7 @@ fn completions_take_lists_and_echo_with_scores() {
 #[test]
 fn the_servers_settings_fill_in_and_cap() {
     let server = Served::start(
-        moonwell().args(["serve", "--think", "off", "--context", "999"]).env("K3_SERVER_MAX_TOKENS", "5"),
+        moonwell().args("serve --think off --context 999 --draft off".split(' ')).env("K3_SERVER_MAX_TOKENS", "5"),
     );
     for (more, thinks) in [(json!({}), false), (json!({"max_tokens": 99, "reasoning_effort": "high"}), true)] {
         let reply = server.whole(CHAT, &ask("Hello!", more));
