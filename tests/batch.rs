@@ -186,7 +186,10 @@ fn a_full_drive_loses_no_result_and_leaves_none_for_others_to_read() {
     let before = fs::read(batch.output()).unwrap();
     assert_eq!(in_shell(FULL_DRIVE, &batch.demo("")).with_input(b"").code, Some(1));
     assert!(fs::read(batch.output()).unwrap() == before && is_private(&batch.output()));
-    assert_eq!(files_under(batch.folder.path()).len(), 2);
+    assert_eq!(
+        files_under(batch.folder.path()).iter().filter(|file| file.parent() == batch.output().parent()).count(),
+        2
+    );
 }
 
 #[test]

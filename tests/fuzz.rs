@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use moonwell_engine::{Device, Engine, Error, Event, Install, Location, Model, Prompt, Request, Settings};
-use moonwell_server::{Defaults, Offline};
+use moonwell_server::{Answer, Defaults, Offline};
 use moonwell_storage::store::Home;
 use moonwell_storage::{Folder, Registry, Source};
 use serde_json::{Value, json};
@@ -160,7 +160,8 @@ fn request_bodies() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let accepts = |index: usize, body: &[u8]| {
         let (route, body) = (format!("/v1/{}", bodies[index].0), String::from_utf8_lossy(body));
-        let (status, body) = runtime.block_on(async { server.start(&[(&route, &body)]).remove(0).await });
+        let Answer { status, body, .. } =
+            runtime.block_on(async { server.start(&[["a", &route, &body]]).remove(0).await });
         assert!(status < 500, "{body}");
         status == 200
     };

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{Cursor, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -71,6 +71,12 @@ pub const FULL_DRIVE: &str = "trap '' XFSZ; ulimit -f 1; exec \"$@\"";
 /// Whether only its owner may read it.
 pub fn is_private(file: &Path) -> bool {
     file.metadata().unwrap().mode() & 0o077 == 0
+}
+
+/// In a store, which may be in use.
+pub fn journals(home: &Path) -> Vec<PathBuf> {
+    let within = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    within(home.join("states/logs")).flat_map(|model| within(model.join("journals"))).collect()
 }
 
 pub fn tiny(words: &str) -> Command {

@@ -1,12 +1,14 @@
 //! Tests of the built binary, as people and scripts use it.
 
 mod batch;
+mod chats;
 mod demo;
 mod drafts;
 mod formats;
 mod fuzz;
 mod harness;
 mod input;
+mod journal;
 mod layers;
 mod options;
 mod privacy;

@@ -16,13 +16,16 @@ const NEVER: &[(&str, &str, &str)] = &[
     ("plan", "approx", "its speeds are for exact arithmetic"),
 ];
 
+const NOT_SAMPLED: &str = "nothing is sampled; add --temperature 1";
+
 type Condition = fn(&ArgMatches) -> bool;
 
 const WHEN: &[(&str, &str, Condition, &str)] = &[
     ("run", "think think_budget", |given| !given.get_flag("chat"), "raw text has no thinking; add --chat"),
-    ("run chat", "top_p seed", |given| !is_set(given, "temperature"), "nothing is sampled; add --temperature 1"),
+    ("run", "top_p seed", |given| !is_set(given, "temperature"), NOT_SAMPLED),
+    ("chat", "top_p seed", |given| !is_set(given, "temperature") && !is_flag(given, "resume"), NOT_SAMPLED),
     (
-        "run chat serve",
+        "run chat serve batch",
         "state_size",
         |given| is(given, "state", "memory") || is(given, "state", "off"),
         "no state goes to disk",

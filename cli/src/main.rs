@@ -21,6 +21,7 @@ mod remove;
 mod reply;
 mod run;
 mod serve;
+mod signals;
 mod start;
 mod status;
 mod tokenize;
@@ -135,9 +136,7 @@ fn dispatch() -> Result<ExitCode> {
     let matches = matches.unwrap_or_else(|error| exit_without_secrets(error));
     match Command::from_arg_matches(&matches)? {
         Command::Run(run) => return run.execute(),
-        Command::Chat(command) => {
-            command.execute(matches.subcommand().is_some_and(|(_, given)| ignored::is_flag(given, "state")))
-        }
+        Command::Chat(command) => command.execute(matches.subcommand().expect("it is `chat`").1),
         Command::Serve(command) => command.execute(),
         Command::Batch(command) => command.execute(),
         Command::Pull(command) => command.execute(),

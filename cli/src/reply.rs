@@ -3,14 +3,18 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use moonwell_engine::{Engine, Event, Finish, Piece, Request, Stats, Timing, Token};
+use moonwell_engine::{Engine, Event, Finish, Journal, Piece, Request, Stats, Timing, Token};
 use serde::Serialize;
 use tokio::runtime::Runtime;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::Instant;
 
 use crate::progress::SweepProgress;
 use crate::say;
+use crate::signals::{INTERRUPT, Signals};
 use crate::transcript::Transcript;
+
+/// After a signal other than Ctrl-C, whoever sent it may not wait for an engine whose read has stalled.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// What has come of a reply.
 #[derive(Default, Serialize)]
@@ -27,6 +31,24 @@ pub struct Outcome {
     /// `None` if the user would not wait for the engine to stop.
     #[serde(skip)]
     pub ending: Option<(Finish, Stats)>,
+    /// The first that came.
+    #[serde(skip)]
+    pub signal: Option<i32>,
+    #[serde(skip)]
+    journal: Option<Journal>,
+}
+
+impl Outcome {
+    pub fn resumed_tokens(&self) -> usize {
+        self.journal.as_ref().map_or(0, |journal| journal.resumed[0])
+    }
+
+    /// Until now, the same request would have gone on from its tokens. After an interruption it still will.
+    pub fn mark_delivered(&self) {
+        if self.ending.as_ref().is_some_and(|(finish, _)| *finish != Finish::Cancelled) {
+            self.journal.iter().for_each(Journal::finish);
+        }
+    }
 }
 
 pub struct Follower {
@@ -40,13 +62,29 @@ impl Follower {
         Ok(Self { runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?, prints })
     }
 
-    /// Collects a reply to its end. Ctrl-C brings the end sooner, and a second one does not wait for it.
-    /// `on_start` is called once Ctrl-C has that meaning.
-    pub fn follow(&self, engine: &Engine, request: Request, on_start: impl FnOnce()) -> Result<Outcome> {
+    /// Collects a reply to its end, from the tokens of a paused one if there is one. Ctrl-C brings the end sooner, and a
+    /// second one does not wait for it. If nothing is printed meanwhile, other signals do the same. `on_start` is given
+    /// the seed, once they have that meaning.
+    pub fn follow(
+        &self,
+        engine: &Engine,
+        mut request: Request,
+        wants_its_seed: bool,
+        on_start: impl FnOnce(u64),
+    ) -> Result<Outcome> {
+        let journal = engine.journal(std::slice::from_mut(&mut request), "", wants_its_seed);
+        let on_start = || {
+            on_start(journal.seed);
+            if let resumed @ 1.. = journal.resumed[0] {
+                say(format_args!("going on with the reply that was interrupted after {resumed} tokens"));
+            }
+        };
         let mut transcript = Transcript::default();
         let outcome = self.runtime.block_on(self.collect(engine, request, on_start, &mut transcript));
         transcript.end()?;
-        outcome.inspect(|outcome| report(outcome, engine.setup().context))
+        let outcome = Outcome { journal: Some(journal), ..outcome? };
+        report(&outcome, engine.setup().context);
+        Ok(outcome)
     }
 
     async fn collect(
@@ -59,13 +97,13 @@ impl Follower {
         let prompt_tokens = request.prompt.tokens().to_vec();
         let is_thinking = request.prompt.is_thinking();
         let mut outcome = Outcome { prompt_tokens, is_thinking, ..Outcome::default() };
-        let mut interrupts = signal(SignalKind::interrupt())?;
+        let mut signals = Signals::catch(!self.prints)?;
         let mut reply = engine.submit(request)?;
         on_start();
         let mut progress = SweepProgress::new();
         let mut ticks = tokio::time::interval(Duration::from_millis(100));
-        let mut is_interrupted = false;
-        while outcome.ending.is_none() {
+        let mut deadline = None;
+        while outcome.ending.is_none() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
             tokio::select! {
                 event = reply.next() => match event? {
                     Event::Progress(latest) => progress.update(latest),
@@ -90,10 +128,14 @@ impl Follower {
                     _ => {}
                 },
                 _ = ticks.tick() => progress.draw(transcript.is_mid_line()),
-                _ = interrupts.recv() => match std::mem::replace(&mut is_interrupted, true) {
-                    true => break,
-                    false => reply.cancel(),
-                },
+                signal = signals.next() => {
+                    if outcome.signal.is_some() {
+                        break;
+                    }
+                    reply.cancel();
+                    outcome.signal = Some(signal);
+                    deadline = (signal != INTERRUPT).then(|| Instant::now() + PATIENCE);
+                }
             }
         }
         Ok(outcome)

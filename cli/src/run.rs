@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use moonwell_engine::conversation::{Content, Message, ResponseFormat};
-use moonwell_engine::{Engine, Finish, Image, Model, Prompt};
+use moonwell_engine::{Engine, Finish, Image, Model, Prompt, Stats};
 use moonwell_storage::decode_file;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -17,8 +17,8 @@ use crate::ask::ReplyOptions;
 use crate::input::{self, prompt_text, read_file};
 use crate::options::path;
 use crate::reply::{Follower, Outcome};
+use crate::say;
 use crate::start::StartOptions;
-use crate::{INTERRUPTED, say};
 
 /// Parsed, a schema is many times its size.
 const SCHEMA_SHARE: u64 = 16;
@@ -90,11 +90,11 @@ impl Run {
         let setup = engine.setup();
         let loading = began.elapsed();
 
-        let mut outcome = follower.follow(&engine, request, || self.reply.announce(setup))?;
-        // Returning would wait for the engine.
-        let Some((finish, stats)) = outcome.ending.take() else { std::process::exit(INTERRUPTED.into()) };
+        let announce = |seed| self.reply.announce(setup, seed);
+        let mut outcome = follower.follow(&engine, request, self.reply.wants_its_seed(), announce)?;
+        let (finish, stats) = outcome.ending.clone().unwrap_or((Finish::Cancelled, Stats::default()));
         if self.json {
-            outcome.reasoning = outcome.reasoning.or(self.chat.then(String::new));
+            outcome.reasoning = outcome.reasoning.take().or(self.chat.then(String::new));
             let stats = json!({
                 "device": setup.device,
                 "load_seconds": loading.as_secs_f64(),
@@ -105,6 +105,7 @@ impl Run {
                 "bytes_read": setup.bytes_read + stats.bytes_read,
                 "peak_memory": peak_memory(),
                 "cached_tokens": stats.cached_tokens,
+                "resumed_tokens": outcome.resumed_tokens(),
                 "drafted_tokens": stats.drafted,
                 "accepted_tokens": stats.accepted,
             });
@@ -114,7 +115,14 @@ impl Run {
             let printed = Printed { model, spine, approx, outcome: &outcome, finish_reason: finish.name(), stats };
             crate::print(serde_json::to_string(&printed)?)?;
         }
-        Ok(if finish == Finish::Cancelled { INTERRUPTED.into() } else { ExitCode::SUCCESS })
+        outcome.mark_delivered();
+        // As shells report a command that a signal has ended.
+        let code = outcome.signal.filter(|_| finish == Finish::Cancelled).map_or(0, |signal| 128 + signal);
+        if outcome.ending.is_none() {
+            // Returning would wait for the engine.
+            std::process::exit(code);
+        }
+        Ok((code as u8).into())
     }
 
     fn input(&self) -> Result<Input> {

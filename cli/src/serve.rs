@@ -6,16 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use moonwell_engine::Engine;
 use moonwell_server::Options;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::defaults::RequestDefaults;
 use crate::options::between;
-use crate::start::{StartOptions, announce};
+use crate::start::{StartOptions, announce, raise_file_limit};
 use crate::{INTERRUPTED, say};
 
 #[derive(clap::Args)]
-#[command(after_help = "Point a client at http://127.0.0.1:8000/v1, with any model name and a long timeout.")]
+#[command(after_help = "Point a client at http://127.0.0.1:8000/v1, with any model name.")]
 pub struct Serve {
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, env = "MOONWELL_HOST", default_value = "127.0.0.1")]
@@ -35,7 +34,7 @@ pub struct Serve {
     /// How many more requests may wait
     #[arg(long, env = "MOONWELL_QUEUE", value_name = "N", default_value = "64")]
     queue: u16,
-    /// The longest that a stream stays silent
+    /// The longest that a reply stays silent
     #[arg(long, env = "MOONWELL_KEEP_ALIVE", value_name = "SECONDS", default_value = "5", value_parser = between(0.01, 3600.0))]
     keep_alive: f32,
     /// How long a shutdown waits for the replies under way
@@ -91,16 +90,6 @@ impl Serve {
         std::thread::spawn(move || drop((runtime, engine, closing)));
         let _ = closed.recv_timeout(Duration::from_secs(2));
         Ok(())
-    }
-}
-
-/// macOS starts programs with 256.
-fn raise_file_limit() {
-    const WANTED: u64 = 10_240;
-    let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < WANTED) {
-        let _ =
-            setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(WANTED).min(WANTED)), ..limit });
     }
 }
 

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use moonwell_engine::{Model, Settings, Setup};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::models::RunModelOptions;
 use crate::options::{Diagnostics, EngineOptions, parse_size};
@@ -35,17 +36,17 @@ impl LoadOptions {
     }
 }
 
-/// For `run`, `chat` and `serve`, which keep state.
+/// For the commands that answer prompts, which keep state.
 #[derive(Args)]
 pub struct StartOptions {
-    /// Where to keep what has been worked out of prompts, so that none is prefilled twice
+    /// Where to keep what has been worked out of prompts and replies, so that nothing is worked out twice
     #[arg(long, help_heading = "Saved state", env = "MOONWELL_STATE", default_value = "disk", ignore_case = true)]
     state: Keep,
     /// A cap on the state kept on disk
     #[arg(long, help_heading = "Saved state", env = "MOONWELL_STATE_SIZE", value_name = "SIZE", default_value = "20GB", value_parser = parse_size)]
     state_size: u64,
     #[command(flatten)]
-    load: LoadOptions,
+    pub load: LoadOptions,
 }
 
 impl StartOptions {
@@ -75,4 +76,14 @@ impl StartOptions {
 pub fn announce(setup: &Setup, more: &str) {
     say(format_args!("{}{more}", setup.summary));
     setup.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+}
+
+/// Each request has a journal open, and macOS starts programs with room for 256 files.
+pub fn raise_file_limit() {
+    const WANTED: u64 = 10_240;
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < WANTED) {
+        let _ =
+            setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(WANTED).min(WANTED)), ..limit });
+    }
 }

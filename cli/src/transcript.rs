@@ -13,7 +13,7 @@ pub struct Transcript {
 }
 
 /// The model's text must not be able to command the terminal.
-fn defuse(text: &str, is_terminal: bool) -> String {
+pub fn defuse(text: &str, is_terminal: bool) -> String {
     if !is_terminal {
         return text.into();
     }

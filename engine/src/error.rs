@@ -30,6 +30,17 @@ pub enum Error {
     Device(String),
 }
 
+impl Error {
+    /// Whether the same request may well succeed if it is simply tried again.
+    #[doc(hidden)]
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Storage(cause) => matches!(**cause, moonwell_storage::Error::Unavailable { .. }),
+            other => matches!(other, Self::Busy | Self::Device(_)),
+        }
+    }
+}
+
 impl From<moonwell_storage::Error> for Error {
     fn from(error: moonwell_storage::Error) -> Self {
         Self::Storage(error.into())

@@ -48,7 +48,7 @@ pub use weights::SpineForm;
 pub use {
     crate::image::Image,
     allowance::{Allowance, Lease},
-    api::Awake,
+    api::{Archive, Awake, Journal},
     runner::States,
     scheduler::Activity,
     text::conversation,

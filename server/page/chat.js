@@ -1,155 +1,199 @@
-// The conversation. Text only ever goes into the page as text.
+// The chat that the address names, the list of the others, and what can be done to them.
 
-import { call, element, frames } from "./api.js";
-import { load, save } from "./saved.js";
+import { isRefusal } from "./api.js";
+import { announce, element, make, morph, showError } from "./dom.js";
+import { draft, openDraft, setDraft } from "./draft.js";
+import { keepingPlace, MessageView } from "./message.js";
+import { notifyOfEnd, offerNotices, showNotice } from "./notices.js";
+import { ask, follow, forget, stop } from "./replies.js";
+import { amend, changes, list, load, newId, recall, remember, update } from "./saved.js";
 
-const SAVE_EVERY_MS = 1000;
-
-// Each has a role, a text, and perhaps images, thinking and a note on how it ended.
+let chat;
+// Each has an id, a role and a text, and perhaps images, thinking and a note on how it ended.
 let messages = [];
-let attachments = [];
-let stopper = null;
+const views = new Map();
+// By their ids: this tab's own copies of open replies. One that the server does not have is followed no more.
+const followed = new Map();
+// By their chats: requests that the server has yet to accept.
+const asking = new Map();
 
-function make(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
+const current = (message) => (message.isOpen && followed.get(message.id)?.reply) || message;
+const openReply = () => messages.map(current).find((message) => message.isOpen);
+const isBusy = () => asking.has(chat) || Boolean(openReply());
+
+function startFollowing(saved) {
+  const [own, reply, stopper] = [chat, { ...saved, progress: "waiting" }, new AbortController()];
+  followed.set(reply.id, { reply, stopper });
+  follow(own, reply, stopper.signal, show)
+    .then(() => notifyOfEnd(reply, own === chat))
+    .catch((error) => {
+      if (!stopper.signal.aborted) Object.assign(reply, { isOpen: false, note: `It cannot go on: ${error.message}` });
+    })
+    .finally(() => {
+      reply.progress = "";
+      show();
+    });
 }
 
-function showError(error) {
-  element("error").textContent = error?.message ?? "";
-  element("error").hidden = !error;
-}
-
-const keep = () => save(messages).catch(() => showError(new Error("this browser will not keep the conversation")));
-
-// Adds a message to the page, and returns a function that brings it up to date.
-function show(message) {
-  const [thinking, text, note] = [make("p"), make("p", { className: "text" }), make("small")];
-  const fold = make("details", { open: !message.text }, make("summary", {}, "Thinking"), thinking);
-  const images = (message.images ?? []).map((src) => make("img", { src, alt: "An attached image" }));
-  const log = element("messages");
-  log.append(make("article", { className: message.role }, fold, ...images, text, note));
-  const update = (progress) => {
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-    if (message.text && !text.textContent) fold.open = false;
-    fold.hidden = !message.thinking;
-    thinking.textContent = message.thinking;
-    text.textContent = message.text;
-    note.textContent = progress ?? message.note;
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
-  };
-  update();
-  log.scrollTop = log.scrollHeight;
-  return update;
-}
-
-function showAll() {
-  element("messages").replaceChildren();
-  messages.forEach(show);
-  const removers = attachments.map((src, index) => {
-    const onclick = () => {
-      attachments.splice(index, 1);
-      showAll();
-      element("text").focus();
-    };
-    return make("button", { type: "button", onclick }, make("img", { src, alt: `Remove image ${index + 1}` }));
-  });
-  element("attachments").replaceChildren(...removers);
-}
-
-function onTheWire({ role, text, thinking, images = [] }) {
-  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  return { role, content: parts, reasoning_content: thinking };
-}
-
-function setStopper(next) {
-  stopper = next;
-  element("send").hidden = element("new").disabled = element("attach").disabled = Boolean(next);
-  element("stop").hidden = !next;
-  element("text").focus();
-}
-
-async function follow(reply, body) {
-  const update = show(reply);
-  let saved = 0;
-  update("waiting");
-  for await (const frame of frames(
-    await call("v1/chat/completions", { method: "POST", body, signal: stopper.signal }),
-  )) {
-    if (frame.error) throw new Error(frame.error.message);
-    const choice = frame.choices?.[0];
-    reply.thinking += choice?.delta.reasoning_content ?? "";
-    reply.text += choice?.delta.content ?? "";
-    if (choice?.finish_reason) reply.note = choice.finish_reason === "length" ? "It ran out of room." : "";
-    update(choice ? "" : frame);
-    if (Date.now() - saved > SAVE_EVERY_MS) {
-      saved = Date.now();
-      keep();
+function show() {
+  for (const message of messages) {
+    if (!message.isOpen) followed.get(message.id)?.stopper.abort();
+    else if (!followed.has(message.id)) startFollowing(message);
+  }
+  const busy = isBusy();
+  keepingPlace((isFollowing) => {
+    for (const [id, view] of views) {
+      if (messages.some((message) => message.id === id)) continue;
+      view.node.remove();
+      views.delete(id);
     }
+    const log = element("messages");
+    messages.forEach((message, index) => {
+      if (!views.has(message.id)) views.set(message.id, new MessageView(message, actions));
+      const view = views.get(message.id);
+      if (log.children[index] !== view.node) log.insertBefore(view.node, log.children[index] ?? null);
+      view.show(current(message), { isBusy: busy, isLast: index === messages.length - 1, isFollowing });
+    });
+  });
+  if (document.activeElement === element(busy ? "send" : "stop")) element("text").focus();
+  // Send keeps its place, so that a second click on it meets nothing.
+  element("send").style.visibility = busy ? "hidden" : "";
+  element("stop").hidden = !busy;
+  element("export").disabled = element("delete").disabled = !messages.length;
+  offerNotices(busy);
+}
+
+async function refresh() {
+  const own = chat;
+  const [loaded, titles] = await Promise.all([load(own), list()]);
+  if (own !== chat) return;
+  messages = loaded;
+  show();
+  const link = ({ id, title }) => make("a", { href: `#${id}`, ariaCurrent: id === chat ? "page" : null }, title);
+  morph(element("chats"), titles.map(link));
+}
+
+async function open(id) {
+  if (id === chat) return;
+  if (location.hash !== `#${id}`) history[chat ? "pushState" : "replaceState"](null, "", `#${id}`);
+  [chat, messages] = [id, []];
+  remember("chat", id);
+  showError(null);
+  showNotice("");
+  show();
+  await Promise.all([openDraft(id), refresh()]);
+}
+
+// `prepare` changes a chat's messages, and a reply is asked to its last question. Returns the error, if that fails.
+async function request(prepare) {
+  if (isBusy()) return;
+  const [own, state] = [chat, { isStopped: false }];
+  asking.set(own, state);
+  showError(null);
+  showNotice("");
+  announce("Waiting for the reply.");
+  try {
+    let asked;
+    await update(own, (now) => {
+      asked = prepare(now.map(current));
+      return asked;
+    });
+    const question = asked.findLastIndex(({ role }) => role === "user");
+    element("messages").scrollTop = element("messages").scrollHeight;
+    const reply = await ask(own, asked.slice(0, question + 1), element("effort").value);
+    if (state.isStopped) await stop(own, reply);
+  } catch (error) {
+    const remedy = error.code === "context_length_exceeded" ? ". Or edit or remove earlier turns." : "";
+    showError(new Error(error.status ? error.message + remedy : "The server cannot be reached."));
+    return error;
+  } finally {
+    await refresh();
+    asking.delete(own);
+    show();
   }
 }
 
 async function send() {
-  const question = { role: "user", text: element("text").value, images: attachments };
-  if (stopper || (!question.text.trim() && !attachments.length)) return;
-  // The note stands until the reply ends, as the page may be closed before then.
-  const reply = { role: "assistant", text: "", thinking: "", note: "Stopped." };
-  messages.push(question);
-  const reasoning_effort = element("effort").value || undefined;
-  const body = JSON.stringify({ messages: messages.map(onTheWire), reasoning_effort, stream: true });
-  [element("text").value, attachments] = ["", []];
-  showError(null);
-  showAll();
-  messages.push(reply);
-  setStopper(new AbortController());
-  try {
-    await follow(reply, body);
-  } catch (error) {
-    if (error.name !== "AbortError") showError(error);
-    // A question that got no answer goes back to be edited, or it would fail every later turn too.
-    if (!reply.text && !reply.thinking) {
-      messages.splice(-2);
-      [element("text").value, attachments] = [question.text + element("text").value, question.images];
-    }
+  const [own, question] = [chat, { id: newId(), role: "user", ...draft() }];
+  if (isBusy() || (!question.text.trim() && !question.images.length)) return;
+  setDraft({ text: "", images: [] });
+  const error = await request((now) => [...now, question]);
+  // A question that is refused goes back to be edited, or it would fail every later turn too.
+  if (error && isRefusal(error) && own === chat) {
+    setDraft({ text: question.text + draft().text, images: [...question.images, ...draft().images] });
+    update(own, (now) => now.filter(({ id }) => id !== question.id));
   }
-  await keep();
-  showAll();
-  setStopper(null);
 }
 
-async function attach(files) {
-  for (const file of files) {
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((resolve) => reader.addEventListener("loadend", resolve));
-    if (reader.error) showError(reader.error);
-    else attachments.push(reader.result);
-  }
-  element("files").value = "";
-  showAll();
+function stopReply() {
+  const reply = openReply();
+  if (asking.has(chat)) asking.get(chat).isStopped = true;
+  if (reply) stop(chat, reply).then(() => announce("Stopped."));
 }
 
-messages = await load().catch(() => []);
-showAll();
+const actions = {
+  retry: () => request((now) => now),
+  edit: (id, text) => amend(chat, id, (message) => ({ ...message, text })),
+
+  // In a copy, if that would take away later turns.
+  async askAgain(id, text) {
+    const index = messages.findIndex((message) => message.id === id);
+    const turns = [...messages.slice(0, index).map(current), { ...messages[index], text }];
+    if (index < messages.length - 1) await open(newId());
+    request(() => turns);
+  },
+
+  async remove(id) {
+    const [own, index] = [chat, messages.findIndex((message) => message.id === id)];
+    const removed = current(messages[index]);
+    await update(own, (now) => now.filter((message) => message.id !== id));
+    forget(removed);
+    showNotice("The turn is removed.", () => update(own, (now) => now.toSpliced(index, 0, removed)));
+  },
+};
+
+async function deleteChat() {
+  const own = chat;
+  const deleted = messages.map(current).map((own) => (own.isOpen ? { ...own, isOpen: false, note: "Stopped." } : own));
+  for (const { id } of deleted) followed.get(id)?.stopper.abort();
+  deleted.filter((message) => message.note).forEach(forget);
+  setDraft({ text: "", images: [] });
+  await update(own, () => []);
+  await open((await list())[0]?.id ?? newId());
+  showNotice("The chat is deleted.", () => update(own, () => deleted).then(() => open(own)));
+}
+
+function exportChat() {
+  const sections = messages.map(current).map(({ role, text, thinking, images = [] }) => {
+    const quoted = thinking ? [thinking.replace(/^/gm, "> ")] : [];
+    const pictures = images.map((url) => `![An attached image](${url})`);
+    return [`## ${role === "user" ? "User" : "Assistant"}`, ...quoted, ...pictures, `${text}\n`].join("\n\n");
+  });
+  const href = URL.createObjectURL(new Blob([sections.join("\n")], { type: "text/markdown" }));
+  make("a", { href, download: `moonwell-${chat}.md` }).click();
+}
+
+const named = () => location.hash.slice(1).replace(/\W/g, "");
+
+await open(named() || recall("chat") || ((await list())[0]?.id ?? newId()));
+changes.addEventListener("change", refresh);
+addEventListener("hashchange", () => open(named() || newId()));
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stopReply());
 element("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   send();
 });
 element("text").addEventListener("keydown", (event) => {
-  if (event.key === "Escape") stopper?.abort();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   send();
 });
-element("stop").addEventListener("click", () => stopper?.abort());
-element("attach").addEventListener("click", () => element("files").click());
-element("files").addEventListener("change", (event) => attach([...event.target.files]));
-element("new").addEventListener("click", () => {
-  messages = [];
-  showError(null);
-  showAll();
-  keep();
+element("stop").addEventListener("click", stopReply);
+element("export").addEventListener("click", exportChat);
+element("delete").addEventListener("click", (event) => event.detail < 2 && deleteChat());
+element("new").addEventListener("click", async () => {
+  if (messages.length) await open(newId());
   element("text").focus();
 });
-element("text").focus();
+element("text").disabled = false;
+if (element("login").hidden) element("text").focus();

@@ -1,12 +1,15 @@
 // The engine at work, from the status route.
 
-import { call, element } from "./api.js";
+import { call } from "./api.js";
+import { element } from "./dom.js";
 
 const POLL_MS = 700;
+const TIMEOUT_MS = 10_000;
 // Rates are taken over so many changes, which suits ten tokens a second and a token a minute alike.
 const WINDOW = 8;
 
 const history = { generated_tokens: [], bytes_read: [] };
+let lastSeconds = 0;
 
 const figure = (value) => Number(value.toPrecision(3)).toLocaleString("en");
 
@@ -56,7 +59,20 @@ function showMap(layers) {
   }
 }
 
+// Totals start again with the server, so no rate may span a restart.
+function reset(state) {
+  history.generated_tokens = [];
+  history.bytes_read = [];
+  for (const id of ["sweep", "queue", "reading"]) element(id).textContent = state;
+  element("speed").textContent = "no tokens yet";
+  element("layer").value = element("pipe").value = 0;
+  showMap([]);
+}
+
 function show(status) {
+  const hasFallen = Object.entries(history).some(([total, seen]) => seen.at(-1)?.[total] > status[total]);
+  if (status.seconds < lastSeconds || hasFallen) reset("");
+  lastSeconds = status.seconds;
   const describe = ({ layer, layers, rows, is_prefill }) =>
     `${is_prefill ? `prompt of ${rows}` : "reply"}, layer ${Math.min(layer + 1, layers)} of ${layers}`;
   const first = status.under_way[0];
@@ -70,9 +86,10 @@ function show(status) {
 
 async function poll() {
   try {
-    if (!document.hidden && element("login").hidden) show(await (await call("status")).json());
+    const signal = AbortSignal.timeout(TIMEOUT_MS);
+    if (!document.hidden && element("login").hidden) show(await (await call("status", { signal })).json());
   } catch {
-    element("sweep").textContent = "not connected";
+    reset("not connected");
   }
   setTimeout(poll, POLL_MS);
 }

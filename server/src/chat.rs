@@ -6,8 +6,8 @@ use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use crate::Server;
-use crate::adapter::Adapter;
-use crate::choice::{Choice, Usage};
+use crate::adapter::{Adapter, Caller};
+use crate::choice::{Choice, Usage, first_unfinished};
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
@@ -37,7 +37,7 @@ impl Adapter for Chat {
     const ROUTE: &str = "/v1/chat/completions";
     const NAME: &str = "chat";
 
-    fn read(body: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)> {
+    fn read(body: &str, fields: &Fields, server: &Server, _: &Caller) -> Result<(Self, Choices)> {
         fields.refuse(&[
             ("functions", &[], "use `tools`"),
             ("function_call", &[], "use `tool_choice`"),
@@ -88,6 +88,10 @@ impl Adapter for Chat {
         let unsent = self.logprobs.as_mut().map(|sent| std::mem::replace(&mut sent[index], choice.tokens.len()));
         let logprobs = unsent.map(|from| choice.logprobs(tokenizer, from)).filter(|entries| !entries.is_empty());
         vec![self.chunk(index, delta, logprobs, choice.finish_reason())]
+    }
+
+    fn idle_frames(&mut self, choices: &[Choice]) -> Vec<Value> {
+        Vec::from_iter(first_unfinished(choices).map(|index| self.chunk(index, json!({"content": ""}), None, None)))
     }
 
     fn last_frames(&mut self, usage: Usage) -> Vec<Value> {

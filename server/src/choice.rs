@@ -3,8 +3,6 @@
 use moonwell_engine::{Event, Finish, Part, Piece, Stats, Token, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
-use crate::random::new_id;
-
 #[derive(Default)]
 pub struct Choice {
     pub prompt: Vec<u32>,
@@ -20,13 +18,16 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn take(&mut self, event: &Event) {
+    /// `call_id` is given a call's place among them.
+    pub fn take(&mut self, event: &Event, call_id: impl Fn(usize) -> String) {
         match event {
             Event::PromptToken(token) => self.prompt_scores.push(token.clone()),
             Event::Token(token) => self.tokens.push(token.clone()),
             Event::Piece(Piece::Reasoning(text)) => self.reasoning += text,
             Event::Piece(Piece::Text(text)) => self.text += text,
-            Event::Piece(Piece::Call(call)) => self.calls.push((new_id("call_"), call.clone())),
+            Event::Piece(Piece::Call(call)) => {
+                self.calls.push((format!("call_{}", call_id(self.calls.len())), call.clone()))
+            }
             Event::Finished(finish, stats) => (self.finish, self.stats) = (Some(*finish), stats.clone()),
             _ => {}
         }
@@ -46,6 +47,10 @@ impl Choice {
         });
         entries.collect()
     }
+}
+
+pub fn first_unfinished(choices: &[Choice]) -> Option<usize> {
+    choices.iter().position(|choice| choice.finish.is_none())
 }
 
 /// With the digits that an f32 needs, and no more.

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Server;
-use crate::adapter::Adapter;
-use crate::choice::{Choice, Usage, number, spelling};
+use crate::adapter::{Adapter, Caller};
+use crate::choice::{Choice, Usage, first_unfinished, number, spelling};
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
@@ -79,7 +79,7 @@ impl Adapter for Completions {
     const ROUTE: &str = "/v1/completions";
     const NAME: &str = "completion";
 
-    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)> {
+    fn read(_: &str, fields: &Fields, server: &Server, _: &Caller) -> Result<(Self, Choices)> {
         fields.refuse(&[
             ("suffix", &[], "the model cannot fill in a middle"),
             ("top_logprobs", &[json!(0)], "use `logprobs`"),
@@ -126,6 +126,13 @@ impl Adapter for Completions {
         let rest = self.rest(index, choice, &mut mark, tokenizer);
         self.sent[index] = mark;
         vec![self.envelope.around(OBJECT, vec![rest], None)]
+    }
+
+    fn idle_frames(&mut self, choices: &[Choice]) -> Vec<Value> {
+        let none = json!({"text_offset": [], "tokens": [], "token_logprobs": [], "top_logprobs": []});
+        let logprobs = self.has_logprobs.then_some(none);
+        let empty = |index| json!({"index": index, "text": "", "logprobs": logprobs, "finish_reason": null});
+        Vec::from_iter(first_unfinished(choices).map(|index| self.envelope.around(OBJECT, vec![empty(index)], None)))
     }
 
     fn last_frames(&mut self, usage: Usage) -> Vec<Value> {

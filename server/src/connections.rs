@@ -70,7 +70,7 @@ pub async fn accept(
     router: Router,
     requests: usize,
     allowance: &Allowance,
-    mut stopped: watch::Receiver<()>,
+    mut stopped: watch::Receiver<bool>,
 ) {
     let most = most_connections(requests, allowance);
     let mut tasks = JoinSet::new();
@@ -104,7 +104,7 @@ async fn converse(
     router: Router,
     connection: Arc<Connection>,
     allowance: Allowance,
-    mut stopped: watch::Receiver<()>,
+    mut stopped: watch::Receiver<bool>,
 ) {
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);

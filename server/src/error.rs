@@ -14,11 +14,13 @@ pub struct ApiError {
     cause: Option<String>,
     param: Option<String>,
     code: Option<&'static str>,
+    /// Whether the engine would fail in the same way again.
+    pub is_lasting: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), cause: None, param: None, code: None }
+        Self { status, message: message.to_string(), cause: None, param: None, code: None, is_lasting: false }
     }
 
     /// The message follows the field's name.
@@ -51,7 +53,8 @@ impl ApiError {
 impl From<moonwell_engine::Error> for ApiError {
     fn from(error: moonwell_engine::Error) -> Self {
         use moonwell_engine::Error::{Busy, Request, Storage, TooLong, Unsupported};
-        match error {
+        let is_lasting = !error.is_transient();
+        let error = match error {
             TooLong { .. } => Self::new(StatusCode::BAD_REQUEST, error).with_code("context_length_exceeded"),
             Request(_) | Unsupported(_) => Self::new(StatusCode::BAD_REQUEST, error),
             Busy => Self::new(StatusCode::TOO_MANY_REQUESTS, error).with_code("memory_full"),
@@ -61,7 +64,8 @@ impl From<moonwell_engine::Error> for ApiError {
                 Self { cause: Some(cause.to_string()), ..Self::new(StatusCode::INTERNAL_SERVER_ERROR, message) }
             }
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
-        }
+        };
+        Self { is_lasting, ..error }
     }
 }
 
@@ -78,6 +82,8 @@ impl IntoResponse for ApiError {
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        (self.status, advice, Json(self.body())).into_response()
+        // OpenAI's and Anthropic's SDKs obey it.
+        let no_retry = (self.is_lasting && self.status.is_server_error()).then_some([("x-should-retry", "false")]);
+        (self.status, advice, no_retry, Json(self.body())).into_response()
     }
 }

@@ -30,7 +30,7 @@ pub fn cors() -> CorsLayer {
     CorsLayer::new()
         .allow_origin(AllowOrigin::mirror_request())
         .allow_headers(AllowHeaders::mirror_request())
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .expose_headers([header::RETRY_AFTER])
         .max_age(Duration::from_secs(600))
 }
@@ -47,11 +47,20 @@ pub async fn key(State(server): Shared, request: Request, next: Next) -> Respons
     }
 }
 
+fn given_key(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, key) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
+}
+
 /// Hashes are compared, so that not even the key's length shows in the time taken.
 fn has_key(headers: &HeaderMap, key: &str) -> bool {
-    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
-    given.is_some_and(|(_, given)| Sha256::digest(given.trim_ascii())[..].ct_eq(&Sha256::digest(key)[..]).into())
+    given_key(headers).is_some_and(|given| Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into())
+}
+
+/// Stands for the key that was sent, whether or not the server asks for one.
+pub fn owner(headers: &HeaderMap) -> String {
+    let hash = Sha256::new_with_prefix("moonwell owner ").chain_update(given_key(headers).unwrap_or_default());
+    moonwell_storage::hexadecimal(&hash.finalize()[..16])
 }
 
 fn check_place(headers: &HeaderMap, options: &Options) -> Result<()> {

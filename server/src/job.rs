@@ -7,14 +7,14 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use futures_util::stream::{self, Stream, StreamExt};
-use moonwell_engine::{Event, Finish, Lease, Progress, Reply, Request};
+use moonwell_engine::{Event, Finish, Journal, Lease, Progress, Reply, Request};
 use serde_json::Value;
 
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, Caller};
 use crate::choice::{Choice, Usage};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::outbox::Outbox;
+use crate::outbox::{Outbox, Sink};
 use crate::permits::Permit;
 use crate::requests::Choices;
 use crate::{Server, memory, unsupported};
@@ -43,14 +43,24 @@ fn interleaved(
     }))
 }
 
-fn send(outbox: Option<&Outbox>, frames: &[Value]) {
-    outbox.into_iter().for_each(|outbox| frames.iter().for_each(|frame| outbox.send_frame(frame)));
+fn send(sink: Option<&dyn Sink>, frames: &[Value]) {
+    sink.into_iter().for_each(|sink| frames.iter().for_each(|frame| sink.send_frame(frame)));
+}
+
+/// A reply that has ended well.
+pub struct Whole {
+    pub body: Value,
+    /// For the memory that it takes.
+    pub lease: Lease,
+    /// To be finished once the reply has been delivered.
+    pub journal: Arc<Journal>,
 }
 
 pub struct Job<D: Adapter> {
-    server: Arc<Server>,
+    pub server: Arc<Server>,
     permit: Permit,
-    adapter: D,
+    pub adapter: D,
+    pub journal: Arc<Journal>,
     choices: Vec<Choice>,
     /// Choices for each prompt.
     n: usize,
@@ -66,12 +76,19 @@ pub struct Job<D: Adapter> {
 
 impl<D: Adapter> Job<D> {
     /// With the requests to submit. The lease grows to all that the job needs.
-    pub fn prepare(server: Arc<Server>, permit: Permit, mut lease: Lease, body: &str) -> Result<(Self, Vec<Request>)> {
+    pub fn prepare(
+        server: Arc<Server>,
+        permit: Permit,
+        mut lease: Lease,
+        body: &str,
+        caller: &Caller,
+    ) -> Result<(Self, Vec<Request>)> {
         lease.resize(memory::of_parsing(body))?;
         let fields = Fields::parse(body)?;
         unsupported::refuse(&fields, D::FORMAT)?;
         let wants_stream = fields.flag("stream", false)?;
-        let (adapter, asked) = D::read(body, &fields, &server)?;
+        let (adapter, asked) = D::read(body, &fields, &server, caller)?;
+        let is_seeded = !fields.at("seed").is_null() || caller.resumed.is_some();
         drop(fields);
 
         let Choices { each, n } = &asked;
@@ -87,13 +104,20 @@ impl<D: Adapter> Job<D> {
         }
         lease.resize(with_tokens(each[0].max_tokens.unwrap_or(FIRST_TOKENS).min(FIRST_TOKENS)))?;
 
-        let requests = asked.requests();
+        let mut requests = asked.requests();
+        let journal = server.engine.journal(&mut requests, &caller.owner, is_seeded);
+        server.failures.take(&journal.key).map_or(Ok(()), Err)?;
+        if let resumed @ 1.. = journal.resumed.iter().sum::<usize>() {
+            server.metrics.resumed_tokens.inc_by(resumed as u64);
+            log::log!(server.log_level, "{}: going on after {resumed} tokens", D::NAME);
+        }
         let choices =
             requests.iter().map(|request| Choice { prompt: request.prompt.tokens().into(), ..Choice::default() });
         let job = Self {
             server,
             permit,
             adapter,
+            journal: journal.into(),
             choices: choices.collect(),
             n: *n,
             wants_stream,
@@ -107,26 +131,48 @@ impl<D: Adapter> Job<D> {
         Ok((job, requests))
     }
 
-    /// With the memory that it takes.
-    pub async fn whole(mut self, replies: Vec<Reply>) -> Result<(Value, Lease)> {
-        let usage = self.follow(replies, None).await?;
+    pub async fn whole(mut self, replies: Vec<Reply>) -> Result<Whole> {
+        let outcome = self.follow(replies, None).await;
+        let usage = outcome.inspect_err(|error| self.end(Some(error)))?;
         let render = move || {
-            (self.adapter.whole(&self.choices, usage, self.server.engine.model().tokenizer()), self.give_up_lease())
+            self.adapter.store(&self.server, usage);
+            let body = self.adapter.whole(&self.choices, usage, self.server.engine.model().tokenizer());
+            Whole { body, lease: self.give_up_lease(), journal: self.journal.clone() }
         };
         Ok(tokio::task::spawn_blocking(render).await?)
     }
 
     /// Ends early if nobody is left to receive.
     pub async fn stream(mut self, replies: Vec<Reply>, outbox: Outbox) {
-        let last = tokio::select! {
-            outcome = self.follow(replies, Some(&outbox)) => match outcome {
-                Ok(usage) => self.adapter.last_frames(usage),
-                Err(error) => self.adapter.error_frames(&error),
-            },
+        let outcome = tokio::select! {
+            biased;
             () = outbox.closed() => return,
+            outcome = self.follow(replies, Some(&outbox)) => outcome,
         };
-        send(Some(&outbox), &last);
+        outcome.iter().for_each(|usage| self.adapter.store(&self.server, *usage));
+        self.end(outcome.as_ref().err());
+        send(Some(&outbox), &self.last_frames(&outcome));
         outbox.end(self.give_up_lease());
+    }
+
+    pub fn last_frames(&mut self, outcome: &Result<Usage>) -> Vec<Value> {
+        match outcome {
+            Ok(usage) => self.adapter.last_frames(*usage),
+            Err(error) => self.adapter.error_frames(error),
+        }
+    }
+
+    /// Forgets its tokens, unless it failed through no fault of the request's, so that a retry can go on from them.
+    pub fn end(&mut self, error: Option<&ApiError>) {
+        self.leave();
+        if error.is_none_or(|error| error.status == StatusCode::BAD_REQUEST) {
+            self.journal.finish();
+        }
+    }
+
+    /// For a reason other than its client's leaving.
+    pub fn leave(&mut self) {
+        self.has_ended = true;
     }
 
     fn give_up_lease(&mut self) -> Lease {
@@ -134,13 +180,13 @@ impl<D: Adapter> Job<D> {
     }
 
     /// Dropping this cancels the replies.
-    async fn follow(&mut self, replies: Vec<Reply>, outbox: Option<&Outbox>) -> Result<Usage> {
+    pub async fn follow(&mut self, replies: Vec<Reply>, sink: Option<&dyn Sink>) -> Result<Usage> {
         let server = self.server.clone();
         let tokenizer = server.engine.model().tokenizer();
         let mut is_closing = server.is_closing.subscribe();
         let is_cut = AtomicBool::new(false);
         let mut events = interleaved(replies, &is_cut);
-        send(outbox, &self.adapter.first_frames(&self.choices));
+        send(sink, &self.adapter.first_frames(&self.choices));
         let mut quiet = tokio::time::interval(server.options.keep_alive);
         quiet.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         quiet.reset();
@@ -151,18 +197,18 @@ impl<D: Adapter> Job<D> {
                     Some((_, Err(error))) => break Err(error.into()),
                     Some((_, Ok(Event::Progress(progress)))) => self.progress = Some(progress),
                     Some((index, Ok(event))) => {
-                        if matches!(event, Event::Token(_)) && !self.count_token(outbox) && !is_cut.swap(true, Relaxed) {
+                        if matches!(event, Event::Token(_)) && !self.count_token(index, sink) && !is_cut.swap(true, Relaxed) {
                             log::warn!("{}: cut short, as the memory for replies is full; raise --memory", D::NAME);
                         }
-                        self.choices[index].take(&event);
+                        self.choices[index].take(&event, |call| self.journal.call_id(index, call));
                         let frames = self.adapter.frames(index, &self.choices[index], &event, tokenizer);
                         if !frames.is_empty() {
                             quiet.reset();
                         }
-                        send(outbox, &frames);
+                        send(sink, &frames);
                     }
                 },
-                _ = quiet.tick() => outbox.into_iter().filter(|outbox| outbox.unsent() == 0).for_each(|outbox| self.keep_alive(outbox)),
+                _ = quiet.tick() => sink.into_iter().for_each(|sink| self.keep_alive(sink)),
                 () = async { _ = is_closing.wait_for(|is_closing| *is_closing).await } => {
                     break Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down; ask again later"));
                 }
@@ -173,13 +219,15 @@ impl<D: Adapter> Job<D> {
     }
 
     /// Returns whether there is memory for it.
-    fn count_token(&mut self, outbox: Option<&Outbox>) -> bool {
-        self.server.metrics.generated_tokens.inc();
+    fn count_token(&mut self, index: usize, sink: Option<&dyn Sink>) -> bool {
+        if self.choices[index].tokens.len() >= self.journal.resumed[index] {
+            self.server.metrics.generated_tokens.inc();
+        }
         self.bytes += self.token_bytes;
-        self.lease.grow_to(self.bytes + outbox.map_or(0, |outbox| 3 * outbox.unsent() / 2))
+        self.lease.grow_to(self.bytes + sink.map_or(0, |sink| 3 * sink.unsent() / 2))
     }
 
-    fn keep_alive(&mut self, outbox: &Outbox) {
+    fn keep_alive(&mut self, sink: &dyn Sink) {
         let news = match &self.progress {
             None => format!("queued, {} ahead", self.permit.ahead()),
             Some(progress @ Progress { layer, layers, positions, prompt, .. }) => {
@@ -190,8 +238,7 @@ impl<D: Adapter> Job<D> {
                 format!("{what}, layer {} of {layers}", layer + 1)
             }
         };
-        outbox.send(format!(": {news}\n\n").as_bytes());
-        send(Some(outbox), &self.adapter.idle_frames());
+        sink.send_idle(&format!(": {news}\n\n"), &mut || self.adapter.idle_frames(&self.choices));
     }
 
     /// Only counts go to the log, never text.

@@ -9,9 +9,11 @@ mod completions;
 mod connections;
 mod envelope;
 mod error;
+mod failures;
 mod fields;
 mod guard;
 mod job;
+mod markdown;
 mod memory;
 mod metrics;
 mod offline;
@@ -33,7 +35,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use moonwell_engine::Engine;
 use moonwell_engine::conversation::Effort;
-pub use offline::Offline;
+pub use offline::{Answer, Offline};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -42,9 +44,10 @@ use self::adapter::Adapter;
 use self::chat::Chat;
 use self::completions::Completions;
 use self::error::ApiError;
+use self::failures::Failures;
 use self::metrics::Metrics;
 use self::permits::Permits;
-use self::responses::Responses;
+use self::responses::{Background, Responses, routes};
 
 /// Several times the text of K3's million tokens.
 pub const LARGEST_BODY: usize = 32_000_000;
@@ -78,11 +81,16 @@ struct Server {
     options: Options,
     permits: Permits,
     metrics: Metrics,
+    failures: Failures,
+    background: Background,
+    /// In a batch, nothing is stored by id.
+    is_offline: bool,
     started: u64,
     began: Instant,
     /// Of the line for each request.
     log_level: log::Level,
-    /// Set once a shutdown will wait no longer.
+    /// Set once a shutdown begins, and once it will wait no longer.
+    is_stopping: watch::Sender<bool>,
     is_closing: watch::Sender<bool>,
 }
 
@@ -91,13 +99,21 @@ impl Server {
         Self {
             permits: Permits::new(engine.setup().sequences + options.queue),
             metrics: Metrics::default(),
+            failures: Failures::default(),
+            background: Background::default(),
+            is_offline: false,
             started: now(),
             began: Instant::now(),
             log_level: log::Level::Info,
+            is_stopping: watch::Sender::new(false),
             is_closing: watch::Sender::new(false),
             engine,
             options,
         }
+    }
+
+    async fn stopping(&self) {
+        let _ = self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping).await;
     }
 }
 
@@ -113,11 +129,14 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
     let router = Router::new()
         .route(Chat::ROUTE, post(transport::handle::<Chat>))
         .route(Completions::ROUTE, post(transport::handle::<Completions>))
-        .route(Responses::ROUTE, post(transport::handle::<Responses>))
+        .route(Responses::ROUTE, post(routes::create))
+        .route("/v1/responses/{id}", get(routes::retrieve).delete(routes::delete))
+        .route("/v1/responses/{id}/cancel", post(routes::cancel))
         .route("/v1/models", get(async |state: Shared| Json(json!({"object": "list", "data": [model(&state)]}))))
         .route("/v1/models/{*name}", get(async |state: Shared| Json(model(&state))))
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/status", get(page::status))
+        .route("/markdown", post(markdown::handle))
         .route("/metrics", get(metrics::page))
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
@@ -128,12 +147,16 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         .layer(middleware::from_fn_with_state(server.clone(), guard::place))
         .with_state(server.clone());
 
-    let (stop_listening, stopped) = watch::channel(());
+    tokio::task::spawn_blocking({
+        let server = server.clone();
+        move || Background::resume_all(&server)
+    });
+    let stopped = server.is_stopping.subscribe();
     let requests = server.engine.setup().sequences + server.options.queue;
     let serving = connections::accept(listener, router, requests, server.engine.allowance(), stopped);
     let deadline = async {
         shutdown.await;
-        drop(stop_listening);
+        server.is_stopping.send_replace(true);
         tokio::time::sleep(server.options.grace).await;
         server.is_closing.send_replace(true);
         // Long enough to send that news to any client that is reading.

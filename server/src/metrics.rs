@@ -16,6 +16,7 @@ pub struct Metrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub generated_tokens: Counter,
+    pub resumed_tokens: Counter,
     pub abandoned: Counter,
     pub failed: Counter,
 }
@@ -30,6 +31,7 @@ pub async fn page(State(server): Shared) -> impl IntoResponse {
         ("prompt_tokens", "Tokens in the prompts of finished replies", metrics.prompt_tokens.get()),
         ("cached_tokens", "Those of them that needed no prefill", metrics.cached_tokens.get()),
         ("generated_tokens", "Tokens generated", metrics.generated_tokens.get()),
+        ("resumed_tokens", "Tokens of paused replies that were taken up", metrics.resumed_tokens.get()),
         ("abandoned_requests", "Requests whose clients left", metrics.abandoned.get()),
         ("failed_requests", "Requests that failed after they were accepted", metrics.failed.get()),
     ] {

@@ -1,4 +1,4 @@
-//! The page at `/`, and the one route that it needs beside OpenAI's.
+//! The page at `/`, and what it shows of the engine.
 
 use axum::Json;
 use axum::extract::State;
@@ -15,7 +15,12 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
     ("/page/api.js", SCRIPT, include_str!("../page/api.js")),
     ("/page/chat.js", SCRIPT, include_str!("../page/chat.js")),
+    ("/page/dom.js", SCRIPT, include_str!("../page/dom.js")),
+    ("/page/draft.js", SCRIPT, include_str!("../page/draft.js")),
     ("/page/live.js", SCRIPT, include_str!("../page/live.js")),
+    ("/page/message.js", SCRIPT, include_str!("../page/message.js")),
+    ("/page/notices.js", SCRIPT, include_str!("../page/notices.js")),
+    ("/page/replies.js", SCRIPT, include_str!("../page/replies.js")),
     ("/page/saved.js", SCRIPT, include_str!("../page/saved.js")),
 ];
 

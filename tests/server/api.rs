@@ -201,7 +201,7 @@ fn a_field_that_cannot_be_honoured_is_named_and_an_unknown_one_ignored() {
             "stream": "yes", "top_logprobs": 21, "messages": [], "tools": [{"type": "custom"}], "presence_penalty": 3,
         }),
         json!({"suffix": "end", "best_of": 2, "prompt": [1, "a"], "logprobs": true, "echo": 1}),
-        json!({"previous_response_id": "resp_1", "background": true, "input": [{"type": "item_reference"}], "tools": 1}),
+        json!({"previous_response_id": "resp_1", "background": "yes", "input": [{"type": "item_reference"}], "tools": 1}),
     ];
     for ((route, body), faults) in bodies.iter().zip(faults) {
         for (name, value) in faults.as_object().unwrap() {

@@ -4,40 +4,60 @@ use super::*;
 use crate::harness::{Finish, program};
 use crate::support::{fixture, skip, tests_folder};
 
-fn drive(interpreter: &str, script: &str, model: &str, words: &str) {
-    let Some(packages) = std::env::var_os("MOONWELL_OPENAI_SDKS") else {
-        return skip("set MOONWELL_OPENAI_SDKS (see docs/testing.md)").unwrap_or(());
-    };
-    let Some(mut client) = program(interpreter) else { return };
+fn script(interpreter: &str, name: &str) -> Option<Command> {
+    let packages = std::env::var_os("MOONWELL_OPENAI_SDKS");
+    let packages = packages.or_else(|| skip("set MOONWELL_OPENAI_SDKS (see docs/testing.md)"))?;
+    let mut client = program(interpreter)?;
+    client.env("NODE_PATH", packages).arg(tests_folder().join("server").join(name));
+    Some(client)
+}
+
+fn drive(client: Option<Command>, model: &str, words: &str) -> Option<Served> {
+    let mut client = client?;
     let model = if model == "demo" { model.into() } else { fixture(model) };
     let server = Served::start(
         moonwell().args(["serve", "--api-key", "secret"]).args(words.split(' ')).arg("--model").arg(model),
     );
-    client
-        .env("NODE_PATH", packages)
-        .env("OPENAI_API_KEY", "secret")
-        .env("OPENAI_BASE_URL", format!("http://{}/v1", server.address));
-    client.arg(tests_folder().join("server").join(script)).succeeds();
+    client.env("OPENAI_API_KEY", "secret").env("OPENAI_BASE_URL", format!("http://{}/v1", server.address)).succeeds();
+    Some(server)
 }
 
 #[test]
 fn the_official_python_client() {
-    drive("python3", "sdk.py", "demo", "--context 2000 --keep-alive 0.01");
+    drive(script("python3", "sdk.py"), "demo", "--context 2000 --keep-alive 0.01");
 }
 
 #[test]
 fn the_official_javascript_client() {
-    drive("node", "sdk.cjs", "demo", "--context 2000 --keep-alive 0.01");
+    drive(script("node", "sdk.cjs"), "demo", "--context 2000 --keep-alive 0.01");
 }
 
 #[test]
 fn random_weights_keep_to_every_schema() {
-    drive("python3", "schemas.py", "k3-tiny", "--context 4000 --parallel 10");
+    drive(script("python3", "schemas.py"), "k3-tiny", "--context 4000 --parallel 10");
+}
+
+#[test]
+fn stock_clients_wait_for_a_reply_that_outlasts_their_timeouts() {
+    for mut client in [script("python3", "patient.py"), script("node", "patient.cjs")] {
+        client.iter_mut().for_each(|client| _ = client.env("TIMEOUT", "4"));
+        let words = "--think off --max-tokens 1 --draft off --weight-memory 0 --limit-rate 1.5MB/s --keep-alive 0.2";
+        drive(client, "demo", words).inspect(|server| assert_eq!(server.metric("abandoned_requests_total"), 0));
+    }
+}
+
+fn page_works_in(browser: &str) {
+    if let Some(mut client) = program(browser).and_then(|_| script("python3", "page.py")) {
+        client.arg(browser).env("MOONWELL", env!("CARGO_BIN_EXE_moonwell")).succeeds();
+    }
 }
 
 #[test]
 fn the_page_works_in_chromium() {
-    if program("chromium").is_some() {
-        drive("python3", "page.py", "demo", "--context 2000 --weight-memory 0 --limit-rate 25MB/s --draft off");
-    }
+    page_works_in("chromium");
+}
+
+#[test]
+fn the_page_works_in_firefox() {
+    page_works_in("firefox-esr");
 }

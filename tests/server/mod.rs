@@ -4,13 +4,16 @@ mod api;
 mod asked;
 #[cfg(target_os = "linux")]
 mod awake;
+mod background;
 mod changes;
 mod clients;
 mod connections;
 mod guards;
 mod images;
+mod kills;
 mod memory;
 mod replicas;
+mod retries;
 mod soak;
 mod state;
 mod waiting;
@@ -42,6 +45,10 @@ pub struct Served {
 /// With `demo`, unless the words name a model.
 fn serve(words: &str) -> Served {
     Served::start(moonwell().arg("serve").args(words.split_whitespace()))
+}
+
+fn at_home(home: &tempfile::TempDir, words: &str) -> Served {
+    Served::start(moonwell().arg("serve").args(words.split_whitespace()).env("MOONWELL_HOME", home.path()))
 }
 
 fn ask(question: &str, more: Value) -> Value {

@@ -77,6 +77,18 @@ def responses_tool_loop():
     assert client.responses.create(**request).output_text == REPORT
 
 
+def background():
+    started = client.responses.create(model="any", input="What is the capital of Peru?", background=True)
+    events = list(client.responses.retrieve(started.id, stream=True, starting_after=2))
+    assert events[0].sequence_number in (2, 3) and events[-1].response == client.responses.retrieve(started.id)
+    assert client.responses.cancel(started.id).status == "completed"
+    with client.responses.stream(response_id=started.id) as stream:
+        assert stream.get_final_response().output_text == "The capital of Peru is Lima."
+    later = client.responses.create(model="any", input="And Kenya?", previous_response_id=started.id)
+    assert later.output_text == "The capital of Kenya is Nairobi."
+    client.responses.delete(started.id)
+
+
 def completions():
     request = {"model": "any", "prompt": ["The capital of", "Titan"], "max_tokens": 4, "logprobs": 2}
     whole = client.completions.create(**request)
@@ -106,5 +118,5 @@ def errors():
     raised(openai.NotFoundError, client.embeddings.create, input="Hi")
 
 
-for test in chat, chat_tool_loop, responses, responses_tool_loop, completions, errors:
+for test in chat, chat_tool_loop, responses, responses_tool_loop, background, completions, errors:
     test()

@@ -81,7 +81,7 @@ fn a_failed_read_fails_its_request_and_the_server_carries_on() {
     let folder = copy_of_tiny();
     let server = Served::start(moonwell().args(["serve", "--weight-memory", "0", "--model"]).arg(folder.path()));
     let (shard, away) = (folder.path().join("model-00003-of-000012.safetensors"), folder.path().join("away"));
-    let body = ask("Hi", json!({"max_tokens": 2}));
+    let body = ask("Hi", json!({"max_tokens": 4}));
     let expected = server.whole(CHAT, &body)["choices"].take();
     fs::rename(&shard, &away).unwrap();
     let error = server.post(CHAT, &body).fails(500, "model-00003");

@@ -100,6 +100,12 @@ impl Line {
         Ok(Self { number, custom_id: Some(custom_id), request: request.ok_or("it needs a url and a body".into()) })
     }
 
+    /// Its id, route and body, if it is a request.
+    pub fn parts(&self) -> Option<[&str; 3]> {
+        let (route, body) = self.request.as_ref().ok()?;
+        Some([self.custom_id.as_ref()?, route, body])
+    }
+
     pub fn len(&self) -> usize {
         self.request.as_ref().map_or(0, |(_, body)| body.len())
     }

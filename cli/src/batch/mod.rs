@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use moonwell_engine::{Engine, Model};
-use moonwell_server::{LARGEST_BODY, Offline};
+use moonwell_server::{Answer, LARGEST_BODY, Offline};
 use tokio::task::JoinSet;
 
 use self::backoff::Backoff;
@@ -22,7 +22,7 @@ use self::tasks::{TASK_BYTES, Tasks};
 use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
 use crate::options::{between, path};
-use crate::start::{LoadOptions, announce};
+use crate::start::{StartOptions, announce, raise_file_limit};
 use crate::{input, say};
 
 /// The input's table, and its longest line, may each take a part in so many of `--memory`.
@@ -47,7 +47,7 @@ pub struct Batch {
     #[command(flatten)]
     defaults: RequestDefaults,
     #[command(flatten)]
-    load: LoadOptions,
+    start: StartOptions,
 }
 
 impl Batch {
@@ -57,11 +57,11 @@ impl Batch {
         if self.output.starts_with("/dev/stdout") {
             crate::closed::check_stdout()?;
         }
-        let room = self.load.engine.memory.unwrap_or(u64::MAX) / INPUT_SHARE;
+        let room = self.start.load.engine.memory.unwrap_or(u64::MAX) / INPUT_SHARE;
         let unreadable = || format!("cannot read {from}");
         let input = Input::open(&self.input, LARGEST_BODY.min(room as usize)).with_context(unreadable)?;
         check_format(&input, &from)?;
-        let model = self.load.model.named_model(self.load.engine.takes_a_drafter())?;
+        let model = self.start.load.model.named_model(self.start.load.engine.takes_a_drafter())?;
         let mut tasks = Tasks::new(&self.setup(&model)?, self.shard);
         let mut total = 0;
         for line in input.lines()? {
@@ -76,11 +76,12 @@ impl Batch {
         let pending = input.lines()?.filter_map(|line| line.map(|line| tasks.pending(line)).transpose());
         let mut work = Work { pending: Box::new(pending.fuse()), tasks: &tasks, results: &mut results };
         if left > 0 {
-            let mut settings = self.load.settings()?;
+            let mut settings = self.start.settings()?;
             settings.sequences = self.defaults.parallel;
             settings.expect_batch(replies);
             let engine = Arc::new(Engine::start(model, &settings)?);
             announce(engine.setup(), &format!("; {left} of {total} lines to do"));
+            raise_file_limit();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
             runtime.block_on(self.answer_all(engine, &mut work, left as u64))?;
         }
@@ -97,7 +98,7 @@ impl Batch {
 
     /// All that a result depends on, but for its request.
     fn setup(&self, model: &Model) -> Result<String> {
-        let settings = self.load.engine.settings();
+        let settings = self.start.load.engine.settings();
         let defaults = self.defaults.defaults();
         let thinking = defaults.thinking.map(|effort| effort.name());
         let setup = serde_json::json!([
@@ -119,6 +120,7 @@ impl Batch {
         let meter = Meter::of_lines();
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         let mut failure = None;
+        let mut has_resumed = false;
         loop {
             while unsent.len() + running.len() < window
                 && held_bytes <= engine.allowance().for_newcomers() / 8
@@ -137,13 +139,16 @@ impl Batch {
                 () = backoff.pause(), if has_more && running.len() < window => {
                     let lines: Vec<_> = unsent.drain(..unsent.len().min(window - running.len())).collect();
                     let is_alone = running.len() + lines.len() == 1;
-                    let requests = lines.iter().flat_map(|line| &line.request).map(|(route, body)| (&route[..], &body[..]));
-                    for (answer, line) in offline.start(&requests.collect::<Vec<_>>()).into_iter().zip(lines) {
+                    let requests: Vec<_> = lines.iter().filter_map(Line::parts).collect();
+                    for (answer, line) in offline.start(&requests).into_iter().zip(lines) {
                         running.spawn(async move { (line, is_alone, answer.await) });
+                    }
+                    if offline.resumed_tokens() > 0 && !std::mem::replace(&mut has_resumed, true) {
+                        say("going on with the replies that were interrupted");
                     }
                 }
                 Some(joined) = running.join_next() => {
-                    let (line, was_alone, (status, body)) = joined?;
+                    let (line, was_alone, Answer { status, body, journal }) = joined?;
                     let message = body["error"]["message"].as_str().unwrap_or_default();
                     // It fits once others have ended.
                     let must_wait = status == 429 && !was_alone;
@@ -158,6 +163,7 @@ impl Batch {
                     }
                     held_bytes -= line.len();
                     work.results.write(&line, work.tasks.fingerprint(&line), Ok((status, body)))?;
+                    journal.inspect(|journal| journal.finish());
                     meter.advance(1, total);
                 }
                 _ = ticks.tick() => meter.show_work(&engine.activity(false), total),

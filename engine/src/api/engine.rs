@@ -4,18 +4,26 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use moonwell_storage::store::Home;
+
 use super::serve::serve;
 use super::start::prepare;
-use super::{Settings, Setup};
+use super::{Archive, Settings, Setup};
 use crate::allowance::Allowance;
 use crate::error::{Error, Result, size};
 use crate::image::Image;
 use crate::install::Model;
+use crate::runner::States;
 use crate::scheduler::{Activity, Dealer, Decoding, Monitor, Queue, Reply, Request, Sequence};
 use crate::text::Grammars;
 
 /// Asking the store about every expert takes a while, and the answers change slowly.
 const SURVEY_LASTS: Duration = Duration::from_secs(10);
+/// For how many days journals and stored responses are kept.
+const JOURNAL_DAYS: u64 = 7;
+const RESPONSE_DAYS: u64 = 30;
+/// Where they stay off the disk, each kind has a part in so many of the memory for requests, and at least this much.
+const ARCHIVE_SHARE: (usize, usize) = (32, 1 << 20);
 
 /// A model on a device, served by a thread of its own. Dropping it waits for the replies that are still wanted.
 pub struct Engine {
@@ -26,6 +34,8 @@ pub struct Engine {
     survey: Mutex<Option<(Vec<Vec<u8>>, Instant)>>,
     allowance: Allowance,
     decoding: Arc<Decoding>,
+    pub(super) journals: Arc<Archive>,
+    responses: Archive,
     queue: Option<mpsc::Sender<Vec<Sequence>>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -69,10 +79,25 @@ impl Engine {
         let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         let setup = started.recv().map_err(|_| Error::Device("the engine failed while starting".into()))??;
         let compiling = setup.requests.held / 4;
-        let allowance = Allowance::new(setup.requests.held - compiling);
-        let decoding = model.decoding(settings, compiling, allowance.clone()).into();
-        let survey = Mutex::default();
-        Ok(Self { model, setup, monitor, survey, allowance, decoding, queue: Some(queue), thread: Some(thread) })
+        let archived = setup.requests.held / ARCHIVE_SHARE.0;
+        let allowance = Allowance::new(setup.requests.held - compiling - 2 * archived);
+        let home = settings.state_home.clone().filter(|_| settings.keeps_state).map(Home::at);
+        let archive = |kind, days| {
+            let disk = home.as_ref().map(|home| States::logs(home, &model.anchor, kind));
+            Archive::new(disk, days, archived.max(ARCHIVE_SHARE.1))
+        };
+        Ok(Self {
+            decoding: model.decoding(settings, compiling, allowance.clone()).into(),
+            journals: archive("journals", JOURNAL_DAYS).into(),
+            responses: archive("responses", RESPONSE_DAYS),
+            survey: Mutex::default(),
+            queue: Some(queue),
+            thread: Some(thread),
+            model,
+            setup,
+            monitor,
+            allowance,
+        })
     }
 
     pub fn model(&self) -> &Model {
@@ -87,6 +112,11 @@ impl Engine {
     #[doc(hidden)]
     pub fn allowance(&self) -> &Allowance {
         &self.allowance
+    }
+
+    #[doc(hidden)]
+    pub fn responses(&self) -> &Archive {
+        &self.responses
     }
 
     /// The map of the experts takes a moment to make.
@@ -124,7 +154,8 @@ impl Engine {
         images.iter().try_for_each(|(_, image)| self.check_image(image))
     }
 
-    fn check_image(&self, image: &Image) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check_image(&self, image: &Image) -> Result<()> {
         let patch = self.model.tower()?.config.patch_size;
         let [needed, room] = [image.decoding_bytes(patch), self.setup.requests.decoding];
         if needed > room {

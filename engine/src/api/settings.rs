@@ -116,7 +116,7 @@ impl Settings {
         self.workload.offline = Some(requests.max(1));
     }
 
-    /// Sets aside no memory for images, schemas or large requests.
+    /// Sets aside no memory for schemas or large requests, and less for images.
     #[doc(hidden)]
     pub fn expect_typing(&mut self) {
         self.workload.is_typed = true;

@@ -42,6 +42,9 @@ pub struct Setup {
     pub fingerprint: String,
     /// How long a GPU's self-check took.
     pub self_check: Duration,
+    /// Stands for all that a reply depends on, but for its request and the device.
+    #[doc(hidden)]
+    pub weights: String,
     pub(super) requests: RequestMemory,
 }
 
@@ -91,7 +94,8 @@ pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)>
     let (ex, plan) = model.load(backend, settings)?;
     warnings.extend(plan.warnings.iter().cloned());
     let info = ex.backend.info();
-    let arithmetic = hexadecimal(&Sha256::digest(format!("{} {}", model.identity()?, info.arithmetic))[..6]);
+    let identity = model.identity()?;
+    let arithmetic = hexadecimal(&Sha256::digest(format!("{identity} {}", info.arithmetic))[..6]);
     let approx = if info.is_approximate() { "-approx" } else { "" };
     let setup = Setup {
         device: info.name.clone(),
@@ -104,6 +108,7 @@ pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)>
         is_approximate: info.is_approximate(),
         fingerprint: format!("{}{approx}-{arithmetic}", model.spine.name()),
         self_check: info.self_check,
+        weights: format!("{identity} {}{approx} {}", model.spine.name(), hexadecimal(&Sha256::digest(&model.mirrors))),
         requests: plan.requests,
     };
     Ok((model.scheduler((ex, plan), settings)?, setup))

@@ -9,6 +9,17 @@ const CHUNK: usize = 1024;
 /// A token's log-probability, and the likeliest tokens in its place with theirs.
 pub type Score = (f32, Vec<(u32, f32)>);
 
+/// A [`Score`] with each f32 as its bits.
+pub type ScoreBits = (u32, Vec<(u32, u32)>);
+
+pub fn to_bits((logprob, top): &Score) -> ScoreBits {
+    (logprob.to_bits(), top.iter().map(|&(id, logprob)| (id, logprob.to_bits())).collect())
+}
+
+pub fn from_bits((logprob, top): &ScoreBits) -> Score {
+    (f32::from_bits(*logprob), top.iter().map(|&(id, bits)| (id, f32::from_bits(bits))).collect())
+}
+
 /// Looks closely only at the few stretches that hold a new record, which is several times faster.
 pub fn first_highest(logits: &[f32]) -> (usize, f32) {
     let mut best = (0, logits[0]);

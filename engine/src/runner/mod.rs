@@ -24,7 +24,7 @@ pub use drafting::TrainedDrafter;
 pub use drafting::tests::with_drafter;
 pub use footprint::footprint;
 pub use head::{HeadOutput, Wanted};
-pub use logprobs::{Score, first_highest, score};
+pub use logprobs::{Score, ScoreBits, first_highest, from_bits, score, to_bits};
 pub use saved::{LEAST_SAVED, Saved};
 pub use shapes::shapes;
 pub use snapshot::{CacheId, Lookup, Snapshot};

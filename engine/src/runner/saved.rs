@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::states::{States, owner};
-use super::{Lookup, Score, Snapshot, TrainedDrafter};
+use super::{Lookup, ScoreBits, Snapshot, TrainedDrafter, from_bits, to_bits};
 use crate::backend::Tensor;
 use crate::error::{Error, Result};
 use crate::model::{DrafterCache, KdaState, KvCache, LayerCache};
@@ -32,17 +32,6 @@ pub struct Header {
     /// The identity of the drafter whose cache ends the file, and its first position.
     #[serde(skip_serializing_if = "Option::is_none")]
     drafter: Option<(String, usize)>,
-}
-
-/// A [`Score`] with each f32 as its bits.
-type ScoreBits = (u32, Vec<(u32, u32)>);
-
-fn to_bits((logprob, top): &Score) -> ScoreBits {
-    (logprob.to_bits(), top.iter().map(|&(id, logprob)| (id, logprob.to_bits())).collect())
-}
-
-fn from_bits((logprob, top): &ScoreBits) -> Score {
-    (f32::from_bits(*logprob), top.iter().map(|&(id, bits)| (id, f32::from_bits(bits))).collect())
 }
 
 pub struct Saved {

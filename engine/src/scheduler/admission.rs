@@ -45,8 +45,10 @@ impl Scheduler {
     /// In the order of arrival.
     pub(super) fn admit(&mut self, queue: &mut Queue) {
         while let Some(mut sequence) = queue.waiting.pop_front_if(|next| self.has_room_for(next)) {
-            sequence.start();
-            self.look_up_prefix(&mut sequence);
+            sequence.start(self.context());
+            if sequence.reason_to_finish(self.context()).is_none() {
+                self.look_up_prefix(&mut sequence);
+            }
             self.make_idle(sequence);
         }
     }

@@ -12,12 +12,13 @@ use crate::weights::Footprint;
 const MOST_SNAPSHOTS: usize = 256;
 const MOST_SUSPENDED: usize = 16;
 
-/// A prefill whose client left, stopped between two layers.
+/// A chunk whose client left, stopped between two layers.
 pub struct Suspended {
     pub batch: BatchId,
     pub next_layer: usize,
     pub keys: Vec<u64>,
     pub positions: Range<usize>,
+    pub drafts: Vec<u32>,
     /// Describes the cache that it began with.
     pub cache: CacheId,
     /// The lengths at which it is taking them.
@@ -47,17 +48,19 @@ impl PrefixCache {
         self.snapshots.last()
     }
 
-    pub fn suspend(&mut self, prefill: Suspended) {
-        self.suspended.push(prefill);
+    pub fn suspend(&mut self, chunk: Suspended) {
+        self.suspended.push(chunk);
         self.suspended.drain(..self.suspended.len().saturating_sub(MOST_SUSPENDED));
     }
 
     /// One that takes a sequence on from the length that it has reached, with less work than starting afresh.
     pub fn take_suspended(&mut self, lookup: &Lookup, reached: usize, layers: usize) -> Option<Suspended> {
-        let index = self.suspended.iter().rposition(|Suspended { positions, keys, next_layer, .. }| {
+        let index = self.suspended.iter().rposition(|Suspended { positions, keys, drafts, next_layer, .. }| {
             let is_quicker = positions.len() * (layers - next_layer) <= positions.end.saturating_sub(reached) * layers;
             let is_deeper = reached < positions.start && positions.start < lookup.next;
-            lookup.keys.starts_with(keys) && (is_deeper || (positions.contains(&reached) && is_quicker))
+            // The head is given a chunk's last rows, so the scores of a prompt cannot be had from before drafts.
+            let is_usable = lookup.keys.starts_with(keys) && (drafts.is_empty() || lookup.next >= positions.end);
+            is_usable && (is_deeper || (positions.contains(&reached) && is_quicker))
         })?;
         Some(self.suspended.remove(index))
     }
@@ -65,7 +68,7 @@ impl PrefixCache {
     /// Drops what is suspended until its residuals take no more memory than so many tokens of a running batch.
     pub fn leave_tokens(&mut self, tokens: usize, footprint: &Footprint) {
         let room = tokens * footprint.token / footprint.suspended_token;
-        while self.suspended.iter().map(|prefill| prefill.positions.len()).sum::<usize>() > room {
+        while self.suspended.iter().map(|chunk| chunk.positions.len() + chunk.drafts.len()).sum::<usize>() > room {
             self.suspended.remove(0);
         }
     }
@@ -79,13 +82,13 @@ impl PrefixCache {
         live_pages: &HashSet<usize>,
         footprint: &Footprint,
     ) {
-        let is_wanted = |prefill: &Suspended| reusers.iter().any(|reuser| reuser.keys.starts_with(&prefill.keys));
-        let bytes_of = |prefill: &Suspended| {
-            let own = if is_wanted(prefill) { 0 } else { footprint.state(1, prefill.positions.end) };
-            own + footprint.state(prefill.snapshots.len(), 0)
+        let is_wanted = |chunk: &Suspended| reusers.iter().any(|reuser| reuser.keys.starts_with(&chunk.keys));
+        let bytes_of = |chunk: &Suspended| {
+            let own = if is_wanted(chunk) { 0 } else { footprint.state(1, chunk.positions.end) };
+            own + footprint.state(chunk.snapshots.len(), 0) + chunk.drafts.len() * footprint.draft_token
         };
         while self.snapshot_bytes(live_pages, footprint) + self.suspended.iter().map(bytes_of).sum::<usize>() > bytes {
-            match self.suspended.iter().position(|prefill| !is_wanted(prefill)) {
+            match self.suspended.iter().position(|chunk| !is_wanted(chunk)) {
                 None if !self.snapshots.is_empty() => drop(self.snapshots.remove(0)),
                 unwanted => drop(self.suspended.remove(unwanted.unwrap_or(0))),
             }
@@ -94,7 +97,7 @@ impl PrefixCache {
 
     fn snapshot_bytes(&self, live_pages: &HashSet<usize>, footprint: &Footprint) -> usize {
         let mut pages: HashSet<_> = self.snapshots.iter().flat_map(|snapshot| &snapshot.cache.pages).copied().collect();
-        self.suspended.iter().flat_map(|prefill| &prefill.cache.pages).for_each(|page| _ = pages.remove(page));
+        self.suspended.iter().flat_map(|chunk| &chunk.cache.pages).for_each(|page| _ = pages.remove(page));
         let bytes =
             |scores: &Vec<Score>| scores.len() * (64 + scores.first().map_or(0, |(_, top)| size_of_val(&top[..])));
         let scores: usize = self.snapshots.iter().flat_map(|snapshot| &snapshot.scores).map(bytes).sum();

@@ -1,12 +1,13 @@
 //! What an engine is asked, and what it answers. The CLI and the server both speak this.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::error::{Error, Result};
+use crate::runner::Score;
 use crate::text::{Part, Piece, Prompt};
 
 #[derive(Clone, Debug)]
@@ -30,6 +31,18 @@ pub struct Request {
     pub is_private: bool,
     /// Goes on past the stop token, as a benchmark must.
     pub(crate) is_endless: bool,
+    pub(crate) resumed: Resumed,
+}
+
+pub type OnToken = dyn Fn(u32, &Score) + Send + Sync;
+
+/// What a journal adds to a request.
+#[derive(Clone, Debug, Default)]
+pub struct Resumed {
+    /// The reply so far. They are prefilled, and never chosen again, as the device may have changed.
+    pub tokens: Vec<(u32, Score)>,
+    /// Is told of each new token before anybody else is.
+    pub on_token: Option<Weak<OnToken>>,
 }
 
 impl Request {
@@ -45,6 +58,7 @@ impl Request {
             scores_prompt: false,
             is_private: false,
             is_endless: false,
+            resumed: Resumed::default(),
         }
     }
 }

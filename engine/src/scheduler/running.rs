@@ -63,12 +63,16 @@ impl Scheduled {
     }
 
     fn is_prefill(&self) -> bool {
-        self.positions.start < self.sequence.prompt_len
+        self.sequence.is_prefill(self.positions.start)
     }
 
     /// A prompt that waits behind another advances by a token or so, which is not worth a snapshot.
     fn is_worth_keeping(&self) -> bool {
-        self.is_prefill() && (self.positions.end >= self.sequence.prompt_len || self.positions.len() >= MANY_TOKENS)
+        self.is_prefill() && (self.ends_prefill() || self.positions.len() >= MANY_TOKENS)
+    }
+
+    fn ends_prefill(&self) -> bool {
+        self.positions.end >= self.sequence.given_len
     }
 
     /// The lengths after which it needs the head.
@@ -170,7 +174,7 @@ impl Scheduler {
         activity.reading_seconds += (end.counters.busy - start.counters.busy).as_secs_f64();
     }
 
-    /// What a cancelled prefill has done so far is suspended.
+    /// What has been done for them so far is suspended, for a client that tries again.
     pub(super) fn remove_cancelled(&mut self, phase: Phase) {
         while let Some(batch) = &mut self.running[phase as usize]
             && let Some(index) = batch.members.iter().position(|member| member.sequence.is_cancelled())
@@ -184,11 +188,11 @@ impl Scheduler {
                 self.runner.split(&batch.id, index)
             };
             member.sequence.finish_if_over(self.context());
-            if member.is_prefill() && self.budget.keeps_state {
-                let Scheduled { sequence: Sequence { cache, keys, .. }, positions, snapshots, .. } = member;
+            if self.budget.keeps_state {
+                let Scheduled { sequence: Sequence { cache, keys, .. }, positions, drafts, snapshots, .. } = member;
                 let keys = keys[..positions.end].into();
                 let snapshots = snapshots.inside;
-                self.prefix_cache.suspend(Suspended { batch, next_layer, keys, positions, cache, snapshots });
+                self.prefix_cache.suspend(Suspended { batch, next_layer, keys, positions, drafts, cache, snapshots });
             }
         }
     }
@@ -236,6 +240,10 @@ impl Scheduler {
         let keeps_milestones = self.budget.keeps_state && self.budget.workload.offline.is_none();
         if member.snapshots.is_end_awaited || (is_milestone && keeps_milestones) {
             snapshots.push(cache.clone());
+        }
+        // Offline, state is not kept for others, but a long prefill is not lost either.
+        if !keeps_milestones && member.is_worth_keeping() && !member.ends_prefill() && !member.sequence.is_private() {
+            self.runner.save(&member.sequence.snapshot(cache.clone(), None));
         }
         // Before the request ends, so that whatever its client does next finds them.
         for cache in snapshots {

@@ -61,21 +61,23 @@ impl Scheduler {
             })
     }
 
-    /// Returns whether a sequence has taken up a prefill that another client left.
+    /// Returns whether a sequence has taken up a chunk that another client left.
     fn resume_suspended(&mut self, phase: Phase, index: usize, queue: &Queue) -> bool {
         let reached = self.idle[index].cache.len;
         let layers = self.config.num_hidden_layers;
-        let Some(prefill) = self.prefix_cache.take_suspended(&self.idle[index].lookup(), reached, layers) else {
+        let Some(suspended) = self.prefix_cache.take_suspended(&self.idle[index].lookup(), reached, layers) else {
             return false;
         };
-        let mut snapshots = self.snapshot_positions(index, prefill.positions.end - reached, &mut 0, queue);
+        let mut snapshots = self.snapshot_positions(index, suspended.positions.end - reached, &mut 0, queue);
         // Those were fixed when the batch began.
-        snapshots.inside = prefill.snapshots;
+        snapshots.inside = suspended.snapshots;
         let mut sequence = self.idle.remove(index);
-        sequence.count_cached(prefill.positions.start);
-        sequence.cache = prefill.cache;
-        let member = Scheduled::new(sequence, prefill.positions, Vec::new(), snapshots);
-        self.begin(phase, prefill.batch, prefill.next_layer, vec![member], self.runner.now());
+        sequence.count_cached(suspended.positions.start);
+        sequence.cache = suspended.cache;
+        // They are of no use to a sequence that already goes further.
+        let drafts = if sequence.tokens.len() == suspended.positions.end { suspended.drafts } else { Vec::new() };
+        let member = Scheduled::new(sequence, suspended.positions, drafts, snapshots);
+        self.begin(phase, suspended.batch, suspended.next_layer, vec![member], self.runner.now());
         true
     }
 

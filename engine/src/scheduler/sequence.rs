@@ -1,8 +1,8 @@
 //! One request, from its prompt to its last event.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use tokio::sync::mpsc::{self, UnboundedSender};
 
@@ -46,6 +46,8 @@ pub struct Sequence {
     /// Of the tokens that have been through the model.
     pub cache: CacheId,
     pub prompt_len: usize,
+    /// With the tokens of a reply that it took up.
+    pub given_len: usize,
     /// The first position whose token has not been scored or chosen.
     next: usize,
     /// Up to there, if the prompt is scored.
@@ -79,6 +81,7 @@ impl Sequence {
         let sequence = Self {
             number: 0,
             prompt_len: tokens.len(),
+            given_len: tokens.len(),
             next: if request.scores_prompt { 1 } else { tokens.len() },
             scores: request.scores_prompt.then(Vec::new),
             drafter: decoding.drafts.then(|| Box::new(NGrams::after(tokens.len())) as _),
@@ -103,13 +106,28 @@ impl Sequence {
     }
 
     /// As it is admitted, since a constraint takes memory.
-    pub fn start(&mut self) {
+    pub fn start(&mut self, context: usize) {
         if self.constraint.is_none() {
             match Constraint::new(&self.decoding, &self.request, &self.parser) {
                 Ok(constraint) => self.constraint = constraint,
                 Err(error) => self.fail(&error),
             }
         }
+        for (id, score) in std::mem::take(&mut self.request.resumed.tokens) {
+            if self.reason_to_finish(context).is_some() {
+                break;
+            }
+            match self.constraint.as_mut().map(|constraint| constraint.choose(&self.parser, &[], |_| id)) {
+                Some(Err(error)) => self.fail(&error),
+                _ => self.push(id, score),
+            }
+            self.given_len = self.tokens.len();
+        }
+    }
+
+    /// Whether the tokens from a position on were given to it. The last of a reply that it took up is decoded.
+    pub fn is_prefill(&self, position: usize) -> bool {
+        position < self.prompt_len.max(self.given_len - 1)
     }
 
     pub fn is_private(&self) -> bool {
@@ -244,9 +262,17 @@ impl Sequence {
             Ok(id) => id,
             Err(error) => return self.fail(&error),
         };
+        let score = score(logits, id, top);
+        if let Some(on_token) = self.request.resumed.on_token.as_ref().and_then(Weak::upgrade) {
+            on_token(id, &score);
+        }
+        self.push(id, score);
+    }
+
+    fn push(&mut self, id: u32, score: Score) {
         self.is_over = !self.request.is_endless && self.decoding.stop_tokens.contains(&id);
         let part = if self.is_over { Part::Markup } else { self.parser.part_of(&self.decoding.tokenizer, id) };
-        self.emit(Event::Token, id, score(logits, id, top), part);
+        self.emit(Event::Token, id, score, part);
         self.tokens.push(id);
         self.keys.push(id.into());
         if !self.is_over
@@ -297,7 +323,7 @@ impl Sequence {
 
     /// Counts a step of a batch that has its tokens from some position on.
     pub fn account(&mut self, position: usize, start: &SpanEnd, spans: &[SpanEnd], end: &SpanEnd) {
-        let is_prefill = position < self.prompt_len;
+        let is_prefill = self.is_prefill(position);
         let stats = &mut self.stats;
         *(if is_prefill { &mut stats.prefill } else { &mut stats.decode }) += end.ended - start.ended;
         stats.bytes_read += end.counters.bytes - start.counters.bytes;

@@ -41,6 +41,10 @@ impl Grammar {
     pub fn new(sources: Result<Vec<String>>) -> Arc<Self> {
         Arc::new(Self { sources, compiled: OnceLock::new() })
     }
+
+    pub fn sources(&self) -> &[String] {
+        self.sources.as_deref().unwrap_or_default()
+    }
 }
 
 /// Compiles grammars for one vocabulary, within a part of the memory plan.

@@ -14,6 +14,16 @@ pub enum ReplyForm {
     },
 }
 
+impl ReplyForm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Raw => "raw",
+            Self::Chat { thinking: true } => "thinking",
+            Self::Chat { thinking: false } => "answer",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {

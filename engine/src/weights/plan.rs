@@ -43,12 +43,13 @@ impl RequestMemory {
     fn reserve(host: &mut Pool, footprint: &Footprint, workload: Workload) -> Self {
         let usual = (host.budget / REQUEST_SHARE).clamp(REQUEST_BYTES.0, REQUEST_BYTES.1) as usize;
         let with_grammars = usual + 2 * footprint.grammar;
+        let decoding = if footprint.image_token > 0 { usual } else { 0 };
         let memory = match workload.only {
             Some(only) => {
                 Self { held: if only.is_constrained { with_grammars } else { 0 }, decoding: only.decoding_bytes }
             }
-            None if workload.is_typed => Self { held: 0, decoding: 0 },
-            None => Self { held: with_grammars, decoding: if footprint.image_token > 0 { usual } else { 0 } },
+            None if workload.is_typed => Self { held: 0, decoding: decoding.min(REQUEST_BYTES.1 as usize / 2) },
+            None => Self { held: with_grammars, decoding },
         };
         host.taken += (memory.held + memory.decoding) as u64;
         memory

@@ -1,5 +1,7 @@
 //! A response's input, as the messages of a conversation.
 
+use std::borrow::Cow;
+
 use moonwell_engine::Image;
 use moonwell_engine::conversation::{Call, Content, Message, Role};
 use serde::Deserialize;
@@ -17,16 +19,18 @@ enum Item {
     Call(Call),
 }
 
-pub fn messages(fields: &Fields) -> Result<Vec<Message>> {
+pub fn items(fields: &Fields) -> Result<Cow<'_, [Value]>> {
+    match fields.at("input") {
+        Value::String(text) => Ok(vec![json!({"role": "user", "content": text})].into()),
+        Value::Array(items) if !items.is_empty() => Ok(items.into()),
+        _ => Err(invalid("must be a text, or a list of at least one item")),
+    }
+}
+
+pub fn messages(fields: &Fields, items: &[Value]) -> Result<Vec<Message>> {
     let instructions = fields.get::<&str>("instructions", "a text")?;
     let mut messages: Vec<_> = instructions.into_iter().map(|text| Message::new(Role::System, text)).collect();
-    match fields.at("input") {
-        Value::String(text) => messages.push(Message::new(Role::User, text)),
-        Value::Array(items) if !items.is_empty() => {
-            items.iter().try_for_each(|item| Item::read(item).map(|item| item.add_to(&mut messages)))?
-        }
-        _ => return Err(invalid("must be a text, or a list of at least one item")),
-    }
+    items.iter().try_for_each(|item| Item::read(item).map(|item| item.add_to(&mut messages)))?;
     Ok(messages)
 }
 

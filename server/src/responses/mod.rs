@@ -1,29 +1,32 @@
-//! `/v1/responses`, with no state: each request carries its whole conversation.
+//! `/v1/responses`: a reply as items of output, and the frames that stream them.
 
+mod background;
 mod input;
+mod request;
+pub mod routes;
+mod stored;
 mod tools;
 
 use std::collections::HashMap;
 
-use moonwell_engine::conversation::{Conversation, ResponseFormat, ThinkingFields};
+pub use background::Background;
 use moonwell_engine::{Event, Finish, Piece, Tokenizer, ToolCall};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
+use self::stored::{DONE, Record, VERSION, item_id};
 use self::tools::{Declared, Tools};
-use crate::adapter::Adapter;
-use crate::choice::{Choice, Usage, number};
+use crate::adapter::{Adapter, Caller};
+use crate::choice::{Choice, Usage};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
-use crate::random::new_id;
 use crate::requests::Choices;
 use crate::{Server, memory};
-
-const STATELESS: &str = "this server stores nothing, so send the whole conversation in `input`";
 
 pub struct Responses {
     /// The response object, with the items that are done.
     response: Value,
+    /// If it is to be stored. Its own `response` is filled in last.
+    record: Option<Record>,
     tools: HashMap<String, Declared>,
     open: Option<OpenItem>,
     /// If they were asked for, how many tokens have had their log-probabilities sent.
@@ -97,7 +100,7 @@ impl Responses {
     fn write(&mut self, is_reasoning: bool, text: &str, logprobs: Vec<Value>) {
         let mut open = self.open.take_if(|open| open.is_reasoning == is_reasoning).unwrap_or_else(|| {
             self.close("completed");
-            let id = new_id(if is_reasoning { "rs_" } else { "msg_" });
+            let id = item_id(if is_reasoning { "rs" } else { "msg" }, &self.response);
             let open = OpenItem { id, is_reasoning, text: String::new(), logprobs: Vec::new() };
             self.emit_item("output_item.added", json!({"item": open.item("in_progress", &[])}));
             self.emit_part("content_part.added", &open, json!({"part": open.part()}));
@@ -126,7 +129,7 @@ impl Responses {
         } else {
             ("function_call", "arguments", call.arguments.clone())
         };
-        let id = new_id("fc_");
+        let id = item_id("fc", &self.response);
         let mut item =
             json!({"type": kind, "id": id, "call_id": call_id, "name": tool.name, field: "", "status": "in_progress"});
         if !tool.namespace.is_null() {
@@ -136,6 +139,17 @@ impl Responses {
         self.emit_item(&format!("{kind}_{field}.delta"), json!({"item_id": id, "delta": text}));
         self.emit_item(&format!("{kind}_{field}.done"), json!({"item_id": id, "name": tool.name, field: text}));
         self.add_item(merged(item, json!({field: text, "status": "completed"})));
+    }
+
+    fn take_record(&mut self) -> Option<Record> {
+        self.record.take().map(|record| Record { response: self.response.clone(), ..record })
+    }
+
+    /// The API has no event for this, so it ends as any other that is not complete.
+    fn cancel(&mut self) -> Vec<Value> {
+        self.close("incomplete");
+        self.response["status"] = json!("cancelled");
+        self.emit_response("incomplete")
     }
 
     fn finished(&self, usage: Usage) -> Value {
@@ -153,53 +167,29 @@ impl Responses {
 impl Adapter for Responses {
     const ROUTE: &str = "/v1/responses";
     const NAME: &str = "response";
-    const FORMAT: &str = "text.format";
+    const FORMAT: &str = request::FORMAT;
 
-    fn read(_: &str, fields: &Fields, server: &Server) -> Result<(Self, Choices)> {
-        fields.refuse(&[
-            ("previous_response_id", &[], STATELESS),
-            ("conversation", &[], STATELESS),
-            ("prompt", &[], STATELESS),
-            ("context_management", &[], STATELESS),
-            ("background", &[], "stream instead"),
-            ("truncation", &[json!("disabled")], "shorten the input yourself"),
-            ("moderation", &[], "leave it out"),
-            ("n", &[json!(1)], "send several requests"),
-            ("messages", &[], "use `input`"),
-            ("system", &[], "use `instructions`"),
-            ("continue_final_message", &[], "use /v1/chat/completions"),
-        ])?;
-        let Tools { functions, declared: tools, active } = Tools::read(fields)?;
-        let conversation = Conversation {
-            messages: input::messages(fields)?,
-            tools: functions,
-            tool_choice: tools::choice(fields)?,
-            format: fields
-                .raw(Self::FORMAT)
-                .map_or(Ok(ResponseFormat::Text), |format| ResponseFormat::from_openai(&format))?,
-            thinking: ThinkingFields::deserialize(fields.all())
-                .unwrap_or_default()
-                .effort(server.options.defaults.thinking)?,
-            continues_last: false,
-        };
-        let choices = Choices::of_chat(fields, server, &conversation)?;
-        let request = &choices.each[0];
-        let given = |name| fields.at(name);
+    fn read(_: &str, fields: &Fields, server: &Server, caller: &Caller) -> Result<(Self, Choices)> {
+        request::refuse_unsupported(fields, server)?;
+        let tools = Tools::read(fields)?;
+        let items = request::items(fields, server, &caller.owner)?;
+        let mut choices = Choices::of_chat(fields, server, &request::conversation(fields, server, &items, &tools)?)?;
+        let asked = &mut choices.each[0];
         let included: Vec<&str> = fields.get("include", "a list of texts")?.unwrap_or_default();
-        let logprobs = (request.top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);
-
-        let or = |name, default| if given(name).is_null() { default } else { given(name).clone() };
-        let response = json!({
-            "id": new_id("resp_"), "object": "response", "created_at": crate::now(), "model": server.engine.model().public_name(),
-            "system_fingerprint": server.engine.setup().fingerprint,
-            "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null, "store": false,
-            "instructions": given("instructions"), "metadata": given("metadata"), "reasoning": given("reasoning"),
-            "text": or("text", json!({"format": {"type": "text"}})),
-            "tools": active, "tool_choice": or("tool_choice", json!("auto")),
-            "parallel_tool_calls": or("parallel_tool_calls", json!(true)), "max_output_tokens": request.max_tokens,
-            "temperature": number(request.sampling.temperature), "top_p": number(request.sampling.top_p),
+        let logprobs = (asked.top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);
+        let mut response = request::response(fields, server, asked, &tools)?;
+        if let Some(resumed) = &caller.resumed {
+            (response, asked.sampling.seed) = resumed.clone();
+        }
+        let record = (response["store"] == true || response["background"] == true).then(|| Record {
+            version: VERSION,
+            owner: caller.owner.clone(),
+            journal: None,
+            request: request::standalone(fields, items),
+            response: Value::Null,
         });
-        Ok((Self { response, tools, open: None, logprobs, frames: Vec::new(), sequence: 0 }, choices))
+        let tools = tools.declared;
+        Ok((Self { response, record, tools, open: None, logprobs, frames: Vec::new(), sequence: 0 }, choices))
     }
 
     /// The last frames repeat them several times.
@@ -208,7 +198,9 @@ impl Adapter for Responses {
     }
 
     fn echo_bytes(&self) -> usize {
-        memory::of_parsing(&self.response.to_string())
+        let stored = self.record.as_ref().map_or(0, |record| record.request.get().len());
+        // It is written from two copies, and its images are held besides.
+        memory::of_parsing(&self.response.to_string()) + 4 * stored
     }
 
     fn first_frames(&mut self, _: &[Choice]) -> Vec<Value> {
@@ -236,10 +228,12 @@ impl Adapter for Responses {
     }
 
     /// Clients take this for the response so far. The request's own fields, which may be long, are left out.
-    fn idle_frames(&mut self) -> Vec<Value> {
+    fn idle_frames(&mut self, _: &[Choice]) -> Vec<Value> {
         let open = self.open.iter().map(|open| open.item("in_progress", &[open.part()]));
         let output = Value::from_iter(list(&self.response["output"]).iter().cloned().chain(open));
         let brief = merged(self.response.clone(), json!({"instructions": null, "tools": [], "output": output}));
+        // A background response's numbers must not depend on how long it took, so this repeats the last.
+        self.sequence -= usize::from(self.response["background"] == true);
         self.emit("in_progress", json!({"response": brief}));
         std::mem::take(&mut self.frames)
     }
@@ -250,6 +244,7 @@ impl Adapter for Responses {
     }
 
     fn error_frames(&mut self, error: &ApiError) -> Vec<Value> {
+        self.close("incomplete");
         self.response["status"] = json!("failed");
         self.response["error"] = json!({"code": "server_error", "message": error.message});
         self.emit_response("failed")
@@ -257,5 +252,10 @@ impl Adapter for Responses {
 
     fn whole(&self, _: &[Choice], usage: Usage, _: &Tokenizer) -> Value {
         self.finished(usage)
+    }
+
+    fn store(&mut self, server: &Server, usage: Usage) {
+        let response = self.finished(usage);
+        self.record.take().map(|record| Record { response, ..record }.write(server, DONE, &[]));
     }
 }

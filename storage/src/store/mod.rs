@@ -1,6 +1,6 @@
 //! Downloads on disk. `docs/storage.md` has the format.
 //!
-//! Everything is published by a rename and never changed afterwards, so any number of processes can share a store, and
+//! Everything but a log is published by a rename and never changed afterwards, so any number of processes can share a store, and
 //! any of them can be killed.
 
 mod blob_store;
@@ -13,6 +13,7 @@ mod extents;
 mod home;
 mod identity;
 mod ledger;
+mod logs;
 mod pull;
 mod recorded;
 mod records;
@@ -26,12 +27,13 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-pub use blob_store::{BlobStore, Stamp};
+pub use blob_store::{Blob, BlobStore, Stamp};
 pub use blocks::Blocks;
 pub use cache::Limits;
 pub use checked::Checked;
 pub use home::{Choice, Home};
 pub use ledger::Ledger;
+pub use logs::{Lines, Log, Logs, Retention};
 pub use pull::{Cost, Want};
 pub use recorded::Recorded;
 pub use seen::Seen;
