@@ -69,12 +69,12 @@ fn retry_draws_again_and_an_image_lasts() {
     let (folder, model) = (tempfile::tempdir().unwrap(), tiny_stopping_at(&[]));
     let home = folder.path();
     fs::write(home.join("red.png"), png([28, 28, 3], [255, 0, 0].repeat(28 * 28))).unwrap();
-    let words =
-        |more: &str| format!("--model {} --max-new 12 --think off --temperature 1 {more}", model.path().display());
+    moonwell().args(["use", "--model"]).arg(model.path()).env("MOONWELL_HOME", home).succeeds();
+    let words = |more: &str| format!("--max-new 12 --think off --temperature 1 {more}");
     let [first, second] = ["--seed 1", "--seed 2"].map(|seed| {
         let mut run = moonwell();
         run.args(["run", "--chat", "--image", "red.png", "Hi"]).args(words(seed).split(' ')).current_dir(home);
-        run.succeeds().out
+        run.env("MOONWELL_HOME", home).succeeds().out
     });
     assert_ne!(first, second);
     assert_eq!(say(home, &words("--seed 1"), "/image red.png\nHi\n").out, first);

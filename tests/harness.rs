@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::support::deadline::{DEADLINE, wait_until};
 use crate::support::{self, fixture};
@@ -67,6 +68,12 @@ pub fn in_shell(script: &str, command: &Command) -> Command {
 
 /// For [`in_shell`]: a drive that is full once a file has 512 bytes.
 pub const FULL_DRIVE: &str = "trap '' XFSZ; ulimit -f 1; exec \"$@\"";
+
+/// Under `nohup`, or in a shell's background, children would inherit these as ignored. Caught ones start afresh.
+pub fn let_signals_through() {
+    let _entered = RUNTIME.enter();
+    [SignalKind::hangup(), SignalKind::quit()].into_iter().for_each(|kind| drop(signal(kind).unwrap()));
+}
 
 /// Whether only its owner may read it.
 pub fn is_private(file: &Path) -> bool {

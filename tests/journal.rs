@@ -48,6 +48,7 @@ fn output(reply: &Value) -> [&Value; 4] {
 
 #[test]
 fn json_is_printed_on_every_signal_but_one_that_nohup_ignores() {
+    crate::harness::let_signals_through();
     for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT, Signal::USR1] {
         let home = tempfile::tempdir().unwrap();
         let (code, printed) = interrupt(&mut sum(home.path(), SLOW), home.path(), 2, signal);

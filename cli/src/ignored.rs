@@ -9,6 +9,8 @@ const NEVER: &[(&str, &str, &str)] = &[
     ("pull use verify remove tokenize plan", "cache_size keep_free", "give it to the commands that run the model"),
     ("use verify remove tokenize", "limit_rate", "give it to the commands that run or pull the model"),
     ("serve batch", "profile", "use it with run, chat or bench"),
+    ("score", "profile draft drafter", "it generates nothing"),
+    ("score", "context", "use --window"),
     ("plan", "draft", "it forecasts with drafts and without"),
     ("bench", "draft", "it has drafts only with --acceptance"),
     ("verify remove tokenize convert", "drafter", "give it to the commands that run or pull the model"),
@@ -30,7 +32,7 @@ const WHEN: &[(&str, &str, Condition, &str)] = &[
         |given| is(given, "state", "memory") || is(given, "state", "off"),
         "no state goes to disk",
     ),
-    ("run chat serve batch bench plan", "gpu_memory", |given| is(given, "device", "cpu"), "no GPU is used"),
+    ("run chat serve batch score bench plan", "gpu_memory", |given| is(given, "device", "cpu"), "no GPU is used"),
     ("plan", "device threads", |given| is_flag(given, "ram"), "--ram describes another machine"),
     (
         "bench",

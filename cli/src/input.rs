@@ -70,18 +70,35 @@ pub fn piped_text(limit: u64) -> Result<String> {
     text
 }
 
-/// Each line without its end, in UTF-8 if a byte-order mark says what it is in. One of over `longest` bytes is `None`.
+/// In UTF-8, if a byte-order mark says what it is in, and without the mark.
+pub fn decoded(file: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file)
+}
+
+/// Each line without its end, which is LF, CRLF or CR. One of over `longest` bytes is `None`.
 pub fn lines(file: impl Read, longest: usize) -> impl Iterator<Item = io::Result<Option<Vec<u8>>>> {
-    let mut reader = BufReader::new(encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file));
+    let mut reader = BufReader::new(decoded(file));
+    let mut follows_cr = false;
     let mut next = move || {
         let mut line = Vec::new();
-        if reader.by_ref().take(longest as u64 + 1).read_until(b'\n', &mut line)? == 0 {
-            return Ok(None);
-        } else if line.pop_if(|last| *last == b'\n').is_none() && line.len() > longest {
-            return reader.skip_until(b'\n').map(|_| Some(None));
+        loop {
+            let buffer = reader.fill_buf()?;
+            let skipped = usize::from(std::mem::take(&mut follows_cr) && buffer.starts_with(b"\n"));
+            let end = buffer.iter().skip(skipped).position(|byte| b"\r\n".contains(byte)).map(|at| skipped + at);
+            if line.len() <= longest {
+                line.extend(&buffer[skipped..end.unwrap_or(buffer.len())]);
+            }
+            if buffer.is_empty() && line.is_empty() {
+                return Ok(None);
+            }
+            follows_cr = end.is_some_and(|end| buffer[end] == b'\r');
+            let is_whole = end.is_some() || buffer.is_empty();
+            let used = end.map_or(buffer.len(), |end| end + 1);
+            reader.consume(used);
+            if is_whole {
+                return Ok(Some(Some(line).filter(|line| line.len() <= longest)));
+            }
         }
-        line.pop_if(|last| *last == b'\r');
-        Ok(Some(Some(line)))
     };
     std::iter::from_fn(move || next().transpose())
 }

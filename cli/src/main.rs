@@ -20,6 +20,7 @@ mod pull;
 mod remove;
 mod reply;
 mod run;
+mod score;
 mod serve;
 mod signals;
 mod start;
@@ -54,10 +55,12 @@ enum Command {
     Run(Box<run::Run>),
     /// Hold a conversation in the terminal
     Chat(chat::Chat),
-    /// Serve OpenAI's API over HTTP
+    /// Serve OpenAI's and Anthropic's APIs over HTTP
     Serve(serve::Serve),
     /// Answer a file of requests, many at once
     Batch(batch::Batch),
+    /// Give the perplexity of a text, and the logprob of each of its tokens
+    Score(score::Score),
     /// Download a model and its drafter into the store; K3 unless another is named
     Pull(pull::Pull),
     /// Make a model and its mirrors the default, copying nothing
@@ -139,6 +142,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Chat(command) => command.execute(matches.subcommand().expect("it is `chat`").1),
         Command::Serve(command) => command.execute(),
         Command::Batch(command) => command.execute(),
+        Command::Score(command) => command.execute(),
         Command::Pull(command) => command.execute(),
         Command::Use(command) => command.execute(),
         Command::Status(command) => command.execute(),

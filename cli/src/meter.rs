@@ -1,4 +1,4 @@
-//! Progress through many bytes or lines, with the time left.
+//! Progress through many bytes, lines or tokens, with the time left.
 
 use std::sync::Mutex;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use crate::progress::LOG_EVERY;
 pub struct Meter {
     bar: ProgressBar,
     /// What is logged in its place off a terminal.
-    line: fn(&ProgressBar) -> String,
+    line: Box<dyn Fn(&ProgressBar) -> String + Send + Sync>,
     last_logged: Mutex<Instant>,
 }
 
@@ -24,15 +24,15 @@ impl Meter {
         })
     }
 
-    pub fn of_lines() -> Self {
-        Self::with("{wide_bar} {pos} of {len} lines{msg}, {elapsed} so far", |bar| {
-            format!("{} of {} lines{}", bar.position(), bar.length().unwrap_or(0), bar.message())
+    pub fn of(unit: &'static str) -> Self {
+        Self::with(&format!("{{wide_bar}} {{pos}} of {{len}} {unit}{{msg}}, {{elapsed}} so far"), move |bar| {
+            format!("{} of {} {unit}{}", bar.position(), bar.length().unwrap_or(0), bar.message())
         })
     }
 
-    fn with(template: &str, line: fn(&ProgressBar) -> String) -> Self {
+    fn with(template: &str, line: impl Fn(&ProgressBar) -> String + Send + Sync + 'static) -> Self {
         let style = ProgressStyle::with_template(template).expect("the template is valid");
-        Self { bar: ProgressBar::new(0).with_style(style), line, last_logged: Instant::now().into() }
+        Self { bar: ProgressBar::new(0).with_style(style), line: Box::new(line), last_logged: Instant::now().into() }
     }
 
     pub fn advance(&self, more: u64, total: u64) {

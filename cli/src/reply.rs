@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use moonwell_engine::{Engine, Event, Finish, Journal, Piece, Request, Stats, Timing, Token};
+use moonwell_engine::{Engine, Error, Event, Finish, Journal, Piece, Request, Stats, Timing, Token};
 use serde::Serialize;
 use tokio::runtime::Runtime;
 use tokio::time::Instant;
@@ -82,6 +82,13 @@ impl Follower {
         let mut transcript = Transcript::default();
         let outcome = self.runtime.block_on(self.collect(engine, request, on_start, &mut transcript));
         transcript.end()?;
+        // The same tokens would only fail again.
+        if outcome
+            .as_ref()
+            .is_err_and(|error| matches!(error.downcast_ref(), Some(Error::Mismatch(_) | Error::Request(_))))
+        {
+            journal.finish();
+        }
         let outcome = Outcome { journal: Some(journal), ..outcome? };
         report(&outcome, engine.setup().context);
         Ok(outcome)

@@ -1,4 +1,4 @@
-//! `moonwell serve`: OpenAI's API over HTTP.
+//! `moonwell serve`: OpenAI's and Anthropic's APIs over HTTP.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct Serve {
     /// 0 takes any free port
     #[arg(long, env = "MOONWELL_PORT", default_value = "8000")]
     port: u16,
-    /// A key that clients must send as a bearer token
+    /// A key that clients must send, as a bearer token or in x-api-key
     #[arg(long, env = "MOONWELL_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// A web origin whose pages may call the server, such as https://chat.example.com, or *; repeatable

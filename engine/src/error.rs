@@ -20,6 +20,9 @@ pub enum Error {
     /// Tokenizing gives up early, so there may be more.
     #[error("a prompt of {tokens} tokens or more leaves no room in {context} tokens; shorten it, or raise --context")]
     TooLong { tokens: usize, context: usize },
+    /// The model's answer broke a part of its schema that cannot be enforced token by token.
+    #[error("the model's answer does not fit the schema: {0}; ask again with another seed or prompt, or simplify it")]
+    Mismatch(String),
     #[error("{0}")]
     Memory(String),
     /// The request may fit once others have ended.

@@ -50,6 +50,6 @@ pub use {
     allowance::{Allowance, Lease},
     api::{Archive, Awake, Journal},
     runner::States,
-    scheduler::Activity,
-    text::conversation,
+    scheduler::{Activity, OnLogits},
+    text::{conversation, mend_surrogates},
 };

@@ -25,6 +25,8 @@ pub trait Adapter: Sized + Send + 'static {
 
     /// The field that takes a schema.
     const FORMAT: &str = "response_format";
+    /// Fields that it honours, and that the other routes refuse.
+    const OWN_FIELDS: &[&str] = &[];
 
     fn read(body: &str, fields: &Fields, server: &Server, caller: &Caller) -> Result<(Self, Choices)>;
 

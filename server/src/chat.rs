@@ -1,13 +1,15 @@
 //! `/v1/chat/completions`
 
+use std::collections::HashSet;
+
 use moonwell_engine::conversation::{Conversation, Tool};
-use moonwell_engine::{Event, Piece, Tokenizer, ToolCall};
+use moonwell_engine::{Event, Piece, Tokenizer, ToolCall, mend_surrogates};
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use crate::Server;
 use crate::adapter::{Adapter, Caller};
-use crate::choice::{Choice, Usage, first_unfinished};
+use crate::choice::{Choice, Usage, first_unfinished, free_text};
 use crate::envelope::Envelope;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
@@ -19,13 +21,20 @@ pub struct Chat {
     envelope: Envelope,
     /// If they were asked for, how many tokens of each choice have had their log-probabilities sent.
     logprobs: Option<Vec<usize>>,
-}
-
-fn call((id, call): &(String, ToolCall)) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+    /// The tools that take free text.
+    custom: HashSet<String>,
 }
 
 impl Chat {
+    fn call(&self, (id, call): &(String, ToolCall)) -> Value {
+        match self.custom.contains(&call.name) {
+            true => json!({"id": id, "type": "custom", "custom": {"name": call.name, "input": free_text(call)}}),
+            false => {
+                json!({"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+            }
+        }
+    }
+
     fn chunk(&self, index: usize, delta: Value, logprobs: Option<Vec<Value>>, finish_reason: Option<&str>) -> Value {
         let logprobs = logprobs.map(|content| json!({"content": content, "refusal": null}));
         let choice = json!({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason});
@@ -56,11 +65,12 @@ impl Adapter for Chat {
             let tool = to_raw_value(tool).expect("it is JSON");
             Tool::new(tool).map_err(|error| ApiError::field("tools", format!("is not valid: {error}")))?;
         }
-        let choices =
-            Choices::of_chat(fields, server, &Conversation::from_openai(body, server.options.defaults.thinking)?)?;
+        let conversation = Conversation::from_openai(&mend_surrogates(body), server.options.defaults.thinking)?;
+        let custom = conversation.all_tools().filter(|tool| tool.is_custom).map(|tool| tool.name.clone()).collect();
+        let choices = Choices::of_chat(fields, server, &conversation)?;
         let wants_logprobs = fields.flag("logprobs", false)? || choices.each[0].top_logprobs > 0;
         let logprobs = wants_logprobs.then(|| vec![0; choices.len()]);
-        Ok((Self { envelope: Envelope::new("chatcmpl-", fields, server)?, logprobs }, choices))
+        Ok((Self { envelope: Envelope::new("chatcmpl-", fields, server)?, logprobs, custom }, choices))
     }
 
     fn logprob_bytes(&self) -> usize {
@@ -78,7 +88,7 @@ impl Adapter for Chat {
             (Event::Piece(Piece::Reasoning(text)), _) => json!({"reasoning_content": text}),
             (Event::Piece(Piece::Text(text)), _) => json!({"content": text}),
             (Event::Piece(Piece::Call(_)), Some(last)) => {
-                let mut call = call(last);
+                let mut call = self.call(last);
                 call["index"] = json!(choice.calls.len() - 1);
                 json!({"tool_calls": [call]})
             }
@@ -105,7 +115,7 @@ impl Adapter for Chat {
             let mut message =
                 json!({"role": "assistant", "content": content, "reasoning_content": reasoning, "refusal": null});
             if !choice.calls.is_empty() {
-                message["tool_calls"] = choice.calls.iter().map(call).collect();
+                message["tool_calls"] = choice.calls.iter().map(|call| self.call(call)).collect();
             }
             let logprobs =
                 self.logprobs.as_ref().map(|_| json!({"content": choice.logprobs(tokenizer, 0), "refusal": null}));

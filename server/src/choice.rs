@@ -49,6 +49,12 @@ impl Choice {
     }
 }
 
+/// Of a call of a custom tool.
+pub fn free_text(call: &ToolCall) -> String {
+    let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
+    arguments["input"].as_str().unwrap_or(&call.arguments).into()
+}
+
 pub fn first_unfinished(choices: &[Choice]) -> Option<usize> {
     choices.iter().position(|choice| choice.finish.is_none())
 }

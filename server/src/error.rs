@@ -1,11 +1,17 @@
-use axum::Json;
+use axum::extract::Request;
 use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
+
+/// The header that marks a client of theirs.
+pub const ANTHROPIC_VERSION: &str = "anthropic-version";
+const SHORTEN: &str = "shorten it, or raise --context";
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
-/// An error in OpenAI's shape.
+/// An error, in OpenAI's shape unless [`in_anthropics_shape`] changes it.
 #[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
@@ -14,13 +20,23 @@ pub struct ApiError {
     cause: Option<String>,
     param: Option<String>,
     code: Option<&'static str>,
+    /// For a prompt that does not fit: its tokens, and the context.
+    too_long: Option<(usize, usize)>,
     /// Whether the engine would fail in the same way again.
     pub is_lasting: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), cause: None, param: None, code: None, is_lasting: false }
+        Self {
+            status,
+            message: message.to_string(),
+            cause: None,
+            param: None,
+            code: None,
+            too_long: None,
+            is_lasting: false,
+        }
     }
 
     /// The message follows the field's name.
@@ -48,14 +64,41 @@ impl ApiError {
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Its clients look for these words, and shorten their history by these numbers.
+        let too_long = |(tokens, context): (usize, usize)| {
+            format!("prompt is too long: {tokens} tokens > {} maximum; {SHORTEN}", context - 1)
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.too_long.map_or(self.message.clone(), too_long)}})
+    }
 }
 
 impl From<moonwell_engine::Error> for ApiError {
     fn from(error: moonwell_engine::Error) -> Self {
-        use moonwell_engine::Error::{Busy, Request, Storage, TooLong, Unsupported};
+        use moonwell_engine::Error::{Busy, Mismatch, Request, Storage, TooLong, Unsupported};
         let is_lasting = !error.is_transient();
         let error = match error {
-            TooLong { .. } => Self::new(StatusCode::BAD_REQUEST, error).with_code("context_length_exceeded"),
+            // Clients look for the code, or for one of these two phrases, before they compact their history.
+            TooLong { tokens, context } => {
+                let message = format!(
+                    "This model's maximum context length is {context} tokens. Your input exceeds the context window, \
+                     with {tokens} tokens or more; {SHORTEN}"
+                );
+                let error = Self::new(StatusCode::BAD_REQUEST, message).with_code("context_length_exceeded");
+                Self { too_long: Some((tokens, context)), ..error }
+            }
+            Mismatch(_) => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error).with_code("schema_mismatch"),
             Request(_) | Unsupported(_) => Self::new(StatusCode::BAD_REQUEST, error),
             Busy => Self::new(StatusCode::TOO_MANY_REQUESTS, error).with_code("memory_full"),
             Storage(cause) => {
@@ -84,6 +127,21 @@ impl IntoResponse for ApiError {
         };
         // OpenAI's and Anthropic's SDKs obey it.
         let no_retry = (self.is_lasting && self.status.is_server_error()).then_some([("x-should-retry", "false")]);
-        (self.status, advice, no_retry, Json(self.body())).into_response()
+        let body = Json(self.body());
+        (self.status, advice, no_retry, Extension(self), body).into_response()
+    }
+}
+
+/// Around all else, so that the guard's errors are changed too.
+pub async fn in_anthropics_shape(request: Request, next: Next) -> Response {
+    let is_theirs =
+        request.uri().path().starts_with("/v1/messages") || request.headers().contains_key(ANTHROPIC_VERSION);
+    let (mut head, body) = next.run(request).await.into_parts();
+    match head.extensions.remove::<ApiError>().filter(|_| is_theirs) {
+        Some(error) => {
+            head.headers.remove(header::CONTENT_LENGTH);
+            (head, Json(error.anthropic_body())).into_response()
+        }
+        None => Response::from_parts(head, body),
     }
 }

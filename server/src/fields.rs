@@ -3,11 +3,13 @@
 use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
+use moonwell_engine::{Lease, mend_surrogates};
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, Result};
+use crate::memory;
 
 pub struct Fields(Value);
 
@@ -17,8 +19,10 @@ pub fn list(value: &Value) -> &[Value] {
 }
 
 impl Fields {
-    pub fn parse(body: &str) -> Result<Self> {
-        let fault = match serde_json::from_str(body) {
+    /// The lease grows to what parsing the body, and making a prompt of it, takes.
+    pub fn within(body: &str, lease: &mut Lease) -> Result<Self> {
+        lease.resize(memory::of_parsing(body))?;
+        let fault = match serde_json::from_str(&mend_surrogates(body)) {
             Ok(value @ Value::Object(_)) => return Ok(Self(value)),
             Ok(_) => "it is not an object".into(),
             Err(cause) if cause.to_string().starts_with("recursion") => "it is nested more than 128 deep".into(),

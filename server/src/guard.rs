@@ -42,24 +42,26 @@ pub async fn key(State(server): Shared, request: Request, next: Next) -> Respons
     } else if path == "/health" || server.options.api_key.as_ref().is_none_or(|key| has_key(request.headers(), key)) {
         next.run(request).await
     } else {
-        let message = "the API key is missing or wrong; send the server's --api-key as `Authorization: Bearer KEY`";
+        let message = "the API key is missing or wrong; send the server's --api-key as `Authorization: Bearer KEY` or `x-api-key`";
         ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key").into_response()
     }
 }
 
-fn given_key(headers: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, key) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
-    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
+fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map(|(_, key)| key);
+    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(<[u8]>::trim_ascii)
 }
 
 /// Hashes are compared, so that not even the key's length shows in the time taken.
 fn has_key(headers: &HeaderMap, key: &str) -> bool {
-    given_key(headers).is_some_and(|given| Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into())
+    given_keys(headers).any(|given| Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into())
 }
 
 /// Stands for the key that was sent, whether or not the server asks for one.
 pub fn owner(headers: &HeaderMap) -> String {
-    let hash = Sha256::new_with_prefix("moonwell owner ").chain_update(given_key(headers).unwrap_or_default());
+    let hash = Sha256::new_with_prefix("moonwell owner ").chain_update(given_keys(headers).next().unwrap_or_default());
     moonwell_storage::hexadecimal(&hash.finalize()[..16])
 }
 

@@ -83,9 +83,8 @@ impl<D: Adapter> Job<D> {
         body: &str,
         caller: &Caller,
     ) -> Result<(Self, Vec<Request>)> {
-        lease.resize(memory::of_parsing(body))?;
-        let fields = Fields::parse(body)?;
-        unsupported::refuse(&fields, D::FORMAT)?;
+        let fields = Fields::within(body, &mut lease)?;
+        unsupported::refuse(&fields, D::FORMAT, D::OWN_FIELDS)?;
         let wants_stream = fields.flag("stream", false)?;
         let (adapter, asked) = D::read(body, &fields, &server, caller)?;
         let is_seeded = !fields.at("seed").is_null() || caller.resumed.is_some();
@@ -165,7 +164,7 @@ impl<D: Adapter> Job<D> {
     /// Forgets its tokens, unless it failed through no fault of the request's, so that a retry can go on from them.
     pub fn end(&mut self, error: Option<&ApiError>) {
         self.leave();
-        if error.is_none_or(|error| error.status == StatusCode::BAD_REQUEST) {
+        if error.is_none_or(|error| error.is_lasting && error.status.is_client_error()) {
             self.journal.finish();
         }
     }

@@ -1,8 +1,9 @@
-//! OpenAI's API over an engine: wire types in, engine requests out. `docs/server.md` describes it.
+//! OpenAI's and Anthropic's APIs over an engine: wire types in, engine requests out. `docs/server.md` describes it.
 //!
 //! The command line is its only caller, and this is not a stable interface.
 
 mod adapter;
+mod body;
 mod chat;
 mod choice;
 mod completions;
@@ -15,7 +16,9 @@ mod guard;
 mod job;
 mod markdown;
 mod memory;
+mod messages;
 mod metrics;
+mod models;
 mod offline;
 mod outbox;
 mod page;
@@ -36,7 +39,7 @@ use axum::{Json, Router, middleware};
 use moonwell_engine::Engine;
 use moonwell_engine::conversation::Effort;
 pub use offline::{Answer, Offline};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -45,6 +48,7 @@ use self::chat::Chat;
 use self::completions::Completions;
 use self::error::ApiError;
 use self::failures::Failures;
+use self::messages::Messages;
 use self::metrics::Metrics;
 use self::permits::Permits;
 use self::responses::{Background, Responses, routes};
@@ -132,8 +136,10 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         .route(Responses::ROUTE, post(routes::create))
         .route("/v1/responses/{id}", get(routes::retrieve).delete(routes::delete))
         .route("/v1/responses/{id}/cancel", post(routes::cancel))
-        .route("/v1/models", get(async |state: Shared| Json(json!({"object": "list", "data": [model(&state)]}))))
-        .route("/v1/models/{*name}", get(async |state: Shared| Json(model(&state))))
+        .route(Messages::ROUTE, post(transport::handle::<Messages>))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::one))
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/status", get(page::status))
         .route("/markdown", post(markdown::handle))
@@ -141,10 +147,16 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
-        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route; the base URL ends in /v1"))
+        .fallback(async || {
+            ApiError::new(
+                StatusCode::NOT_FOUND,
+                "there is no such route; the base URL ends in /v1 for OpenAI's clients, and not for Anthropic's",
+            )
+        })
         .layer(middleware::from_fn_with_state(server.clone(), guard::key))
         .layer(guard::cors())
         .layer(middleware::from_fn_with_state(server.clone(), guard::place))
+        .layer(middleware::from_fn(error::in_anthropics_shape))
         .with_state(server.clone());
 
     tokio::task::spawn_blocking({
@@ -166,13 +178,4 @@ pub async fn serve(engine: Arc<Engine>, listener: TcpListener, options: Options,
         () = serving => {}
         () = deadline => {}
     }
-}
-
-/// Clients look for the context's length under several names.
-fn model(server: &Server) -> Value {
-    let context = server.engine.setup().context;
-    json!({
-        "id": server.engine.model().public_name(), "object": "model", "created": server.started, "owned_by": "moonwell",
-        "context_length": context, "max_model_len": context,
-    })
 }

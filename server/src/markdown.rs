@@ -2,11 +2,11 @@
 
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
 
-use crate::Shared;
 use crate::error::Result;
-use crate::transport::read_body;
+use crate::{Shared, body};
 
 /// Each byte may become a node of the parser's tree, and a tag.
 const BYTE: usize = 100;
@@ -38,10 +38,14 @@ fn render(text: &str) -> String {
 }
 
 /// It is sent as plain text, so no browser takes it for a page.
-pub async fn handle(State(server): Shared, body: Body) -> Result<String> {
-    let (bytes, mut lease) = read_body(body, server.engine.allowance()).await?;
-    lease.resize(BYTE * bytes.len())?;
-    Ok(tokio::task::spawn_blocking(move || render(&String::from_utf8_lossy(&bytes))).await?)
+pub async fn handle(State(server): Shared, headers: HeaderMap, body: Body) -> Result<String> {
+    let mut received = body::receive(&headers, body, server.engine.allowance()).await?;
+    let rendered = move || {
+        let text = received.text()?;
+        received.lease.resize(BYTE * text.len())?;
+        Ok(render(&text))
+    };
+    tokio::task::spawn_blocking(rendered).await?
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use crate::chat::Chat;
 use crate::completions::Completions;
 use crate::error::{ApiError, Result};
 use crate::job::{Job, Whole};
+use crate::messages::Messages;
 use crate::responses::Responses;
 use crate::{Defaults, Options, Server};
 
@@ -62,9 +63,16 @@ impl Offline {
             Chat::ROUTE => self.prepare_as::<Chat>(body, caller),
             Completions::ROUTE => self.prepare_as::<Completions>(body, caller),
             Responses::ROUTE => self.prepare_as::<Responses>(body, caller),
+            Messages::ROUTE => self.prepare_as::<Messages>(body, caller),
             _ => Err(ApiError::new(
                 StatusCode::NOT_FOUND,
-                format!("url must be {}, {} or {}", Chat::ROUTE, Completions::ROUTE, Responses::ROUTE),
+                format!(
+                    "url must be {}, {}, {} or {}",
+                    Chat::ROUTE,
+                    Completions::ROUTE,
+                    Responses::ROUTE,
+                    Messages::ROUTE
+                ),
             )),
         }
     }

@@ -6,7 +6,7 @@ use moonwell_engine::conversation::Conversation;
 use moonwell_engine::{Prompt, Request, Sampling};
 
 use crate::error::{ApiError, Result};
-use crate::fields::Fields;
+use crate::fields::{Fields, list};
 use crate::random::random;
 use crate::{Defaults, Server};
 
@@ -134,12 +134,18 @@ fn sampling(fields: &Fields, defaults: &Defaults) -> Result<Sampling> {
 
 fn stop(fields: &Fields) -> Result<Vec<String>> {
     let expected = format!("a string, or up to {MOST_STOPS} of them, each of at most {LONGEST_STOP} bytes");
-    let texts: Vec<String> = match fields.at("stop").as_str() {
+    let name = if list(fields.at("stop_sequences")).is_empty() && !fields.at("stop").is_null() {
+        "stop"
+    } else {
+        "stop_sequences"
+    };
+    let texts: Vec<String> = match fields.at(name).as_str() {
         Some(text) => vec![text.into()],
-        None => fields.get("stop", &expected)?.unwrap_or_default(),
+        None if *fields.at(name) == false => Vec::new(),
+        None => fields.get(name, &expected)?.unwrap_or_default(),
     };
     if texts.len() > MOST_STOPS || texts.iter().any(|text| text.len() > LONGEST_STOP) {
-        return Err(ApiError::field("stop", format!("must be {expected}")));
+        return Err(ApiError::field(name, format!("must be {expected}")));
     }
     Ok(texts)
 }

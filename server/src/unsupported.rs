@@ -19,10 +19,11 @@ const NESTS: &str = "extra_body options nvext sampling_params";
 const PROMPTS: &str = "chat_template documents truncate_prompt_tokens prompt_logprobs prompt_embeds lora lora_path";
 
 /// `format` is the route's own field for a schema.
-pub fn refuse(fields: &Fields, format: &str) -> Result<()> {
+pub fn refuse(fields: &Fields, format: &str, own: &[&str]) -> Result<()> {
     let constrain = format!("give a JSON Schema in `{format}`");
     let samplers = "use `temperature`, `top_k`, `top_p`, `min_p` and the three penalties";
-    let formats = ["response_format", "text.format"].into_iter().filter(|name| *name != format).collect::<String>();
+    let formats =
+        ["response_format", "text.format"].into_iter().filter(|name| *name != format).collect::<Vec<_>>().join(" ");
     for (names, idle, remedy) in [
         (CONSTRAINTS, json!(null), &constrain[..]),
         (&formats, json!({"type": "text"}), &constrain),
@@ -36,7 +37,8 @@ pub fn refuse(fields: &Fields, format: &str) -> Result<()> {
         ("reasoning.exclude", json!(null), "leave out what the reply has of it, or turn thinking off"),
     ] {
         let idle = [idle];
-        fields.refuse(&names.split_whitespace().map(|name| (name, &idle[..], remedy)).collect::<Vec<_>>())?;
+        let names = names.split_whitespace().filter(|name| !own.contains(name));
+        fields.refuse(&names.map(|name| (name, &idle[..], remedy)).collect::<Vec<_>>())?;
     }
     fields.refuse(&[("best_of", &[json!(1), fields.at("n").clone()], "use `n`, with `logprobs` to choose by")])?;
     if *fields.at("include_reasoning") == false {

@@ -158,6 +158,7 @@ fn kill_and_finish(mut trial: Trial, most: usize, dice: &mut u64) -> usize {
 }
 
 fn survives_kills(way: Way) {
+    crate::harness::let_signals_through();
     let (random, mut dice) = (tiny_stopping_at(&[]), way as u64);
     // The trained model has drafts that are kept, and the random one has much to draw from.
     for (model, temperature) in [("demo".as_ref(), 0), (random.path(), 1)] {

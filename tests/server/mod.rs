@@ -112,7 +112,7 @@ impl Served {
     }
 
     fn metric(&self, name: &str) -> u64 {
-        let text = self.request("GET /metrics", &[], b"").text();
+        let text = self.request("GET /metrics", &["Authorization: Bearer secret"], b"").text();
         text.lines().find_map(|line| line.strip_prefix(&format!("moonwell_{name} "))?.parse().ok()).unwrap()
     }
 

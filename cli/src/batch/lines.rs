@@ -1,21 +1,23 @@
-//! The requests of a batch, in OpenAI's JSON Lines.
+//! One request of a batch: a line in OpenAI's or Anthropic's form, a bare body, or a question.
 
-use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
 use moonwell_storage::decode_file;
-use moonwell_storage::size;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::input;
+const CHAT: &str = "/v1/chat/completions";
 
-/// Five times what OpenAI takes.
-const LARGEST_INPUT: u64 = 1_000_000_000;
+/// What a file's lines are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Requests,
+    /// Requests, which were the items of an array or spread over lines, and are numbered as such.
+    Items,
+    Questions,
+}
 
 /// Every so manyth line, from one on.
 #[derive(Clone, Copy)]
@@ -43,6 +45,7 @@ impl Shard {
 }
 
 pub struct Line {
+    pub form: Form,
     /// From 1.
     pub number: usize,
     pub custom_id: Option<String>,
@@ -50,54 +53,92 @@ pub struct Line {
     pub request: Result<(String, String), String>,
 }
 
-/// It is read twice and never held whole: once to see what there is to do, and again as the work goes on.
-pub struct Input {
-    file: File,
-    longest_line: usize,
+#[derive(Default, Deserialize)]
+struct Fields<'a> {
+    #[serde(borrow)]
+    custom_id: Option<&'a RawValue>,
+    id: Option<&'a RawValue>,
+    url: Option<String>,
+    body: Option<&'a RawValue>,
+    params: Option<&'a RawValue>,
+    messages: Option<IgnoredAny>,
+    input: Option<IgnoredAny>,
+    prompt: Option<IgnoredAny>,
 }
 
-impl Input {
-    pub fn open(path: &Path, longest_line: usize) -> Result<Self> {
-        let mut file = input::open(path)?;
-        if !file.metadata()?.is_file() {
-            // It has no name, and only its owner could open it.
-            let mut copy = tempfile::tempfile()?;
-            io::copy(&mut file.take(LARGEST_INPUT + 1), &mut copy)?;
-            file = copy;
+impl Fields<'_> {
+    fn id(&self) -> Result<Option<String>, String> {
+        match self.custom_id.or(self.id).map(RawValue::get) {
+            Some(number) if number.parse::<f64>().is_ok() => Ok(Some(number.into())),
+            text => text
+                .map(serde_json::from_str)
+                .transpose()
+                .map_err(|_| "its custom_id must be a text or a number".into()),
         }
-        ensure!(file.metadata()?.len() <= LARGEST_INPUT, "it is over the limit of 1 GB; split it");
-        Ok(Self { file, longest_line })
     }
 
-    pub fn lines(&self) -> io::Result<impl Iterator<Item = io::Result<Line>>> {
-        (&self.file).rewind()?;
-        let lines = input::lines(&self.file, self.longest_line).zip(1..);
-        let filled = lines.filter(|(line, _)| !matches!(line, Ok(Some(text)) if text.trim_ascii().is_empty()));
-        Ok(filled.map(|(text, number)| {
-            let too_long =
-                || format!("it is over the limit of {}; shorten it, or raise --memory", size(self.longest_line as u64));
-            let parsed = text?.ok_or_else(too_long).and_then(|text| Line::parse(&text, number));
-            Ok(parsed.unwrap_or_else(|fault| Line { number, custom_id: None, request: Err(fault) }))
-        }))
+    /// `line` is their text, which may be the body itself.
+    fn request(&self, line: &str) -> Result<(String, String), String> {
+        let wrapped = self.body.or(self.params).map(RawValue::get);
+        let body: Fields = serde_json::from_str(wrapped.unwrap_or(line)).unwrap_or_default();
+        let route = match (&self.url, body.messages, body.input, body.prompt) {
+            (Some(_), None, None, None) if wrapped.is_none() => return Err("it has a url and no body".into()),
+            (Some(url), ..) => route_of(url),
+            _ if self.params.is_some() => "/v1/messages".into(),
+            (_, Some(_), None, None) => CHAT.into(),
+            (_, None, Some(_), None) => "/v1/responses".into(),
+            (_, None, None, Some(_)) if wrapped.is_some() => "/v1/completions".into(),
+            (_, None, None, Some(_)) => {
+                return Err("its prompt may be a question, or raw text to continue; use messages, or add a url".into());
+            }
+            _ => return Err("it needs messages, or a url and a body".into()),
+        };
+        Ok((route, wrapped.unwrap_or(line).into()))
     }
+}
+
+/// Whatever host or base it has, if any.
+fn route_of(url: &str) -> String {
+    let path = format!("/{}", url.split('?').next().unwrap_or_default().trim().trim_matches('/'));
+    let known =
+        ["/chat/completions", "/completions", "/responses", "/messages"].into_iter().find(|end| path.ends_with(end));
+    known.map_or(url.into(), |end| format!("/v1{end}"))
+}
+
+fn asking(question: &str) -> Result<(String, String), String> {
+    if question.contains('\0') {
+        return Err("it has NUL characters, so it is not text, or not UTF-8; save it as UTF-8".into());
+    }
+    Ok((CHAT.into(), json!({"messages": [{"role": "user", "content": question}]}).to_string()))
 }
 
 impl Line {
-    fn parse(text: &[u8], number: usize) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Fields<'a> {
-            #[serde(borrow)]
-            custom_id: Option<&'a RawValue>,
-            url: Option<&'a RawValue>,
-            body: Option<&'a RawValue>,
-        }
+    pub fn new(form: Form, number: usize, text: Result<Vec<u8>, String>) -> Self {
+        let mut line = Self { form, number, custom_id: None, request: Err(String::new()) };
+        line.request = text.and_then(|text| line.parse(&text));
+        line
+    }
+
+    fn parse(&mut self, text: &[u8]) -> Result<(String, String), String> {
         let text = decode_file(text).map_err(|_| "it is not UTF-8; save the file as that")?;
-        let fields: Fields =
-            serde_json::from_str(&text).map_err(|cause| format!("it is not one JSON object: {cause}"))?;
-        let string = |field: Option<&RawValue>| serde_json::from_str::<String>(field?.get()).ok();
-        let custom_id = string(fields.custom_id).ok_or("it needs a custom_id, which is a string")?;
-        let request = string(fields.url).zip(fields.body.map(|body| body.get().into()));
-        Ok(Self { number, custom_id: Some(custom_id), request: request.ok_or("it needs a url and a body".into()) })
+        let own_id = self.place().replace(' ', "-");
+        let question = if self.form == Form::Questions {
+            Some(text.trim().into())
+        } else {
+            serde_json::from_str::<String>(&text).ok()
+        };
+        if let Some(question) = question {
+            self.custom_id = Some(own_id);
+            return asking(&question);
+        }
+        let fields =
+            serde_json::from_str::<Fields>(&text).map_err(|cause| format!("it is not one JSON object: {cause}"))?;
+        self.custom_id = Some(fields.id()?.unwrap_or(own_id));
+        fields.request(&text)
+    }
+
+    pub fn place(&self) -> String {
+        format!("{} {}", if self.form == Form::Items { "item" } else { "line" }, self.number)
     }
 
     /// Its id, route and body, if it is a request.

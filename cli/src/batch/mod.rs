@@ -1,6 +1,7 @@
 //! `moonwell batch`: many requests offline, as many at once as memory allows.
 
 mod backoff;
+mod input;
 mod lines;
 mod results;
 mod tasks;
@@ -16,14 +17,15 @@ use moonwell_server::{Answer, LARGEST_BODY, Offline};
 use tokio::task::JoinSet;
 
 use self::backoff::Backoff;
-use self::lines::{Input, Line, Shard};
+use self::input::Input;
+use self::lines::{Line, Shard};
 use self::results::Results;
 use self::tasks::{TASK_BYTES, Tasks};
 use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
 use crate::options::{between, path};
+use crate::say;
 use crate::start::{StartOptions, announce, raise_file_limit};
-use crate::{input, say};
 
 /// The input's table, and its longest line, may each take a part in so many of `--memory`.
 const INPUT_SHARE: u64 = 16;
@@ -32,7 +34,7 @@ const INPUT_SHARE: u64 = 16;
 #[command(after_help = "Example: moonwell batch requests.jsonl --output results.jsonl\n\
     Stop it at any time: run again, it goes on, and tries the lines that failed again.")]
 pub struct Batch {
-    /// A request on each line, in OpenAI's batch format; - is standard input
+    /// A question on each line, or requests in OpenAI's batch format; - is standard input
     #[arg(value_parser = path())]
     input: PathBuf,
     /// A result on each line, in the order in which they finish
@@ -52,7 +54,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn execute(self) -> Result<()> {
-        let from = input::name(&self.input);
+        let from = crate::input::name(&self.input);
         let to = self.output.display();
         if self.output.starts_with("/dev/stdout") {
             crate::closed::check_stdout()?;
@@ -117,7 +119,7 @@ impl Batch {
         let mut unsent = VecDeque::new();
         let mut running = JoinSet::new();
         let mut backoff = Backoff::new(Duration::from_secs_f32(self.patience));
-        let meter = Meter::of_lines();
+        let meter = Meter::of("lines");
         let mut ticks = tokio::time::interval(Duration::from_secs(1));
         let mut failure = None;
         let mut has_resumed = false;
@@ -176,9 +178,10 @@ impl Batch {
 fn check_format(input: &Input, name: &str) -> Result<()> {
     let mut fault = None;
     for line in input.lines()? {
-        match line.with_context(|| format!("cannot read {name}"))?.request {
+        let line = line.with_context(|| format!("cannot read {name}"))?;
+        match &line.request {
             Ok(_) => return Ok(()),
-            Err(first) => fault = fault.or(Some(first)),
+            Err(own) => fault = fault.or_else(|| Some(format!("{}: {own}", line.place()))),
         }
     }
     anyhow::bail!(

@@ -170,7 +170,7 @@ impl Results {
         answer: Result<(u16, Value), &str>,
     ) -> Result<()> {
         let id = format!("{ID}{}", line.number);
-        let number = line.number;
+        let place = line.place();
         let error = match &answer {
             Ok((200, _)) => None,
             Ok((_, body)) => {
@@ -178,7 +178,7 @@ impl Results {
             }
             Err(fault) => Some((Some("invalid_request_error"), *fault)),
         };
-        let error = error.map(|(code, message)| json!({"code": code, "message": format!("line {number}: {message}")}));
+        let error = error.map(|(code, message)| json!({"code": code, "message": format!("{place}: {message}")}));
         self.errors += usize::from(error.is_some());
         self.cut_short += usize::from(
             answer.as_ref().is_ok_and(|(_, body)| Body::deserialize(body).is_ok_and(|body| body.is_cut_short())),

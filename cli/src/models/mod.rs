@@ -63,6 +63,12 @@ impl RunModelOptions {
         self.chosen_model(&self.source.required_choice()?, has_drafter)
     }
 
+    /// The same model in another form, with no drafter.
+    pub fn with_spine(&self, spine: SpineForm) -> Result<Model> {
+        let choice = self.source.choice_or(DEMO)?;
+        self.source.agreed_model(&self.source.open_with(&choice, spine, false)?)
+    }
+
     fn chosen_model(&self, choice: &Choice, has_drafter: bool) -> Result<Model> {
         let remembered =
             SPINES.iter().find(|(name, ..)| choice.spine.as_deref() == Some(name)).map(|(_, form, _)| *form);

@@ -50,6 +50,7 @@ fn hash_request(hash: &mut Sha256, request: &Request) {
         is_private: _,
         is_endless: _,
         resumed: _,
+        on_logits: _,
     } = request;
     let Sampling {
         temperature,

@@ -95,6 +95,10 @@ impl Image {
                 "an image's address is not fetched; send the image itself, as a base64 data URL".into(),
             ));
         };
+        Self::from_base64(data)
+    }
+
+    pub fn from_base64(data: &str) -> Result<Self> {
         let data: Vec<_> = data.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=').collect();
         Self::new(base64::prelude::BASE64_STANDARD_NO_PAD.decode(data).map_err(unreadable)?)
     }

@@ -141,6 +141,18 @@ impl Model {
         self.tower.as_deref().map_err(Error::clone)
     }
 
+    /// With every token of its images.
+    #[doc(hidden)]
+    pub fn count_tokens(&self, prompt: &Prompt) -> Result<usize> {
+        Ok(self.lay_out(prompt)?.0.len())
+    }
+
+    /// The bytes of its tensors, and how many logits it gives.
+    #[doc(hidden)]
+    pub fn sizes(&self) -> (u64, usize) {
+        (self.bytes, self.config.vocab_size)
+    }
+
     /// A prompt's tokens with each image's pad repeated for all of its rows, and where each image then lies.
     pub(crate) fn lay_out(&self, prompt: &Prompt) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
         if prompt.images.is_empty() {

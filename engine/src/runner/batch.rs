@@ -11,8 +11,9 @@ pub struct Batch {
     /// The layers after which a drafter reads the running sums, and those sums side by side.
     pub taps: Option<(Vec<usize>, Tensor)>,
     pub next_layer: usize,
-    /// In the trace.
+    /// In the trace: its own number, and that of each chunk's request.
     pub number: u64,
+    pub requests: Vec<u64>,
 }
 
 impl Batch {
@@ -32,12 +33,31 @@ impl Batch {
             cache.layers.resize_with(network.layers.len(), Default::default);
         }
         ex.end_span("embedding")?;
-        Ok(Self { chunks, residuals: Residuals::new(ex, embedded), taps: None, next_layer: 0, number: 0 })
+        Ok(Self {
+            chunks,
+            residuals: Residuals::new(ex, embedded),
+            taps: None,
+            next_layer: 0,
+            number: 0,
+            requests: Vec::new(),
+        })
     }
 
     pub fn tap(&mut self, ex: &Executor, layers: &[usize]) {
         let Tensor { count, width, .. } = self.residuals.running;
         self.taps = Some((layers.into(), ex.backend.tensor(count, layers.len() * width)));
+    }
+
+    /// Each row's request, position and token.
+    pub fn rows(&self) -> [Vec<u64>; 3] {
+        let rows = self.chunks.iter().zip(&self.requests).flat_map(|(chunk, &request)| {
+            chunk
+                .tokens
+                .iter()
+                .zip(chunk.cache.len as u64..)
+                .map(move |(&token, position)| [request, position, token.into()])
+        });
+        [0, 1, 2].map(|column| rows.clone().map(|row| row[column]).collect())
     }
 
     /// Runs the next layer, and returns its routes if it has experts.
@@ -67,7 +87,13 @@ impl Batch {
             (self.residuals.select(&*ex.backend, &picks), taps)
         });
         (self.residuals, self.taps) = rest;
-        Self { chunks: vec![self.chunks.remove(chunk)], residuals, taps, ..*self }
+        Self {
+            chunks: vec![self.chunks.remove(chunk)],
+            requests: vec![self.requests.remove(chunk)],
+            residuals,
+            taps,
+            ..*self
+        }
     }
 
     /// After the last layer: what the head is given for so many last tokens of each chunk. `None` if there is none.

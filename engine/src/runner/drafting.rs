@@ -88,7 +88,14 @@ pub mod tests {
 
     /// After the tokens come so many drafts, which are rejected. Another chunk leaves half-way.
     fn feed(runner: &mut ModelRunner, cache: CacheId, tokens: &[u32], drafts: usize) -> CacheId {
-        let chunk = |cache, tokens, drafts| Chunk { cache, tokens, drafts, snapshots: Vec::new(), images: Vec::new() };
+        let chunk = |cache, tokens, drafts| Chunk {
+            request: 0,
+            cache,
+            tokens,
+            drafts,
+            snapshots: Vec::new(),
+            images: Vec::new(),
+        };
         let own = chunk(cache, [tokens, &vec![9; drafts]].concat(), drafts);
         let batch = runner.start(vec![chunk(CacheId::default(), vec![1], 0), own]).unwrap();
         for layer in 0..runner.network.layers.len() {

@@ -15,6 +15,9 @@ pub enum Wanted {
     Score { token: u32, top: usize },
 }
 
+/// Is shown all of the logits once: a row, the first token of a part of it, and that part.
+pub type Show<'a> = &'a dyn Fn(usize, usize, &[f32]);
+
 pub enum HeadOutput {
     Logits(Arc<[f32]>),
     Score(Score),
@@ -22,7 +25,7 @@ pub enum HeadOutput {
 
 impl ModelRunner {
     /// `wanted` is for the last tokens of each chunk. The outputs come in the same order.
-    pub fn head(&mut self, batch: &BatchId, wanted: &[Vec<Wanted>]) -> Result<Vec<HeadOutput>> {
+    pub fn head(&mut self, batch: &BatchId, wanted: &[Vec<Wanted>], show: Show) -> Result<Vec<HeadOutput>> {
         let counts: Vec<_> = wanted.iter().map(Vec::len).collect();
         let Some(x) = self.batches.get(&batch.0).head_input(&self.ex, &self.network, &counts) else {
             return Ok(Vec::new());
@@ -30,13 +33,24 @@ impl ModelRunner {
         // A token's logits take about as much memory as four tokens of a batch, which have no more use for theirs.
         let Workspace { batch_tokens, sequences, draft_tokens, .. } = self.workspace;
         let at_once = (batch_tokens / 4).min(64).max(sequences + draft_tokens);
-        run(&mut self.ex, self.network.lm_head, &x, &wanted.concat(), at_once)
+        run(&mut self.ex, self.network.lm_head, &x, &wanted.concat(), at_once, show)
     }
 }
 
 /// The head is read once, or twice if there are more tokens than `at_once` and some are scored.
-pub fn run(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_once: usize) -> Result<Vec<HeadOutput>> {
-    let outputs = if x.count <= at_once { whole(ex, head, x, wanted) } else { in_parts(ex, head, x, wanted, at_once) };
+pub fn run(
+    ex: &mut Executor,
+    head: Matrix,
+    x: &Tensor,
+    wanted: &[Wanted],
+    at_once: usize,
+    show: Show,
+) -> Result<Vec<HeadOutput>> {
+    let outputs = if x.count <= at_once {
+        whole(ex, head, x, wanted, show)
+    } else {
+        in_parts(ex, head, x, wanted, at_once, show)
+    };
     outputs.and_then(|outputs| ex.end_span("head").map(|()| outputs))
 }
 
@@ -44,11 +58,12 @@ pub(super) fn finite(logits: &[f32]) -> Result<()> {
     if logits.iter().fold(true, |all, logit| all & logit.is_finite()) { Ok(()) } else { Err(not_finite()) }
 }
 
-fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted]) -> Result<Vec<HeadOutput>> {
+fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], show: Show) -> Result<Vec<HeadOutput>> {
     let y = ex.linear(x, head)?; // [tokens, vocab]
     let logits = ex.backend.read(&y)?;
     finite(&logits)?;
     drop(y);
+    logits.chunks(head.outputs).enumerate().for_each(|(row, logits)| show(row, 0, logits));
     let outputs = logits.chunks(head.outputs).zip(wanted).map(|(logits, wanted)| match *wanted {
         Wanted::Logits => HeadOutput::Logits(logits.into()),
         Wanted::Score { token, top } => HeadOutput::Score(score(logits, token, top)),
@@ -56,13 +71,20 @@ fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted]) -> Resu
     Ok(outputs.collect())
 }
 
-fn in_parts(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_once: usize) -> Result<Vec<HeadOutput>> {
+fn in_parts(
+    ex: &mut Executor,
+    head: Matrix,
+    x: &Tensor,
+    wanted: &[Wanted],
+    at_once: usize,
+    show: Show,
+) -> Result<Vec<HeadOutput>> {
     let backend = ex.backend.clone();
-    let mut each_part = |show: &mut dyn FnMut(usize, usize, &[f32])| {
+    let mut each_part = |take: &mut dyn FnMut(usize, usize, &[f32])| {
         ex.linear_in_parts(x, head, at_once * head.outputs, |first_row, first_token, y| {
             let logits = backend.read(y)?;
             finite(&logits)?;
-            logits.chunks(y.width).zip(first_row..).for_each(|(part, row)| show(row, first_token, part));
+            logits.chunks(y.width).zip(first_row..).for_each(|(part, row)| take(row, first_token, part));
             Ok(())
         })
     };
@@ -72,9 +94,12 @@ fn in_parts(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], at_o
     };
     let mut scorers: Vec<_> = wanted.iter().map(scorer).collect();
     let mut logits = vec![Vec::<f32>::new(); wanted.len()];
-    each_part(&mut |row, first, part| match &mut scorers[row] {
-        Some(scorer) => scorer.look(first, part),
-        None => logits[row].extend(part),
+    each_part(&mut |row, first, part| {
+        show(row, first, part);
+        match &mut scorers[row] {
+            Some(scorer) => scorer.look(first, part),
+            None => logits[row].extend(part),
+        }
     })?;
     if scorers.iter().any(Option::is_some) {
         each_part(&mut |row, _, part| scorers[row].iter_mut().for_each(|scorer| scorer.add(part)))?;

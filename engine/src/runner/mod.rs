@@ -47,6 +47,8 @@ pub struct ImageId(Id);
 
 /// The next tokens of a sequence.
 pub struct Chunk {
+    /// Its number, for the trace.
+    pub request: u64,
     pub cache: CacheId,
     pub tokens: Vec<u32>,
     /// How many of the last tokens may yet be rejected.
@@ -119,9 +121,10 @@ impl ModelRunner {
 
     /// There must be a chunk, and each must have a certain token, and none outside the vocabulary.
     pub fn start(&mut self, chunks: Vec<Chunk>) -> Result<BatchId> {
+        let requests = chunks.iter().map(|chunk| chunk.request).collect();
         let mut images = Vec::new();
         let mut first_row = 0;
-        let chunks = chunks.into_iter().map(|Chunk { cache, tokens, drafts, snapshots, images: parts }| {
+        let chunks = chunks.into_iter().map(|Chunk { cache, tokens, drafts, snapshots, images: parts, .. }| {
             for ImagePart { image, tokens, first } in parts {
                 images.push((first_row + first, self.images.get(&image.0).rows(tokens)));
             }
@@ -133,7 +136,8 @@ impl ModelRunner {
         let chunks = chunks.collect();
         // A cache that nobody else has can now be added to in place.
         self.free_unused();
-        let mut batch = Batch { number: self.started, ..Batch::start(&mut self.ex, &self.network, chunks, images)? };
+        let mut batch =
+            Batch { number: self.started, requests, ..Batch::start(&mut self.ex, &self.network, chunks, images)? };
         if let Some(drafter) = &self.drafter {
             batch.tap(&self.ex, &drafter.network.config.target_layer_ids);
         }
@@ -149,7 +153,10 @@ impl ModelRunner {
         let Some(Routes { ids, weights, .. }) = batch.step(&mut self.ex, &self.network)? else { return Ok(None) };
         if let Some(mut file) = self.trace.as_deref() {
             // Rust prints lists of finite numbers as JSON has them, and each f32 in its shortest form.
-            let line = format!("{{\"step\": {number}, \"layer\": {layer}, \"ids\": {ids:?}, \"w\": {weights:?}}}\n");
+            let routes = format!(r#""step": {number}, "layer": {layer}, "ids": {ids:?}, "w": {weights:?}"#);
+            let [request, position, token] = batch.rows();
+            let line =
+                format!(r#"{{{routes}, "request": {request:?}, "position": {position:?}, "token": {token:?}}}"#) + "\n";
             file.write_all(line.as_bytes())
                 .map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))?;
         }

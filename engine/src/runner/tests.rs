@@ -72,7 +72,8 @@ fn complete(ex: &mut Executor, model: &Model, mut batch: Batch, most: usize) -> 
     }
     let counts: Vec<_> = batch.chunks.iter().map(|chunk| chunk.tokens.len().min(most)).collect();
     let x = batch.head_input(ex, network, &counts).unwrap();
-    let mut outputs = head::run(ex, network.lm_head, &x, &vec![Wanted::Logits; x.count], 50)?.into_iter();
+    let mut outputs =
+        head::run(ex, network.lm_head, &x, &vec![Wanted::Logits; x.count], 50, &|_, _, _| ())?.into_iter();
     let chunks = batch.chunks.into_iter().zip(counts).map(|(chunk, count)| {
         let logits = outputs.by_ref().take(count).flat_map(|output| match output {
             HeadOutput::Logits(logits) => logits.to_vec(),

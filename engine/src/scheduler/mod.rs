@@ -26,7 +26,9 @@ pub use activity::{Activity, Monitor};
 pub use emulated::Dealer;
 pub use policy::draft_lengths;
 pub use queue::Queue;
-pub use request::{Event, Finish, OnToken, Progress, Reply, Request, Resumed, Sampling, Stats, Timing, Token};
+pub use request::{
+    Event, Finish, OnLogits, OnToken, Progress, Reply, Request, Resumed, Sampling, Stats, Timing, Token,
+};
 pub use running::Record;
 pub use sequence::{Decoding, PlacedImage, Sequence};
 

@@ -32,6 +32,21 @@ pub struct Request {
     /// Goes on past the stop token, as a benchmark must.
     pub(crate) is_endless: bool,
     pub(crate) resumed: Resumed,
+    #[doc(hidden)]
+    pub on_logits: Option<OnLogits>,
+}
+
+/// Is shown a scored prompt's logits, which are too many to keep: the position that they predict, the first token of
+/// a part of them, and that part. No state may be reused, or some will be missed.
+#[derive(Clone)]
+pub struct OnLogits(pub Arc<ShowLogits>);
+
+type ShowLogits = dyn Fn(usize, usize, &[f32]) + Send + Sync;
+
+impl std::fmt::Debug for OnLogits {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("OnLogits")
+    }
 }
 
 pub type OnToken = dyn Fn(u32, &Score) + Send + Sync;
@@ -59,6 +74,7 @@ impl Request {
             is_private: false,
             is_endless: false,
             resumed: Resumed::default(),
+            on_logits: None,
         }
     }
 }
@@ -206,6 +222,8 @@ pub struct Stats {
     pub sweeps: usize,
     pub bytes_read: u64,
     pub profile: Vec<Timing>,
+    /// The one of [`Request::stop`] that ended the reply.
+    pub stop_text: Option<String>,
 }
 
 /// The time that one part of the model took, in prefill or in decoding.

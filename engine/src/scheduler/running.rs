@@ -199,7 +199,10 @@ impl Scheduler {
 
     fn run_head(&mut self, RunningBatch { id, members, .. }: &mut RunningBatch) -> Result<()> {
         let wanted = members.iter().map(|member| member.lengths_for_head().map(|len| member.wanted(len)).collect());
-        let mut outputs = self.runner.head(id, &wanted.collect::<Vec<_>>())?.into_iter();
+        let rows = members.iter().flat_map(|member| member.lengths_for_head().map(|len| (&member.sequence, len)));
+        let rows: Vec<_> = rows.collect();
+        let show = |row: usize, first, logits: &[f32]| rows[row].0.show_logits(rows[row].1, first, logits);
+        let mut outputs = self.runner.head(id, &wanted.collect::<Vec<_>>(), &show)?.into_iter();
         for member in members {
             for (len, output) in member.lengths_for_head().zip(&mut outputs) {
                 member.take(len, output, self.context());

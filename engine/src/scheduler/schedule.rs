@@ -169,6 +169,7 @@ impl Scheduler {
             return None;
         };
         let chunk = Chunk {
+            request: sequence.number - 1,
             cache: sequence.cache.take(),
             tokens: [&sequence.tokens[positions.clone()], &drafts].concat(),
             drafts: drafts.len(),

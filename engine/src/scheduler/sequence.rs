@@ -11,7 +11,7 @@ use super::constraint::Constraint;
 use super::drafts::{Drafter, NGrams, merge};
 use super::sampling::choose;
 use super::stops::Stops;
-use super::{Dealer, Event, Finish, Progress, Reply, Request, Stats, Timing, Token};
+use super::{Dealer, Event, Finish, OnLogits, Progress, Reply, Request, Stats, Timing, Token};
 use crate::error::{Error, Result};
 use crate::image::Image;
 use crate::runner::{CacheId, Draft, Lookup, Score, Snapshot, score};
@@ -59,6 +59,8 @@ pub struct Sequence {
     parser: ReplyParser,
     stops: Stops,
     calls: usize,
+    /// So far, if it is under a grammar.
+    answer: String,
     /// Whether the reply has come to an end of its own.
     is_over: bool,
     pub stats: Stats,
@@ -91,6 +93,7 @@ impl Sequence {
             constraint: None,
             stops: Stops::default(),
             calls: 0,
+            answer: String::new(),
             is_over: false,
             stats: Stats { prompt_tokens: tokens.len(), ..Stats::default() },
             events: Some(events),
@@ -292,13 +295,15 @@ impl Sequence {
     fn pass_on(&mut self, mut piece: Piece) {
         match &mut piece {
             Piece::Text(text) => {
+                self.answer.extend(self.request.prompt.grammar.as_ref().map(|_| &text[..]));
                 *text = self.stops.push(&self.request.stop, text);
-                self.is_over |= self.stops.is_met;
+                self.is_over |= self.stops.met.is_some();
                 if text.is_empty() {
                     return;
                 }
             }
-            Piece::Call(_) => {
+            Piece::Call(call) => {
+                self.check(Some(&call.name), &call.arguments);
                 self.calls += 1;
                 self.is_over |= self.request.max_calls.is_some_and(|most| self.calls >= most);
             }
@@ -307,17 +312,34 @@ impl Sequence {
         self.send(Event::Piece(piece));
     }
 
+    /// Fails it if a whole answer, or a call of a tool, breaks what its grammar could not enforce.
+    fn check(&mut self, tool: Option<&str>, json: &str) {
+        if let Some(Err(error)) = self.request.prompt.grammar.as_ref().map(|grammar| grammar.check(tool, json)) {
+            self.fail(&error);
+        }
+    }
+
+    pub fn show_logits(&self, position: usize, first: usize, logits: &[f32]) {
+        if let Some(OnLogits(show)) = self.request.on_logits.as_ref().filter(|_| position < self.prompt_len) {
+            show(position, first, logits);
+        }
+    }
+
     /// Sends the last events if there is nothing more to do, and returns whether that is so.
     pub fn finish_if_over(&mut self, context: usize) -> bool {
         let Some(reason) = self.reason_to_finish(context) else { return false };
-        if let Some(piece) = self.parser.finish().filter(|_| !self.stops.is_met) {
+        if let Some(piece) = self.parser.finish().filter(|_| self.stops.met.is_none()) {
             self.pass_on(piece);
         }
         let held = self.stops.finish();
         if !held.is_empty() {
             self.send(Event::Piece(Piece::Text(held)));
         }
-        self.send(Event::Finished(reason, self.stats.clone()));
+        if reason == Finish::Stop && self.stops.met.is_none() {
+            let answer = std::mem::take(&mut self.answer);
+            self.check(None, &answer);
+        }
+        self.send(Event::Finished(reason, Stats { stop_text: self.stops.met.clone(), ..self.stats.clone() }));
         true
     }
 

@@ -4,7 +4,8 @@
 pub struct Stops {
     /// The end of the reply so far, which may turn out to start a stop text.
     held: String,
-    pub is_met: bool,
+    /// The one that has ended it.
+    pub met: Option<String>,
 }
 
 impl Stops {
@@ -15,8 +16,8 @@ impl Stops {
         held.push_str(more);
         // The one that is complete first, as it would be were the reply cut otherwise.
         let found = texts().filter_map(|text| held.find(text).map(|start| (start + text.len(), start))).min();
-        if let Some((_, start)) = found {
-            self.is_met = true;
+        if let Some((end, start)) = found {
+            self.met = Some(held[start..end].into());
             held.truncate(start);
             return std::mem::take(held);
         }
@@ -46,7 +47,7 @@ mod tests {
         ) {
             let (mut stops, mut text, whole) = (Stops::default(), String::new(), pieces.concat());
             for piece in &pieces {
-                if !stops.is_met {
+                if stops.met.is_none() {
                     text += &stops.push(&texts, piece);
                 }
             }

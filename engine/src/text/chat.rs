@@ -10,7 +10,7 @@ use super::conversation::{
     Call, Content, Conversation, Effort, LONGEST_TOOL_NAME, Message, ResponseFormat, Role, Tool, ToolChoice, invalid,
 };
 use super::xtml::{self, Writer};
-use super::{Prompt, ReplyForm, Tokenizer, python_json, rules};
+use super::{Prompt, ReplyForm, Tokenizer, mend_surrogates, python_json, rules};
 use crate::error::{Error, Result};
 use crate::image::Image;
 
@@ -30,7 +30,7 @@ const LINEAR_MIDDLE: &str = "<|im_middle|>";
 impl Tokenizer {
     /// The prompt for the JSON body of a chat request, in OpenAI's form.
     pub fn chat(&self, body: &str) -> Result<Prompt> {
-        self.render(&Conversation::from_openai(body, Some(Effort::Max))?, usize::MAX)
+        self.render(&Conversation::from_openai(&mend_surrogates(body), Some(Effort::Max))?, usize::MAX)
     }
 
     /// Gives up as soon as the prompt is known not to fit a context.
@@ -54,6 +54,13 @@ struct Chat<'a> {
     out: Writer<'a>,
     thinks: bool,
     images: Vec<Arc<Image>>,
+}
+
+/// Claude Code starts its system prompt with a line that is meant for Anthropic's servers, and that changes from one
+/// request to another. Nothing after it could be reused.
+fn without_billing(text: &str) -> &str {
+    let line = text.strip_prefix("x-anthropic-billing-header:");
+    line.map_or(text, |line| line.split_once('\n').map_or("", |(_, rest)| rest))
 }
 
 fn fenced(json: &str) -> String {
@@ -84,7 +91,7 @@ impl Chat<'_> {
         let (closed, open) = conversation.split_open();
         self.messages(closed)?;
         match conversation.tool_choice {
-            ToolChoice::Required => self.note("tool-choice", MUST_CALL),
+            ToolChoice::Required | ToolChoice::Among { is_required: true, .. } => self.note("tool-choice", MUST_CALL),
             ToolChoice::None => self.note("tool-choice", MUST_NOT_CALL),
             _ => {}
         }
@@ -160,6 +167,7 @@ impl Chat<'_> {
     }
 
     fn arguments(&mut self, json: &str) -> Result<()> {
+        let json = &*mend_surrogates(json);
         let Ok(members) = serde_json::from_str::<IndexMap<String, &RawValue>>(json) else {
             if !json.is_empty() {
                 self.out.open("json", &[("type", "object")]).text(json).close("json");
@@ -184,6 +192,8 @@ impl Chat<'_> {
         for (call, message) in run {
             let called = |call: usize| Some(&calls.all.get(call)?.name[..]);
             let name = call.and_then(called).or(message.name.as_deref()).or(called(calls.answered));
+            // A client that shortens its history may drop a call and keep its result.
+            let name = name.or(message.call_id.as_ref().map(|_| "unknown"));
             let name =
                 name.ok_or_else(|| invalid("a tool message answers no call: give it a tool_call_id or a name"))?;
             if name.len() > LONGEST_TOOL_NAME {
@@ -210,6 +220,7 @@ impl Chat<'_> {
     fn body(&mut self, message: &Message) -> &mut Self {
         for part in &message.content {
             match part {
+                Content::Text(text) if message.role == Role::System => self.out.text(without_billing(text)),
                 Content::Text(text) => self.out.text(text),
                 Content::Image(image) => {
                     self.images.push(image.clone());
@@ -228,7 +239,7 @@ impl Chat<'_> {
     /// Kimi-Linear's plainer format. It has no thinking, and its form for tools is not published.
     fn linear(&mut self, conversation: &Conversation) -> Result<ReplyForm> {
         let uses_tools = |message: &Message| message.role == Role::Tool || !message.calls.is_empty();
-        let must_call = matches!(conversation.tool_choice, ToolChoice::Required | ToolChoice::Function(_));
+        let must_call = conversation.tool_choice.is_required();
         if must_call || conversation.all_tools().next().is_some() || conversation.messages.iter().any(uses_tools) {
             return Err(Error::Request("tools are not supported with Kimi-Linear; leave them out".into()));
         }

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use base64::Engine as _;
 use serde::Deserialize;
-use serde_json::Value;
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 
 pub use super::openai::ThinkingFields;
 use super::schema;
@@ -70,7 +71,9 @@ pub struct Call {
 /// A function, as OpenAI's chats declare one. It stays JSON as it was written, which the prompt spells out.
 #[derive(Clone, Debug)]
 pub struct Tool {
-    pub(super) name: String,
+    pub name: String,
+    /// Its client declared it as taking free text, which the model gives as the one argument `input`.
+    pub is_custom: bool,
     pub(super) json: Box<RawValue>,
 }
 
@@ -81,6 +84,11 @@ pub enum ToolChoice {
     None,
     Required,
     Function(String),
+    /// Only these may be called, and one must be if that is required.
+    Among {
+        names: Vec<String>,
+        is_required: bool,
+    },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -113,6 +121,30 @@ impl Role {
     }
 }
 
+impl Content {
+    /// A file, in base64 or a data URL. The model reads only text and images.
+    pub fn from_file(name: Option<&str>, data: &str) -> Result<Self> {
+        let bytes = base64::prelude::BASE64_STANDARD.decode(data.rsplit(',').next().unwrap_or_default());
+        let bytes = bytes.ok().filter(|bytes| !bytes.is_empty());
+        let bytes = bytes.ok_or_else(|| invalid("a file is not fetched; send it as file_data, in base64"))?;
+        match moonwell_storage::decode_file(&bytes) {
+            Ok(text) if !text.starts_with("%PDF") && !text.contains('\0') => {
+                Ok(Self::Text(format!("{}{text}\n\n", name.map(|name| format!("{name}\n")).unwrap_or_default())))
+            }
+            _ => match Image::new(bytes) {
+                Ok(image) => Ok(Self::Image(image.into())),
+                Err(_) => Err(invalid("a file is neither text nor an image, such as a PDF; send its text, or images")),
+            },
+        }
+    }
+}
+
+impl ToolChoice {
+    pub(super) fn is_required(&self) -> bool {
+        matches!(self, Self::Required | Self::Function(_) | Self::Among { is_required: true, .. })
+    }
+}
+
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
         Self { role, content: vec![Content::Text(text.into())], ..Self::default() }
@@ -141,12 +173,30 @@ impl Message {
 }
 
 impl Tool {
+    /// `declared` has its `description` and `strict`, if it has any.
+    pub fn function(name: &Value, declared: &Value, parameters: &Value) -> Result<Self> {
+        let members = [("name", name), ("description", &declared["description"]), ("parameters", parameters)];
+        let members = members.into_iter().chain([("strict", &declared["strict"])]).filter(|(_, own)| !own.is_null());
+        let function = Value::from_iter(members.map(|(key, own)| (key, own.clone())));
+        Self::new(to_raw_value(&json!({"type": "function", "function": function})).expect("it is JSON already"))
+    }
+
+    /// One that takes free text.
+    pub fn custom(name: &Value, declared: &Value) -> Result<Self> {
+        let format = declared["format"].get("grammar").unwrap_or(&declared["format"]);
+        let grammar = format["definition"].as_str().map(|grammar| format!("It follows this grammar:\n{grammar}"));
+        let input = json!({"type": "string", "description": grammar.unwrap_or("Free text.".into())});
+        let parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
+        Ok(Self { is_custom: true, ..Self::function(name, declared, &parameters)? })
+    }
+
     pub fn new(json: Box<RawValue>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Declared<'a> {
             r#type: Option<String>,
             #[serde(borrow)]
             function: Option<Function<'a>>,
+            custom: Option<Value>,
         }
         #[derive(Deserialize)]
         struct Function<'a> {
@@ -160,13 +210,16 @@ impl Tool {
             || invalid(format!("tools must be functions, each with a name of at most {LONGEST_TOOL_NAME} bytes"));
         let declared: Declared =
             serde_json::from_str(json.get()).map_err(|cause| invalid(format!("in tools, {cause}")))?;
+        if let Some(custom) = declared.custom.filter(|_| declared.r#type.as_deref() == Some("custom")) {
+            return Self::custom(&custom["name"], &custom);
+        }
         let function = declared.function.filter(|_| declared.r#type.is_none_or(|kind| kind == "function"));
         let Function { name, parameters, .. } = function.ok_or_else(unnamed)?;
         let name = name.filter(|name| (1..=LONGEST_TOOL_NAME).contains(&name.len())).ok_or_else(unnamed)?;
         if parameters.is_some_and(|parameters| !parameters.get().starts_with('{')) {
             return Err(invalid(format!("the parameters of the tool {name:?} must be an object: a JSON Schema")));
         }
-        Ok(Self { name, json })
+        Ok(Self { name, is_custom: false, json })
     }
 }
 
@@ -201,12 +254,12 @@ impl ResponseFormat {
         }
     }
 
-    /// As a piece of a grammar. `None` for free text.
-    pub(super) fn lark(&self) -> Result<Option<String>> {
+    /// `None` for free text.
+    pub(super) fn to_schema(&self) -> Result<Option<Value>> {
         Ok(match self {
             Self::Text => None,
-            Self::JsonObject => Some(schema::json(&serde_json::json!({"type": "object"}))),
-            Self::JsonSchema(json) => Some(schema::json(&serde_json::from_str(json.get()).map_err(invalid)?)),
+            Self::JsonObject => Some(json!({"type": "object"})),
+            Self::JsonSchema(json) => Some(serde_json::from_str(json.get()).map_err(invalid)?),
         })
     }
 }
@@ -245,7 +298,7 @@ impl FromStr for Effort {
 
 impl Conversation {
     /// Those that messages add, then those that are there from the start.
-    pub(super) fn all_tools(&self) -> impl Iterator<Item = &Tool> {
+    pub fn all_tools(&self) -> impl Iterator<Item = &Tool> {
         self.messages.iter().flat_map(|message| &message.tools).chain(&self.tools)
     }
 
@@ -256,8 +309,7 @@ impl Conversation {
         if let Some(tool) = self.all_tools().find(|tool| !names.insert(&tool.name)) {
             return Err(invalid(format!("tools declares {:?} twice", tool.name)));
         }
-        let is_free = matches!(self.format, ResponseFormat::Text)
-            && matches!(self.tool_choice, ToolChoice::Auto | ToolChoice::None);
+        let is_free = matches!(self.format, ResponseFormat::Text) && !self.tool_choice.is_required();
         let fault = match self.continues_last {
             true if last.role != Role::Assistant || !last.calls.is_empty() => {
                 "must be the last, and an assistant's with no calls"
@@ -265,6 +317,8 @@ impl Conversation {
             true if !is_free => "cannot also be held to a response_format or a tool_choice",
             _ => return Ok(()),
         };
-        Err(invalid(format!("a message to go on from (partial, prefix or continue_final_message) {fault}")))
+        Err(invalid(format!(
+            "a message to go on from (a last assistant's turn, partial, prefix or continue_final_message) {fault}"
+        )))
     }
 }

@@ -1,5 +1,6 @@
 //! Holding a reply to a grammar, with llguidance.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,6 +10,7 @@ use llguidance::toktrie::{InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, T
 use llguidance::{Logger, ParserFactory, TokenParser};
 
 use super::Tokenizer;
+use super::check::Check;
 use crate::allowance::{Allowance, Lease};
 use crate::error::{Error, Result};
 
@@ -28,6 +30,8 @@ const MOST_REMAINDERS: usize = 200_000;
 pub struct Grammar {
     /// In Lark. The first that compiles is used. A fault waits here, as rendering a prompt needs no grammar.
     sources: Result<Vec<String>>,
+    /// For what it cannot enforce of the answer's schema, under `None`, and of each tool's.
+    checks: HashMap<Option<String>, Check>,
     compiled: OnceLock<Mutex<Matcher>>,
 }
 
@@ -38,8 +42,20 @@ impl fmt::Debug for Grammar {
 }
 
 impl Grammar {
-    pub fn new(sources: Result<Vec<String>>) -> Arc<Self> {
-        Arc::new(Self { sources, compiled: OnceLock::new() })
+    pub fn new<'a>(
+        sources: Result<Vec<String>>,
+        schemas: impl IntoIterator<Item = (Option<&'a str>, &'a serde_json::Value)>,
+    ) -> Arc<Self> {
+        let mut checks = HashMap::new();
+        let checked = schemas.into_iter().try_for_each(|(tool, schema)| {
+            Check::of(schema).map(|check| checks.extend(check.map(|check| (tool.map(String::from), check))))
+        });
+        Arc::new(Self { sources: checked.and(sources), checks, compiled: OnceLock::new() })
+    }
+
+    /// Of a whole answer, or of the arguments of a tool.
+    pub fn check(&self, tool: Option<&str>, json: &str) -> Result<()> {
+        self.checks.get(&tool.map(String::from)).map_or(Ok(()), |check| check.run(json))
     }
 
     pub fn sources(&self) -> &[String] {

@@ -2,13 +2,16 @@
 
 mod arguments;
 mod chat;
+mod check;
 pub mod conversation;
 mod grammar;
 mod openai;
+mod pattern;
 mod python_json;
 mod reply;
 mod rules;
 mod schema;
+mod surrogates;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -19,6 +22,7 @@ use std::sync::Arc;
 pub use grammar::{Grammars, Matcher};
 pub use reply::{Part, Piece, ReplyForm, ReplyParser, ToolCall};
 pub use rules::end_of_thinking;
+pub use surrogates::mend_surrogates;
 pub use tokenizer::Tokenizer;
 
 use self::grammar::Grammar;
@@ -54,7 +58,7 @@ impl Prompt {
 
     #[doc(hidden)]
     pub fn with_format(self, format: &conversation::ResponseFormat) -> Result<Self> {
-        Ok(Self { grammar: format.lark()?.map(|answer| rules::of_text(&answer)), ..self })
+        Ok(Self { grammar: format.to_schema()?.map(|schema| rules::of_text(&schema)), ..self })
     }
 
     #[doc(hidden)]

@@ -1,8 +1,9 @@
 //! The body of OpenAI's chat request as a [`Conversation`], with the fields that other servers add to it.
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 
 use super::conversation::{
     Call, Content, Conversation, Effort, Message, ResponseFormat, Role, Tool, ToolChoice, invalid,
@@ -45,7 +46,9 @@ struct WireMessage<'a> {
 struct WireCall<'a> {
     id: Option<String>,
     #[serde(borrow)]
-    function: WireFunction<'a>,
+    function: Option<WireFunction<'a>>,
+    #[serde(default)]
+    custom: Value,
 }
 
 #[derive(Deserialize)]
@@ -60,14 +63,16 @@ struct WireFormat<'a> {
     r#type: String,
     #[serde(borrow)]
     json_schema: Option<WireSchema<'a>>,
-    /// Where llama.cpp, and OpenAI's responses, have it.
+    /// Where llama.cpp, and OpenAI's responses, have them.
     schema: Option<&'a RawValue>,
+    description: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct WireSchema<'a> {
     #[serde(borrow)]
     schema: Option<&'a RawValue>,
+    description: Option<String>,
 }
 
 fn present<'a, D: Deserializer<'a>>(field: D) -> std::result::Result<Option<Value>, D::Error> {
@@ -110,7 +115,7 @@ impl WireMessage<'_> {
     fn read(self) -> Result<Message> {
         let calls = self.tool_calls.into_iter().flatten().map(WireCall::read).collect::<Result<Vec<_>>>()?;
         let tools = tools(self.tools)?;
-        let reasoning = filled(self.reasoning_content).or(self.reasoning).unwrap_or_default();
+        let mut reasoning = filled(self.reasoning_content).or(self.reasoning).unwrap_or_default();
         // Servers give a null for an assistant's empty answer, and clients send it back.
         let may_be_empty = match self.role {
             Role::Assistant => self.content.is_some() || !calls.is_empty() || !reasoning.is_empty(),
@@ -121,7 +126,15 @@ impl WireMessage<'_> {
             Value::Null if may_be_empty => Vec::new(),
             Value::Null => return Err(invalid(format!("a message of the role {} has no content", self.role.name()))),
             Value::String(text) => vec![Content::Text(text)],
-            Value::Array(parts) => parts.iter().map(part).collect::<Result<_>>()?,
+            Value::Array(parts) => {
+                let is_thinking =
+                    |part: &&Value| self.role == Role::Assistant && THINKING.iter().any(|kind| part["type"] == *kind);
+                let (thinking, others): (Vec<_>, Vec<_>) = parts.iter().partition(is_thinking);
+                if reasoning.is_empty() {
+                    reasoning = thinking.into_iter().map(thinking_in).collect();
+                }
+                others.into_iter().map(part).collect::<Result<_>>()?
+            }
             _ => return Err(invalid("a message's content must be a string, or an array of parts")),
         };
         Ok(Message {
@@ -136,35 +149,73 @@ impl WireMessage<'_> {
     }
 }
 
+/// The types of the parts in which other servers give thinking, and clients send it back.
+const THINKING: [&str; 3] = ["thinking", "reasoning", "redacted_thinking"];
+
+fn thinking_in(part: &Value) -> String {
+    match ["thinking", "reasoning", "text"].into_iter().find_map(|field| part.get(field)) {
+        Some(Value::Array(inner)) => inner.iter().map(thinking_in).collect(),
+        text => text.and_then(Value::as_str).unwrap_or_default().into(),
+    }
+}
+
 fn part(part: &Value) -> Result<Content> {
     let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
-    match (part["type"].as_str(), part["text"].as_str(), url) {
-        (Some("text"), Some(text), _) => Ok(Content::Text(text.into())),
+    let file = &part["file"];
+    match (part["type"].as_str(), part["text"].as_str().or(part["refusal"].as_str()), url) {
+        (Some("text" | "input_text" | "output_text" | "refusal"), Some(text), _) => Ok(Content::Text(text.into())),
         (Some("image_url"), _, Some(url)) => Ok(Content::Image(Image::from_url(url)?.into())),
-        _ => Err(invalid("a part of content must be text, or an image_url from a user or a tool")),
+        (Some("file"), ..) => {
+            Content::from_file(file["filename"].as_str(), file["file_data"].as_str().unwrap_or_default())
+        }
+        _ => Err(invalid("a part of content must be text, a file, or an image_url from a user or a tool")),
     }
 }
 
 impl WireCall<'_> {
     fn read(self) -> Result<Call> {
+        let Some(function) = self.function else {
+            let name = self.custom["name"].as_str().ok_or_else(|| invalid("a tool call has no function"))?;
+            return Ok(Call {
+                id: self.id,
+                name: name.into(),
+                arguments: json!({"input": self.custom["input"]}).to_string(),
+            });
+        };
         // Some clients send the object itself instead of a string.
-        let arguments = match self.function.arguments.map(RawValue::get) {
+        let arguments = match function.arguments.map(RawValue::get) {
             Some(quoted) if quoted.starts_with('"') => serde_json::from_str(quoted).map_err(invalid)?,
             other => other.unwrap_or_default().into(),
         };
-        Ok(Call { id: self.id, name: self.function.name, arguments })
+        Ok(Call { id: self.id, name: function.name, arguments })
     }
 }
 
 impl WireFormat<'_> {
     fn read(self) -> Result<ResponseFormat> {
-        match (&self.r#type[..], self.json_schema.and_then(|wrapper| wrapper.schema).or(self.schema)) {
-            ("text", None) => Ok(ResponseFormat::Text),
-            ("json_object", None) => Ok(ResponseFormat::JsonObject),
-            ("json_object" | "json_schema", Some(schema)) => ResponseFormat::schema(schema),
+        let is_wrapped = self.json_schema.is_some();
+        let WireSchema { schema, description } =
+            self.json_schema.unwrap_or(WireSchema { schema: None, description: None });
+        match (&self.r#type[..], schema.or(self.schema), filled(description.or(self.description))) {
+            ("text", None, _) => Ok(ResponseFormat::Text),
+            ("json_object", None, _) => Ok(ResponseFormat::JsonObject),
+            ("json_schema", None, None) if is_wrapped => Ok(ResponseFormat::JsonObject),
+            ("json_object" | "json_schema", Some(schema), None) => ResponseFormat::schema(schema),
+            ("json_object" | "json_schema", schema, Some(description)) => {
+                ResponseFormat::schema(&described(schema.map_or(r#"{"type": "object"}"#, RawValue::get), &description)?)
+            }
             _ => Err(invalid("response_format must be text, json_object, or json_schema with a schema")),
         }
     }
+}
+
+/// The prompt has a place only for the schema, so what a format is for goes in there.
+fn described(schema: &str, description: &str) -> Result<Box<RawValue>> {
+    let mut members: IndexMap<String, Box<RawValue>> = serde_json::from_str(schema).map_err(invalid)?;
+    let own = members.get("description").and_then(|own| serde_json::from_str::<String>(own.get()).ok());
+    let both = own.filter(|own| own != description).map_or(description.into(), |own| format!("{description}\n\n{own}"));
+    members.insert("description".into(), to_raw_value(&both).map_err(invalid)?);
+    to_raw_value(&members).map_err(invalid)
 }
 
 impl ResponseFormat {
@@ -177,14 +228,26 @@ impl ResponseFormat {
 }
 
 impl ToolChoice {
+    /// In a chat's form or a response's, in which a name may have a namespace.
     pub fn from_openai(choice: &Value) -> Result<Self> {
-        match (choice.as_str(), choice["function"]["name"].as_str()) {
+        let name_of = |tool: &Value| {
+            let name = tool["function"]["name"].as_str().or(tool["custom"]["name"].as_str()).or(tool["name"].as_str());
+            let own =
+                ["shell", "local_shell", "apply_patch", "tool_search"].into_iter().find(|kind| tool["type"] == *kind);
+            Some([tool["namespace"].as_str(), Some(name.or(own)?)].into_iter().flatten().collect::<Vec<_>>().join("__"))
+        };
+        let allowed = choice.get("allowed_tools").unwrap_or(choice);
+        match (choice.as_str(), name_of(choice), allowed["tools"].as_array()) {
             _ if choice.is_null() => Ok(Self::Auto),
-            (Some("auto"), _) => Ok(Self::Auto),
-            (Some("none"), _) => Ok(Self::None),
-            (Some("required"), _) => Ok(Self::Required),
-            (_, Some(name)) => Ok(Self::Function(name.into())),
-            _ => Err(invalid("tool_choice must be auto, none, required or a function")),
+            (Some("auto"), ..) => Ok(Self::Auto),
+            (Some("none"), ..) => Ok(Self::None),
+            (Some("required"), ..) => Ok(Self::Required),
+            (_, Some(name), _) => Ok(Self::Function(name)),
+            (.., Some(tools)) if choice["type"] == "allowed_tools" => Ok(Self::Among {
+                names: tools.iter().filter_map(name_of).collect(),
+                is_required: allowed["mode"] == "required",
+            }),
+            _ => Err(invalid("tool_choice must be auto, none, required, a function or allowed_tools")),
         }
     }
 }

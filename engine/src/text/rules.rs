@@ -21,10 +21,11 @@ const LATER_CALLS: std::ops::RangeInclusive<usize> = 2..=64;
 
 /// `None` if the reply is free. `has_markup` is false for a model whose replies are bare text.
 pub fn of_chat(tokenizer: &Tokenizer, conversation: &Conversation, has_markup: bool) -> Result<Option<Arc<Grammar>>> {
-    let answer = conversation.format.lark()?;
+    let format = conversation.format.to_schema()?;
     if !has_markup {
-        return Ok(answer.map(|answer| of_text(&answer)));
+        return Ok(format.as_ref().map(of_text));
     }
+    let answer = format.as_ref().map(schema::json);
     let tools =
         conversation.all_tools().map(|tool| Ok(serde_json::from_str::<Value>(tool.json.get())?["function"].take()));
     let tools = tools.collect::<serde_json::Result<Vec<_>>>().map_err(invalid)?;
@@ -33,11 +34,14 @@ pub fn of_chat(tokenizer: &Tokenizer, conversation: &Conversation, has_markup: b
     let is_held = answer.is_some() || !is_free || tools.iter().any(|tool| tool["strict"] == true);
     // Tools that are not strict are held to their schemas only if all of them can be.
     let source = |holds_all| Rules { tokenizer, rules: Vec::new() }.reply(answer.as_deref(), &tools, choice, holds_all);
-    Ok(is_held.then(|| Grammar::new([true, false].into_iter().map(source).collect())))
+    let strict = tools.iter().filter(|tool| tool["strict"] == true);
+    let strict = strict.map(|tool| (tool["name"].as_str(), &tool["parameters"]));
+    let schemas = format.iter().map(|schema| (None, schema)).chain(strict);
+    Ok(is_held.then(|| Grammar::new([true, false].into_iter().map(source).collect(), schemas)))
 }
 
-pub fn of_text(answer: &str) -> Arc<Grammar> {
-    Grammar::new(Ok(vec![format!("start: {answer}")]))
+pub fn of_text(schema: &Value) -> Arc<Grammar> {
+    Grammar::new(Ok(vec![format!("start: {}", schema::json(schema))]), [(None, schema)])
 }
 
 /// The tokens that end the thinking and begin the answer.
@@ -73,9 +77,10 @@ impl<'a> Rules<'a> {
 
     fn reply(mut self, answer: Option<&str>, tools: &[Value], choice: &ToolChoice, holds_all: bool) -> Result<String> {
         let is_named = matches!(choice, ToolChoice::Function(_));
-        let is_forced = is_named || *choice == ToolChoice::Required;
+        let is_forced = choice.is_required();
         let may_call = |tool: &&Value| match choice {
             ToolChoice::Function(name) => tool["name"] == *name,
+            ToolChoice::Among { names, .. } => names.iter().any(|name| tool["name"] == *name),
             other => *other != ToolChoice::None,
         };
         let tools: Vec<_> = tools.iter().filter(may_call).collect();

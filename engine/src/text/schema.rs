@@ -2,8 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
-/// Formats that say what a string means, and that any string has.
-const MEANINGS: [&str; 5] = ["path", "file-path", "directory-path", "password", "binary"];
+use super::pattern::without_look_arounds;
+
+/// Those that llguidance knows. Any other is only a note, as the standard has it.
+const FORMATS: [&str; 10] =
+    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+const COUNTS: [&str; 6] = ["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"];
 
 /// Keywords that constrain nothing.
 pub const NOTES: [&str; 7] = ["title", "description", "default", "examples", "$schema", "$comment", "deprecated"];
@@ -39,26 +43,32 @@ pub fn constrains(schema: &Value) -> bool {
         || (is_schema(schema) && schema.as_object().is_some_and(|keys| keys.keys().any(|key| is_constraint(key))))
 }
 
-/// JSON that follows a schema, with at most one space between its tokens.
+/// JSON that follows a schema, with at most one space between its tokens. What this lets through of `oneOf`,
+/// `uniqueItems`, `propertyNames` and look-arounds is left to a [`Check`](super::check::Check).
 pub fn json(schema: &Value) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({"anyOf": [schema]}) };
     require_tags(&mut schema);
     let mut is_combined = false;
     each_part(&mut schema, &mut |part| {
-        simplify(part);
         let has = |keys: &[&str]| keys.iter().any(|key| part.contains_key(*key));
-        is_combined |= has(&["allOf", "oneOf"]) || has(&["properties", "required"]) && has(&["$ref", "anyOf"]);
+        is_combined |= has(&["allOf"]) || has(&["properties", "required"]) && has(&["$ref", "anyOf", "oneOf"]);
+    });
+    let root = schema.clone();
+    each_part(&mut schema, &mut |part| {
+        name_properties(part, &root);
+        simplify(part);
     });
     // Where schemas are combined, closing one changes what the others mean.
     if !is_combined {
         each_part(&mut schema, &mut close);
     }
-    schema["x-guidance"] = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
+    schema["x-guidance"] =
+        json!({"coerce_one_of": true, "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
     format!("%json {schema}")
 }
 
 /// Visits a schema, and every one inside it.
-fn each_part(schema: &mut Value, visit: &mut dyn FnMut(&mut Map<String, Value>)) {
+pub fn each_part(schema: &mut Value, visit: &mut dyn FnMut(&mut Map<String, Value>)) {
     let Some(schema) = schema.as_object_mut() else { return };
     visit(schema);
     for (key, value) in schema {
@@ -66,10 +76,10 @@ fn each_part(schema: &mut Value, visit: &mut dyn FnMut(&mut Map<String, Value>))
             ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(inner)) => {
                 inner.values_mut().for_each(|inner| each_part(inner, visit))
             }
-            ("anyOf" | "oneOf" | "allOf" | "prefixItems", Value::Array(inner)) => {
+            ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(inner)) => {
                 inner.iter_mut().for_each(|inner| each_part(inner, visit))
             }
-            ("items" | "additionalProperties", inner) => each_part(inner, visit),
+            ("items" | "additionalItems" | "additionalProperties" | "propertyNames", inner) => each_part(inner, visit),
             _ => {}
         }
     }
@@ -100,22 +110,63 @@ fn require_tags(schema: &mut Value) {
     }
 }
 
-/// Puts what Pydantic and zod often write in terms that llguidance knows.
+/// Puts `propertyNames` as a list of properties or a pattern for them, where it is one of those.
+fn name_properties(schema: &mut Map<String, Value>, root: &Value) {
+    let Some(names) = schema.shift_remove("propertyNames") else { return };
+    let names = names["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(&names);
+    let others = schema.get("additionalProperties").cloned().unwrap_or(true.into());
+    if others == false || schema.contains_key("patternProperties") {
+        return;
+    }
+    let length = |key| names[key].as_f64().map(|count| count.to_string());
+    let by_length = (length("minLength").or(length("maxLength")).is_some()).then(|| {
+        format!("^(?s:.{{{},{}}})$", length("minLength").unwrap_or("0".into()), length("maxLength").unwrap_or_default())
+    });
+    let by_format = (names["format"] == "uuid").then(|| "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$".into());
+    let pattern = names["pattern"].as_str().map(|pattern| without_look_arounds(pattern).swap_remove(0));
+    if let Some(listed) = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref)) {
+        let Value::Object(properties) = schema.entry("properties").or_insert(json!({})) else { return };
+        listed.iter().filter_map(Value::as_str).for_each(|name| _ = properties.entry(name).or_insert(others.clone()));
+    } else if let Some(pattern) = pattern.or(by_format).or(by_length).filter(|_| !schema.contains_key("properties")) {
+        schema.insert("patternProperties".into(), json!({pattern: others}));
+    } else if *names != false {
+        return;
+    }
+    schema.insert("additionalProperties".into(), false.into());
+}
+
+/// Puts what Pydantic and zod write in terms that llguidance knows.
 fn simplify(schema: &mut Map<String, Value>) {
-    if schema.get("propertyNames") == Some(&json!({"type": "string"})) {
-        schema.shift_remove("propertyNames");
+    schema.shift_remove("uniqueItems");
+    for (_, count) in schema.iter_mut().filter(|(key, _)| COUNTS.contains(&&key[..])) {
+        count.as_f64().filter(|own| own.fract() == 0.0 && *own >= 0.0).inspect(|own| *count = (*own as u64).into());
     }
-    match schema.get("format").and_then(Value::as_str) {
-        Some("uuid4") if !schema.contains_key("pattern") => {
-            schema.insert(
-                "pattern".into(),
-                "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$".into(),
-            );
-        }
-        Some(format) if MEANINGS.contains(&format) => {}
-        _ => return,
+    if let Some(anchor) = schema.get("$id").and_then(|id| id.as_str()?.strip_prefix('#')).map(String::from) {
+        schema.shift_remove("$id");
+        schema.extend((!anchor.is_empty() && !anchor.starts_with('/')).then(|| ("$anchor".into(), anchor.into())));
     }
-    schema.shift_remove("format");
+    if schema.get("format") == Some(&json!("uuid4")) {
+        let pattern = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$";
+        schema.entry("pattern").or_insert(pattern.into());
+    }
+    if schema.get("format").is_some_and(|format| !FORMATS.iter().any(|known| format == known)) {
+        schema.shift_remove("format");
+    }
+    let mut more = Vec::new();
+    if let Some(Value::String(pattern)) = schema.get_mut("pattern") {
+        let mut patterns = without_look_arounds(pattern).into_iter();
+        *pattern = patterns.next().unwrap_or_default();
+        more.extend(patterns.map(|pattern| json!({"pattern": pattern})));
+    }
+    // It is how zod says "never".
+    if schema.get("not") == Some(&json!({})) {
+        more.extend(schema.shift_remove("not").map(|_| json!(false)));
+    }
+    if !more.is_empty()
+        && let Value::Array(all) = schema.entry("allOf").or_insert(json!([]))
+    {
+        all.extend(more);
+    }
 }
 
 /// Keeps an object to the properties that it lists, unless the schema speaks of others.

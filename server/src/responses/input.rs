@@ -7,7 +7,8 @@ use moonwell_engine::conversation::{Call, Content, Message, Role};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::tools::flat_name;
+use super::builtin;
+use super::tools::{Tools, flat_name};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
 
@@ -19,6 +20,9 @@ enum Item {
     Call(Call),
 }
 
+/// How the types start of what a tool that OpenAI runs left in the history. The answer that followed has the gist.
+const HOSTED: [&str; 5] = ["web_search_", "file_search_", "code_interpreter_", "image_generation_", "mcp_"];
+
 pub fn items(fields: &Fields) -> Result<Cow<'_, [Value]>> {
     match fields.at("input") {
         Value::String(text) => Ok(vec![json!({"role": "user", "content": text})].into()),
@@ -27,10 +31,20 @@ pub fn items(fields: &Fields) -> Result<Cow<'_, [Value]>> {
     }
 }
 
-pub fn messages(fields: &Fields, items: &[Value]) -> Result<Vec<Message>> {
+pub fn messages(fields: &Fields, items: &[Value], tools: &mut Tools) -> Result<Vec<Message>> {
     let instructions = fields.get::<&str>("instructions", "a text")?;
     let mut messages: Vec<_> = instructions.into_iter().map(|text| Message::new(Role::System, text)).collect();
-    items.iter().try_for_each(|item| Item::read(item).map(|item| item.add_to(&mut messages)))?;
+    for item in items {
+        let kind = item["type"].as_str().unwrap_or("message");
+        let is_hosted = HOSTED.iter().any(|start| kind.starts_with(start)) || item["execution"] == "server";
+        if !is_hosted && kind != "additional_tools" {
+            Item::read(kind, item)?.add_to(&mut messages);
+        }
+        if ["additional_tools", "tool_search_output"].contains(&kind) {
+            let tools = Some(tools.add_all(&item["tools"], true)?).filter(|tools| !tools.is_empty());
+            messages.extend(tools.map(|tools| Message { role: Role::System, tools, ..Message::default() }));
+        }
+    }
     Ok(messages)
 }
 
@@ -39,16 +53,32 @@ fn invalid(fault: impl std::fmt::Display) -> ApiError {
 }
 
 impl Item {
-    fn read(item: &Value) -> Result<Self> {
-        Ok(match item["type"].as_str().unwrap_or("message") {
+    fn read(kind: &str, item: &Value) -> Result<Self> {
+        let call_id = item["call_id"].as_str().or(item["id"].as_str()).map(String::from);
+        let result = |content| {
+            Self::Whole(Message { role: Role::Tool, call_id: call_id.clone(), content, ..Message::default() })
+        };
+        if let Some((name, arguments)) =
+            kind.strip_suffix("_call").and_then(|name| Some((name, builtin::arguments(name, item)?)))
+        {
+            return Ok(Self::Call(Call { id: call_id, name: name.into(), arguments: arguments.to_string() }));
+        }
+        Ok(match kind {
             "message" => message(item)?,
             "reasoning" => Self::Reasoning(reasoning(item)),
             "function_call" => Self::Call(call(item, &item["arguments"])?),
             "custom_tool_call" => Self::Call(call(item, &json!({"input": item["input"]}))?),
-            "function_call_output" | "custom_tool_call_output" => {
-                let call_id = item["call_id"].as_str().map(String::from);
-                let content = content(&item["output"], "output")?;
-                Self::Whole(Message { role: Role::Tool, call_id, content, ..Message::default() })
+            "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" => {
+                result(content(&item["output"], "output")?)
+            }
+            "shell_call_output" => result(vec![Content::Text(item["output"].to_string())]),
+            "apply_patch_call_output" => {
+                let said = [&item["status"], &item["output"]].into_iter().filter_map(Value::as_str);
+                result(vec![Content::Text(said.collect::<Vec<_>>().join("\n"))])
+            }
+            "tool_search_output" => {
+                let names = Value::from_iter(list(&item["tools"]).iter().map(|tool| tool["name"].clone()));
+                result(vec![Content::Text(format!("Found: {names}"))])
             }
             other => return Err(invalid(format!("has an item of type {other:?}, which is not supported"))),
         })
@@ -131,6 +161,9 @@ fn part(part: &Value) -> Result<Content> {
         Some("refusal") => Content::Text(text(&part["refusal"])?),
         Some("input_image") => {
             Content::Image(Image::from_url(&text(part["image_url"].get("url").unwrap_or(&part["image_url"]))?)?.into())
+        }
+        Some("input_file") => {
+            Content::from_file(part["filename"].as_str(), part["file_data"].as_str().unwrap_or_default())?
         }
         _ => return Err(invalid(format!("has a part of type {}, which is not supported", part["type"]))),
     })

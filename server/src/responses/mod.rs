@@ -1,6 +1,7 @@
 //! `/v1/responses`: a reply as items of output, and the frames that stream them.
 
 mod background;
+mod builtin;
 mod input;
 mod request;
 pub mod routes;
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 use self::stored::{DONE, Record, VERSION, item_id};
 use self::tools::{Declared, Tools};
 use crate::adapter::{Adapter, Caller};
-use crate::choice::{Choice, Usage};
+use crate::choice::{Choice, Usage, free_text};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
 use crate::requests::Choices;
@@ -124,12 +125,16 @@ impl Responses {
         let tool =
             self.tools.get(&call.name).cloned().unwrap_or(Declared { name: json!(call.name), ..Declared::default() });
         let (kind, field, text) = if tool.is_custom {
-            let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
-            ("custom_tool_call", "input", arguments["input"].as_str().unwrap_or(&call.arguments).into())
+            ("custom_tool_call", "input", free_text(call))
         } else {
             ("function_call", "arguments", call.arguments.clone())
         };
         let id = item_id("fc", &self.response);
+        if let Some(item) = builtin::call(&call.name, &call.arguments).filter(|_| tool.is_builtin) {
+            let item = merged(item, json!({"id": id, "call_id": call_id}));
+            self.emit_item("output_item.added", json!({"item": item}));
+            return self.add_item(item);
+        }
         let mut item =
             json!({"type": kind, "id": id, "call_id": call_id, "name": tool.name, field: "", "status": "in_progress"});
         if !tool.namespace.is_null() {
@@ -171,9 +176,10 @@ impl Adapter for Responses {
 
     fn read(_: &str, fields: &Fields, server: &Server, caller: &Caller) -> Result<(Self, Choices)> {
         request::refuse_unsupported(fields, server)?;
-        let tools = Tools::read(fields)?;
+        let mut tools = Tools::read(fields)?;
         let items = request::items(fields, server, &caller.owner)?;
-        let mut choices = Choices::of_chat(fields, server, &request::conversation(fields, server, &items, &tools)?)?;
+        let mut choices =
+            Choices::of_chat(fields, server, &request::conversation(fields, server, &items, &mut tools)?)?;
         let asked = &mut choices.each[0];
         let included: Vec<&str> = fields.get("include", "a list of texts")?.unwrap_or_default();
         let logprobs = (asked.top_logprobs > 0 || included.contains(&"message.output_text.logprobs")).then_some(0);

@@ -1,12 +1,12 @@
 //! A request for a response: its conversation, with whatever it names of stored ones, and the object that it starts.
 
 use moonwell_engine::Request;
-use moonwell_engine::conversation::{Conversation, ResponseFormat, ThinkingFields};
+use moonwell_engine::conversation::{Conversation, ResponseFormat, ThinkingFields, ToolChoice};
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::tools::{self, Tools};
+use super::tools::Tools;
 use super::{input, stored};
 use crate::Server;
 use crate::choice::number;
@@ -49,12 +49,12 @@ pub fn items(fields: &Fields, server: &Server, owner: &str) -> Result<Vec<Value>
     Ok(items)
 }
 
-pub fn conversation(fields: &Fields, server: &Server, items: &[Value], tools: &Tools) -> Result<Conversation> {
+pub fn conversation(fields: &Fields, server: &Server, items: &[Value], tools: &mut Tools) -> Result<Conversation> {
     let thinking = ThinkingFields::deserialize(fields.all()).unwrap_or_default();
     Ok(Conversation {
-        messages: input::messages(fields, items)?,
-        tools: tools.functions.clone(),
-        tool_choice: tools::choice(fields)?,
+        messages: input::messages(fields, items, tools)?,
+        tools: std::mem::take(&mut tools.functions),
+        tool_choice: ToolChoice::from_openai(fields.at("tool_choice"))?,
         format: fields.raw(FORMAT).map_or(Ok(ResponseFormat::Text), |format| ResponseFormat::from_openai(&format))?,
         thinking: thinking.effort(server.options.defaults.thinking)?,
         continues_last: false,

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use moonwell_engine::conversation::{Tool, ToolChoice};
-use serde_json::value::to_raw_value;
+use moonwell_engine::conversation::Tool;
 use serde_json::{Value, json};
 
+use super::builtin;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, list};
 
@@ -18,6 +18,7 @@ pub struct Declared {
     pub namespace: Value,
     /// It takes free text, which the model gives as the one argument `input`.
     pub is_custom: bool,
+    pub is_builtin: bool,
 }
 
 #[derive(Default)]
@@ -46,43 +47,47 @@ impl Tools {
     pub fn read(fields: &Fields) -> Result<Self> {
         fields.get::<Vec<serde::de::IgnoredAny>>("tools", "a list")?;
         let mut tools = Self::default();
-        for tool in list(fields.at("tools")).iter().filter(|tool| !is_hosted(tool)) {
-            match tool["tools"].as_array().filter(|_| tool["type"] == "namespace") {
-                Some(inner) => inner.iter().try_for_each(|inner| tools.add(&tool["name"], inner))?,
-                None => tools.add(&Value::Null, tool)?,
-            }
-            tools.active.push(tool.clone());
-        }
+        tools.functions = tools.add_all(fields.at("tools"), false)?;
+        tools.active = list(fields.at("tools")).iter().filter(|tool| !is_hosted(tool)).cloned().collect();
         Ok(tools)
     }
 
-    fn add(&mut self, namespace: &Value, tool: &Value) -> Result<()> {
-        let is_custom = tool["type"] == "custom";
-        let name = flat_name(namespace, &tool["name"]);
-        if !is_custom && tool["type"] != "function" {
-            let message = format!("has one of type {}, which is not supported; declare it as a function", tool["type"]);
-            return Err(ApiError::field("tools", message));
-        } else if !tool["name"].is_string() || name.len() > LONGEST_NAME {
-            return Err(ApiError::field("tools", format!("must each have a name, of at most {LONGEST_NAME} bytes")));
+    /// A search may find a tool again, and it is then left out if `skips_known`.
+    pub fn add_all(&mut self, tools: &Value, skips_known: bool) -> Result<Vec<Tool>> {
+        let mut functions = Vec::new();
+        for tool in list(tools).iter().filter(|tool| !is_hosted(tool)) {
+            let inner = tool["tools"].as_array().filter(|_| tool["type"] == "namespace");
+            let namespace = inner.map_or(&Value::Null, |_| &tool["name"]);
+            for tool in inner.map_or(std::slice::from_ref(tool), Vec::as_slice) {
+                let (function, declared) = read(namespace, tool)?;
+                if self.declared.insert(function.name.clone(), declared).is_none() || !skips_known {
+                    functions.push(function);
+                }
+            }
         }
-        let given = ["description", "parameters", "strict"].into_iter().filter(|key| !tool[key].is_null());
-        let mut function = Value::from_iter(given.map(|key| (key, tool[key].clone())).chain([("name", json!(name))]));
-        if is_custom {
-            let grammar =
-                tool["format"]["definition"].as_str().map(|grammar| format!("It follows this grammar:\n{grammar}"));
-            let input = json!({"type": "string", "description": grammar.unwrap_or("Free text.".into())});
-            function["parameters"] = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
-        }
-        let json = to_raw_value(&json!({"type": "function", "function": function})).expect("it is JSON already");
-        self.functions.push(Tool::new(json)?);
-        self.declared.insert(name, Declared { name: tool["name"].clone(), namespace: namespace.clone(), is_custom });
-        Ok(())
+        Ok(functions)
     }
 }
 
-pub fn choice(fields: &Fields) -> Result<ToolChoice> {
-    match fields.at("tool_choice") {
-        named if named["name"].is_string() => Ok(ToolChoice::Function(flat_name(&named["namespace"], &named["name"]))),
-        other => Ok(ToolChoice::from_openai(other)?),
-    }
+fn read(namespace: &Value, tool: &Value) -> Result<(Tool, Declared)> {
+    let kind = tool["type"].as_str().unwrap_or_default();
+    let is_builtin = builtin::field(kind).is_some();
+    let name = json!(flat_name(namespace, &tool["name"]));
+    let function = match kind {
+        _ if is_builtin => {
+            let declared = builtin::declaration(tool);
+            Tool::function(&tool["type"], &declared, &declared["parameters"])?
+        }
+        "function" | "custom" if !tool["name"].is_string() || name.as_str().map(str::len) > Some(LONGEST_NAME) => {
+            return Err(ApiError::field("tools", format!("must each have a name, of at most {LONGEST_NAME} bytes")));
+        }
+        "function" => Tool::function(&name, tool, &tool["parameters"])?,
+        "custom" => Tool::custom(&name, tool)?,
+        _ => {
+            let message = format!("has one of type {}, which is not supported; declare it as a function", tool["type"]);
+            return Err(ApiError::field("tools", message));
+        }
+    };
+    let is_custom = function.is_custom;
+    Ok((function, Declared { name: tool["name"].clone(), namespace: namespace.clone(), is_custom, is_builtin }))
 }

@@ -4,6 +4,9 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
+use percent_encoding::percent_decode_str;
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE};
 use reqwest::{Client, Method, Response, Url};
 
@@ -38,6 +41,13 @@ pub fn joined<'a>(base: &Url, segments: impl IntoIterator<Item = &'a str>) -> Ur
     let mut url = base.clone();
     url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(segments);
     url
+}
+
+/// Takes a name and a password out of an address, as a credential for basic authentication.
+pub fn take_login(url: &mut Url) -> Option<String> {
+    let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+    let _ = (url.set_username(""), url.set_password(None));
+    (login != ":").then(|| format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>())))
 }
 
 impl Http {
@@ -113,7 +123,13 @@ impl Http {
 
     pub fn failure(&self, error: reqwest::Error) -> Error {
         let silence = "it went silent (MOONWELL_TIMEOUT sets how many seconds to wait)".into();
-        Error::unavailable(&self.place, if error.is_timeout() { silence } else { root_cause(&error.without_url()) })
+        let reason = if error.is_timeout() { silence } else { root_cause(&error.without_url()) };
+        // rustls's own type for this is wrapped out of reach.
+        if reason.starts_with("invalid peer certificate") {
+            let remedy = "if you trust it, set SSL_CERT_FILE to a file with its authority's certificate";
+            return Error::refused(&self.place, format!("{reason}; {remedy}"));
+        }
+        Error::unavailable(&self.place, reason)
     }
 
     pub fn explain(&self, file: &str, answer: &Response) -> Error {

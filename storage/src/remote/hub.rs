@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use reqwest::{Response, Url};
 use serde::Deserialize;
 
-use super::http::{Http, header, joined, redirect};
+use super::http::{Http, header, joined, redirect, take_login};
 use super::repository::{Repository, is_commit, is_hexadecimal, token};
 use super::site::{Located, Site};
 use super::{block_on, web_address};
@@ -29,8 +29,9 @@ pub struct Hub {
 impl Hub {
     pub fn open(repository: Repository, variables: &Variables) -> Result<Self> {
         let endpoint = web_address(variables.get("HF_ENDPOINT").unwrap_or(HUB));
-        let endpoint = endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
-        let credential = token(variables).map(|token| format!("Bearer {token}"));
+        let mut endpoint =
+            endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
+        let credential = take_login(&mut endpoint).or_else(|| token(variables).map(|token| format!("Bearer {token}")));
         let revision = &repository.revision;
         Ok(Self {
             http: Http::new(repository.to_string(), endpoint.clone(), credential, variables)?,
@@ -83,7 +84,10 @@ impl Hub {
 
     fn page(&self, url: &Url) -> Result<(Vec<Entry>, Option<Url>)> {
         let mut answer = self.http.get(url, None)?;
-        if !answer.status().is_success() {
+        // These are how some mirrors say that they have no such route.
+        if matches!(answer.status().as_u16(), 400 | 403 | 405 | 501) && header(&answer, "x-error-code").is_none() {
+            return Err(Error::not_found("its list of files", &self.repository));
+        } else if !answer.status().is_success() {
             return Err(self.explain("its list of files", &answer));
         }
         let links = header(&answer, "link").unwrap_or_default().split(',');

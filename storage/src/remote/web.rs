@@ -1,9 +1,7 @@
-use base64::Engine as _;
-use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use sha2::{Digest, Sha256};
 
-use super::http::{Http, joined};
+use super::http::{Http, joined, take_login};
 use super::site::{Located, Site};
 use crate::variables::Variables;
 use crate::{Error, Result, hexadecimal, without_secrets};
@@ -28,10 +26,7 @@ pub fn without_query(key: &str) -> &str {
 impl Web {
     pub fn open(address: &str, variables: &Variables) -> Result<Self> {
         let mut base = Url::parse(address).map_err(|cause| Error::bad_address("the HTTP address", cause))?;
-        let login = format!("{}:{}", base.username(), base.password().unwrap_or_default());
-        let login = (login != ":").then(|| percent_decode_str(&login).collect::<Vec<_>>());
-        let credential = login.map(|login| format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(login)));
-        let _ = (base.set_username(""), base.set_password(None));
+        let credential = take_login(&mut base);
         let place = format!("{}{}", base.origin().ascii_serialization(), base.path().trim_end_matches('/'));
         let key = match base.query().filter(|query| !query.is_empty()) {
             Some(query) => format!("{place}{QUERY}{}", hexadecimal(&Sha256::digest(query)[..8])),

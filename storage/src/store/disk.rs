@@ -196,6 +196,11 @@ pub fn files_under(folder: &Path) -> Vec<String> {
     names
 }
 
+/// On the drive that a folder is on, or would be on.
+pub fn free_space(folder: &Path) -> Result<u64> {
+    Drive::of(folder).map(|drive| drive.free)
+}
+
 pub struct Drive {
     pub id: u64,
     pub size: u64,

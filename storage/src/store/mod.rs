@@ -31,6 +31,7 @@ pub use blob_store::{Blob, BlobStore, Stamp};
 pub use blocks::Blocks;
 pub use cache::Limits;
 pub use checked::Checked;
+pub use disk::free_space;
 pub use home::{Choice, Home};
 pub use ledger::Ledger;
 pub use logs::{Lines, Log, Logs, Retention};
