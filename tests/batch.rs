@@ -87,6 +87,39 @@ fn a_bad_line_gets_an_error_and_the_rest_go_on() {
 }
 
 #[test]
+fn a_file_as_people_write_it_gives_the_clean_files_answers() {
+    let [a, b] = ["What is 10 + 7?", "[Sums] What is 11 + 7?"];
+    let bodies = [a, b].map(|question| json!({"messages": [{"role": "user", "content": question}]}));
+    let line = |index: usize, mut line: Value| {
+        line["body"] = bodies[index].clone();
+        line
+    };
+    let clean = [0, 1].map(|index| line(index, json!({"custom_id": index.to_string(), "url": "/v1/chat/completions"})));
+    let answers = |text: String| {
+        let batch = Batch::new([text]);
+        batch.demo("--think off --max-tokens 9").succeeds();
+        batch.answers().into_iter().map(|mut pair| (pair[0].take(), pair[1].take())).unzip::<_, _, Vec<_>, Vec<_>>()
+    };
+    let (_, expected) = answers(format!("{}\n{}", clean[0], clean[1]));
+    let numbered = [line(0, json!({"custom_id": 7, "url": "chat/completions/"})), line(1, json!({"id": 8}))];
+    for (text, ids) in [
+        (format!("\u{feff}{a}\r\n\r\n {b}\r\n"), ["line-1", "line-3"]),
+        (format!("{}\r{}\r", numbered[0], numbered[1]), ["7", "8"]),
+        (
+            format!("{}\n{}", bodies[0], line(1, json!({"url": "https://example.com/v1/chat/completions"}))),
+            ["line-1", "line-2"],
+        ),
+        (format!("{:#}", json!(clean)), ["0", "1"]),
+        (format!("{:#}\n{:#}", clean[0], clean[1]), ["0", "1"]),
+        (json!([a, bodies[1]]).to_string(), ["item-1", "item-2"]),
+    ] {
+        assert_eq!(answers(text.clone()), (ids.map(Value::from).into(), expected.clone()), "{text}");
+    }
+    Batch::new([String::new(), json!({"prompt": a}).to_string()]).demo("").fails_with(&["line 2", "may be a question"]);
+    Batch::new(["[".into(), clean[0].to_string(), clean[1].to_string()]).demo("").fails_with(&["JSON array", "line 3"]);
+}
+
+#[test]
 fn kills_lose_and_double_no_line_and_company_changes_no_bit() {
     let [alone, killed] = [(); 2].map(|()| Batch::new((10..34).map(sum)));
     alone.demo("--parallel 1 --draft off").succeeds();

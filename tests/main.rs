@@ -16,6 +16,7 @@ mod reference;
 mod refusals;
 mod remove;
 mod run;
+mod score;
 mod server;
 mod spines;
 mod state;

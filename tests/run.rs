@@ -122,6 +122,8 @@ fn the_trace_has_a_line_for_each_sweep_and_moe_layer() {
         let total: f64 = weights.iter().map(|weight| weight.as_f64().unwrap()).sum();
         assert!((total - 2.446 * rows as f64).abs() < 1e-5);
     }
+    let rows = |line: &serde_json::Value| json!([line["request"], line["position"], line["token"]]);
+    assert!(rows(&lines[3]) == json!([[0, 0, 0], [0, 1, 2], [5, 6, 7]]) && lines[7]["position"] == json!([3]));
 }
 
 #[test]

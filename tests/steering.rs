@@ -66,8 +66,8 @@ fn thinking_stays_free_and_forced_tokens_ride_along() {
     let stats = &output["stats"];
     assert!(stats["accepted_tokens"].as_u64().unwrap() > 8, "{output}");
 
-    fs::write(file.path(), r#"{"type": "array", "uniqueItems": true}"#).unwrap();
-    ask().fails_with(&["uniqueItems"]);
+    fs::write(file.path(), r#"{"type": "array", "contains": {"const": 1}}"#).unwrap();
+    ask().fails_with(&["contains"]);
 
     // References that nest 60,000 deep.
     let link = |index: usize| {

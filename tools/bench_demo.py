@@ -2,6 +2,7 @@
 """Measure, on the trained demo model, what random weights cannot show.
 
 bench_demo.py drafts    speed with and without drafts, from an emulated drive
+bench_demo.py journal   what writing each token down costs
 bench_demo.py lossy     how far the int8 spine and --approx are from the exact model
 """
 
@@ -59,6 +60,19 @@ def drafts(moonwell: Moonwell, questions: int, rounds: int) -> None:
             print(f"| {skill} | {draft} | {a_sweep:.2f} | {a_second:.1f} | {a_second / medians[0][1]:.2f} |")
 
 
+def journal(moonwell: Moonwell, rounds: int) -> None:
+    def token_seconds(options: str) -> float:
+        words = f"--json --chat --draft off {options}".split()
+        reply = json.loads(moonwell("run", *words, text="What is 478 + 256?"))
+        return float(reply["stats"]["decode_seconds"]) / (len(reply["tokens"]) - 1)
+
+    print("| Drive | Tokens a second, in memory | On disk | More for each token |\n|---|--:|--:|--:|")
+    for drive, options in ("Emulated, 680 MB/s", "--weight-memory 0 --limit-rate 680MB/s"), ("None", ""):
+        pairs = [[token_seconds(f"{options} --state {state}") for state in ("memory", "disk")] for _ in range(rounds)]
+        memory, disk = map(statistics.median, zip(*pairs, strict=True))
+        print(f"| {drive} | {1 / memory:.1f} | {1 / disk:.1f} | {1e6 * (disk - memory):.0f} µs |")
+
+
 def complete(moonwell: Moonwell, bodies: list[dict[str, Any]], *options: str) -> list[Any]:
     lines = [{"custom_id": str(index), "url": "/v1/completions", "body": body} for index, body in enumerate(bodies)]
     output = moonwell.home / "results.jsonl"
@@ -100,15 +114,17 @@ def lossy(moonwell: Moonwell, questions: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["drafts", "lossy"])
+    parser.add_argument("what", choices=["drafts", "journal", "lossy"])
     parser.add_argument("--moonwell", default="target/release/moonwell")
-    parser.add_argument("--rounds", type=int, default=3, help="of each arm, for drafts")
+    parser.add_argument("--rounds", type=int, default=3, help="of each arm")
     parser.add_argument("--questions", type=int, default=30, help="from the exam")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         moonwell = Moonwell(args.moonwell, home)
         if args.what == "drafts":
             drafts(moonwell, args.questions, args.rounds)
+        elif args.what == "journal":
+            journal(moonwell, args.rounds)
         else:
             lossy(moonwell, args.questions)
 

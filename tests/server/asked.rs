@@ -107,7 +107,7 @@ fn malformed_tools_and_messages_with_no_content_are_refused() {
 fn a_tool_that_the_client_runs_is_never_dropped_and_a_dropped_one_is_not_echoed() {
     let server = serve("");
     let body = |tools: Value| json!({"input": "Hi", "max_output_tokens": 1, "tools": tools});
-    for kind in ["local_shell", "apply_patch", "computer_use_preview", "shell"] {
+    for kind in ["computer", "computer_use_preview"] {
         server.post(RESPONSES, &body(json!([{"type": kind}]))).fails(400, kind);
     }
     let own = json!({"type": "function", "name": "f", "parameters": {"type": "object"}});

@@ -18,7 +18,11 @@ fn drive(client: Option<Command>, model: &str, words: &str) -> Option<Served> {
     let server = Served::start(
         moonwell().args(["serve", "--api-key", "secret"]).args(words.split(' ')).arg("--model").arg(model),
     );
-    client.env("OPENAI_API_KEY", "secret").env("OPENAI_BASE_URL", format!("http://{}/v1", server.address)).succeeds();
+    client.env("OPENAI_API_KEY", "secret").env("OPENAI_BASE_URL", format!("http://{}/v1", server.address));
+    client
+        .env("ANTHROPIC_API_KEY", "secret")
+        .env("ANTHROPIC_BASE_URL", format!("http://{}", server.address))
+        .succeeds();
     Some(server)
 }
 
@@ -35,6 +39,33 @@ fn the_official_javascript_client() {
 #[test]
 fn random_weights_keep_to_every_schema() {
     drive(script("python3", "schemas.py"), "k3-tiny", "--context 4000 --parallel 10");
+}
+
+#[test]
+fn pydantics_and_zods_models_all_work() {
+    drive(script("python3", "models.py"), "k3-tiny", "--context 4000 --parallel 10");
+}
+
+#[test]
+fn anthropics_python_client() {
+    for model in ["demo", "k3-tiny"] {
+        drive(script("python3", "messages.py"), model, "--context 2000 --keep-alive 0.01");
+    }
+}
+
+#[test]
+fn anthropics_typescript_client() {
+    for model in ["demo", "k3-tiny"] {
+        let (folder, Some(mut client)) = (tempfile::tempdir().unwrap(), script("node", "messages.cjs")) else { return };
+        client.arg(folder.path().join("replies.ts"));
+        drive(Some(client), model, "--context 2000 --keep-alive 0.01");
+        let packages = std::env::var_os("MOONWELL_OPENAI_SDKS").unwrap();
+        std::os::unix::fs::symlink(packages, folder.path().join("node_modules")).unwrap();
+        let Some(mut compiler) = program("tsc") else { return };
+        compiler.args("--noEmit --strict --skipLibCheck --module nodenext replies.ts".split(' '));
+        let outcome = compiler.current_dir(&folder).with_input(b"");
+        assert_eq!(outcome.code, Some(0), "{}", outcome.out);
+    }
 }
 
 #[test]

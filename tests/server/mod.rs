@@ -9,6 +9,7 @@ mod changes;
 mod clients;
 mod connections;
 mod guards;
+mod histories;
 mod images;
 mod kills;
 mod memory;

@@ -144,9 +144,8 @@ assert isinstance(parsed.output_parsed, Address)
 any_object = {**ASK, "max_tokens": 9, "reasoning_effort": "none", "response_format": {"type": "json_object"}}
 assert client.chat.completions.create(**any_object).choices[0].message.content.startswith("{")
 
-refused("uniqueItems", response_format=formatted(record(a={"type": "array", "uniqueItems": True})))
+refused("contains", response_format=formatted(record(a={"type": "array", "contains": WHOLE})))
 unsupported = {"name": "a", "strict": True, "parameters": record(a={"type": "integer", "not": {"const": 1}})}
 refused('"not"', tools=[{"type": "function", "function": unsupported}])
 refused("not in tools", tool_choice={"type": "function", "function": {"name": "missing"}})
-refused("pattern", response_format=formatted({"type": "string", "pattern": "^(?!a).$"}))
-refused("oneOf", response_format=formatted({"oneOf": [record(a=TEXT), record(a=TEXT, b=TEXT)]}))
+refused("pattern", response_format=formatted({"type": "string", "pattern": r"^(a)\1$"}))

@@ -41,6 +41,21 @@ fn a_shard_is_resolved_once_at_a_pinned_commit_and_an_expert_is_one_request() {
 }
 
 #[test]
+fn a_mirror_of_the_hub_may_want_a_login_and_have_no_listing() {
+    let user = User::new();
+    user.hub.inject(|request| match request.headers.get("authorization").map(String::as_str) {
+        _ if request.path.contains("/api/") => Fault::Answer(400, &[]),
+        None if request.is_cdn => Fault::None,
+        Some("Basic bWU6aHVudGVyMg==") => Fault::None,
+        _ => Fault::Answer(401, &[]),
+    });
+    let endpoint = user.hub.endpoint().replace("//", "//me:hunter2@");
+    let pulled = user.command("pull --full --model owner/model").env("HF_ENDPOINT", endpoint).succeeds();
+    assert!(!pulled.err.contains("hunter2") && !user.status().to_string().contains("hunter2"));
+    user.run("").is_right();
+}
+
+#[test]
 fn the_token_goes_to_the_hub_alone() {
     let (user, mirror) = (User::new(), Mock::serve(fixture("k3-tiny")));
     fs::create_dir_all(user.home.path().join(".cache/huggingface")).unwrap();

@@ -66,7 +66,7 @@ fn a_plain_server_may_redirect_to_a_secure_one_that_is_trusted() {
     let Some(_server) = start_nginx(site.path(), &config, secure) else { return };
     let (user, model) = (User::new(), format!("--model http://127.0.0.1:{plain}/tiny"));
     let refused = user.run(&model).with_input(b"");
-    assert!(refused.code == Some(1) && refused.err.contains("certificate"), "{}", refused.err);
+    assert!(refused.code == Some(1) && refused.err.contains("SSL_CERT_FILE"), "{}", refused.err);
     user.run(&model).env("SSL_CERT_FILE", site.path().join("cert.pem")).is_right();
 }
 

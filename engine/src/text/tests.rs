@@ -231,3 +231,34 @@ fn a_great_many_results_are_put_in_the_order_of_their_calls() {
     };
     assert!(render((0..20_000).rev().collect()) == render((0..20_000).collect()));
 }
+
+/// Each value that the suite calls invalid is spelt out to the grammar, and must be stopped by it or by the check.
+#[test]
+#[ignore = "needs MOONWELL_SCHEMA_SUITE, the JSON Schema Test Suite's tests/draft2020-12"]
+fn no_schema_of_the_test_suite_is_accepted_and_then_broken() {
+    let folder = std::env::var_os("MOONWELL_SCHEMA_SUITE").unwrap();
+    let grammars = Grammars::new(tiny().into(), 768, Some(514), 200 << 20, crate::Allowance::new(1 << 30));
+    let files = std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()).filter(|path| path.is_file());
+    let (mut enforced, mut refused, mut allowed, mut broken) = (0, 0, [0, 0], Vec::new());
+    for group in files.flat_map(|path| support::json(path).as_array().unwrap().clone()) {
+        let grammar = rules::of_text(&group["schema"]);
+        if grammars.compile(&grammar).is_err() {
+            refused += 1;
+            continue;
+        }
+        enforced += 1;
+        for test in group["tests"].as_array().unwrap() {
+            let (text, mut matcher) = (test["data"].to_string(), grammars.matcher(&grammar).unwrap());
+            let mut take = |id| matcher.mask().is_ok_and(|mask| mask.is_allowed(id)) && matcher.consume(id).is_ok();
+            let is_allowed =
+                text.bytes().map(u32::from).chain([514]).all(&mut take) && grammar.check(None, &text).is_ok();
+            if test["valid"] == true {
+                allowed[usize::from(!is_allowed)] += 1;
+            } else if is_allowed {
+                broken.push(format!("{} allows {text}", group["schema"]));
+            }
+        }
+    }
+    println!("{enforced} enforced, {refused} refused; of their valid values, {allowed:?} can and cannot be written");
+    assert!(enforced > 0 && broken.is_empty(), "{broken:#?}");
+}
