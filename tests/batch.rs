@@ -183,7 +183,7 @@ fn a_file_that_is_not_a_batchs_is_left_alone() {
     fs::write(batch.output(), "my notes\n").unwrap();
     batch.demo("").fails_with(&["not a batch's result"]);
     assert_eq!(fs::read_to_string(batch.output()).unwrap(), "my notes\n");
-    Batch::new(["a,b".into()]).demo("").fails_with(&["no line", "batch format"]);
+    Batch::new([r#"{"a": "b"}"#.into()]).demo("").fails_with(&["no line", "batch format"]);
 }
 
 #[test]

@@ -110,3 +110,15 @@ fn the_first_format_of_a_chat_and_of_a_journal_goes_on() {
     assert!(outcome.err.contains("interrupted after") && outcome.out == "478 + 256 = 734\n", "{}", outcome.err);
     assert!(fs::read_to_string(home.path().join("chat.md")).unwrap().contains("The capital of Peru is Lima."));
 }
+
+#[test]
+fn a_context_that_is_too_small_takes_no_turn_away() {
+    let home = copy_of(&fixture("logs-1"));
+    let saved = || fs::read(files_under(&home.path().join("chats")).remove(0)).unwrap();
+    for lines in ["", "/retry"] {
+        let before = saved();
+        assert_eq!(chat(home.path(), "--resume --context 40").with_input(lines.as_bytes()).code, Some(1));
+        assert_eq!(saved(), before);
+        say(home.path(), "--resume", "");
+    }
+}

@@ -178,3 +178,13 @@ fn a_long_prefill_is_saved_part_way() {
         assert!((40..600).contains(&cached.parse().unwrap()), "{printed}");
     }
 }
+
+#[test]
+fn a_smaller_context_leaves_the_journal_as_it_is() {
+    let home = paused("--temperature 1 --seed 1", 20);
+    let kept = lines(home.path());
+    let prompt = sum(home.path(), "--max-new 0").json()["prompt_tokens"].as_array().unwrap().len();
+    let outcome = sum(home.path(), &format!("--temperature 1 --seed 1 --context {}", prompt + 5)).succeeds();
+    assert!(outcome.err.contains("a larger --context goes on"), "{}", outcome.err);
+    assert_eq!(resumed(&sum(home.path(), "--temperature 1 --seed 1").json()), kept);
+}

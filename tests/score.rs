@@ -113,9 +113,8 @@ fn a_lossy_mode_is_compared_with_the_exact_model() {
     let agreed = rows.iter().filter(|(p, q)| likeliest(p) == likeliest(q)).count();
     let divergence: f64 = rows.iter().flat_map(|(p, q)| p.iter().zip(q)).map(|(p, q)| p.exp() * (p - q)).sum();
     assert_eq!(against["top1_agreement"], agreed as f64 / rows.len() as f64);
-    // Taking the unlikely tokens as one can only lower it.
     let share = against["mean_divergence"].as_f64().unwrap() * rows.len() as f64 / divergence;
-    assert!((0.95..1.001).contains(&share), "{share}");
+    assert!((0.995..1.005).contains(&share), "{share}");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::harness::journals;
+use crate::storage::mock::{Fault, Mock};
 use crate::support::{copy_of, files_under, fixture};
 
 const SLOW: &str = "--weight-memory 0 --limit-rate 100MB/s --keep-alive 0.02 --draft off";
@@ -123,4 +124,29 @@ fn the_first_format_of_stored_responses_goes_on() {
     assert!(
         answers == ["478 + 256 = 734", "The capital of Peru is Lima."] && server.metric("resumed_tokens_total") > 0
     );
+}
+
+#[test]
+fn references_count_towards_the_memory() {
+    let server = serve("--memory 300MB");
+    let id = server.whole(RESPONSES, &json!({"input": "What is 478 + 256?"}))["output"][0]["id"].take();
+    server.post(RESPONSES, &json!({"input": vec![json!({"id": id}); 30_000]})).fails(400, "of memory");
+}
+
+#[test]
+fn a_failure_that_passes_is_waited_out() {
+    let mock = Mock::serve(fixture("k3-tiny"));
+    let start =
+        |words: &str| Served::start(moonwell().env("MOONWELL_TIMEOUT", "0.5").arg("serve").args(words.split(' ')));
+    let server = start(&format!("--model {} --keep-free 900TB --weight-memory 0 --think off", mock.plain()));
+    let body =
+        json!({"input": "Hi", "max_output_tokens": 12, "logit_bias": {"97": 100}, "background": true, "stream": true});
+    let mut stream = server.post(RESPONSES, &body);
+    stream.until("output_text.delta");
+    mock.inject(|_| Fault::Answer(503, &[]));
+    wait_until("it has failed", || server.metric("failed_requests_total") > 0);
+    mock.inject(|_| Fault::None);
+    let frames = stream.frames();
+    assert_eq!(answer_of(&frames.last().unwrap()["response"]), &"a".repeat(12));
+    assert_eq!(frames.iter().filter(|frame| frame["delta"] == "a").count(), 12);
 }

@@ -70,10 +70,12 @@ fn anthropics_typescript_client() {
 
 #[test]
 fn stock_clients_wait_for_a_reply_that_outlasts_their_timeouts() {
-    for mut client in [script("python3", "patient.py"), script("node", "patient.cjs")] {
+    // In JavaScript the timeout is for the whole of a body, so that client gets there by retrying.
+    for (mut client, retries) in [(script("python3", "patient.py"), 0..=0), (script("node", "patient.cjs"), 1..=2)] {
         client.iter_mut().for_each(|client| _ = client.env("TIMEOUT", "4"));
         let words = "--think off --max-tokens 1 --draft off --weight-memory 0 --limit-rate 1.5MB/s --keep-alive 0.2";
-        drive(client, "demo", words).inspect(|server| assert_eq!(server.metric("abandoned_requests_total"), 0));
+        let Some(server) = drive(client, "demo", words) else { continue };
+        assert!(retries.contains(&server.metric("abandoned_requests_total")));
     }
 }
 

@@ -21,7 +21,7 @@ async function ask(messages, more = {}) {
   const stream = client.messages.stream(request).on("streamEvent", (event) => events.push(structuredClone(event)));
   const streamed = await stream.finalMessage();
   const [ours, theirs] = [whole, streamed].map((own) =>
-    JSON.stringify([own.content, own.stop_reason, own.stop_sequence]),
+    JSON.stringify([own.content.map(({ id, ...rest }) => rest), own.stop_reason, own.stop_sequence]),
   );
   assert.deepEqual(JSON.parse(ours), JSON.parse(theirs));
   replies.push(whole);

@@ -26,7 +26,8 @@ def ask(*messages, **more):
     whole = client.messages.create(**request)
     with client.messages.stream(**request) as stream:
         streamed = stream.get_final_message()
-    fields = {"content": True, "stop_reason": True, "stop_sequence": True, "usage": {"output_tokens"}}
+    blocks = {"__all__": {"type", "text", "thinking", "signature", "name", "input"}}
+    fields = {"content": blocks, "stop_reason": True, "stop_sequence": True, "usage": {"output_tokens"}}
     ours, theirs = (each.model_dump(include=fields, exclude_none=True, warnings=False) for each in (whole, streamed))
     assert ours == theirs, (ours, theirs)
     del request["max_tokens"]

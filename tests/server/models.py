@@ -60,6 +60,7 @@ ZOD = json.loads(subprocess.check_output(["node", Path(__file__).with_name("mode
 SCHEMAS = [*(model.model_json_schema() for model in MODELS), *ZOD]
 # Random weights have no reason to end anything, so what does is made likelier.
 ENDINGS = {str(ord(character)): 5 for character in '"]},@.'}
+TWO = {"minProperties": 2, "maxProperties": 2}
 ASK = {"model": "any", "messages": [{"role": "user", "content": "Go"}], "temperature": 1, "max_tokens": 1500}
 ASK |= {"reasoning_effort": "none", "logit_bias": ENDINGS}
 
@@ -91,8 +92,9 @@ with ThreadPoolExecutor(10) as pool:
     # These hold for about half of what their grammars allow.
     for loose in (
         {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2, "uniqueItems": True},
-        {"oneOf": [{"enum": [1, 2]}, {"enum": [2]}]},
+        {"oneOf": [{"type": "string", "pattern": "^[a-z]$"}, {"type": "string", "pattern": "^[n-z]$"}]},
         {"type": "string", "pattern": "^[ab](?<!a)$"},
+        {"type": "object", "propertyNames": {"pattern": "^[ab]$"}, "additionalProperties": {"const": 1}} | TWO,
     ):
         schema = {"type": "object", "properties": {"a": loose}, "required": ["a"]}
         for as_a_call, success in (False, "stop"), (True, "tool_calls"):

@@ -149,3 +149,7 @@ unsupported = {"name": "a", "strict": True, "parameters": record(a={"type": "int
 refused('"not"', tools=[{"type": "function", "function": unsupported}])
 refused("not in tools", tool_choice={"type": "function", "function": {"name": "missing"}})
 refused("pattern", response_format=formatted({"type": "string", "pattern": r"^(a)\1$"}))
+elsewhere = {"$ref": "#/components/a", "components": {"a": {"oneOf": [{"const": 1}, {"enum": [1]}]}}}
+refused("oneOf", response_format=formatted(elsewhere))
+refused("it has if", response_format=formatted({"propertyNames": {"if": {"const": "a"}, "then": False}}))
+refused("anyOf", response_format=formatted({"oneOf": [{"type": "string", "format": own} for own in ("date", "uuid")]}))

@@ -44,7 +44,7 @@ fn a_shard_is_resolved_once_at_a_pinned_commit_and_an_expert_is_one_request() {
 fn a_mirror_of_the_hub_may_want_a_login_and_have_no_listing() {
     let user = User::new();
     user.hub.inject(|request| match request.headers.get("authorization").map(String::as_str) {
-        _ if request.path.contains("/api/") => Fault::Answer(400, &[]),
+        _ if request.path.contains("/tree/") => Fault::Answer(400, &[]),
         None if request.is_cdn => Fault::None,
         Some("Basic bWU6aHVudGVyMg==") => Fault::None,
         _ => Fault::Answer(401, &[]),

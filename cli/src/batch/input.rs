@@ -69,12 +69,18 @@ impl Input {
         }
         ensure!(file.metadata()?.len() <= LARGEST_INPUT, "it is over the limit of 1 GB; split it");
         let input = Self { file, form: Form::Requests, longest_line };
-        let start: Vec<_> = input.filled_lines()?.take(2).map_while(|(line, _)| line.ok()?).collect();
-        let mut marks = start.iter().flatten().filter(|byte| !byte.is_ascii_whitespace());
-        match (marks.next(), marks.next()) {
+        (&input.file).rewind()?;
+        let marks = BufReader::new(input::decoded(&input.file)).bytes().map_while(Result::ok);
+        let mut marks = marks.filter(|byte| !byte.is_ascii_whitespace());
+        let first_marks = (marks.next(), marks.next());
+        drop(marks);
+        let first = input.filled_lines()?.next().and_then(|(line, _)| line.ok()?);
+        match first_marks {
             (Some(b'['), Some(b'{' | b'"' | b']')) => input.with_an_item_a_line(true).context("it is not a JSON array"),
             // If these are not objects that are spread over lines, each line gets an error of its own.
-            (Some(b'{'), _) if !is_object(&start[0]) => Ok(input.with_an_item_a_line(false).unwrap_or(input)),
+            (Some(b'{'), _) if first.is_some_and(|line| !is_object(&line)) => {
+                Ok(input.with_an_item_a_line(false).unwrap_or(input))
+            }
             _ if input
                 .filled_lines()?
                 .any(|(line, _)| line.is_ok_and(|line| line.is_none_or(|line| is_object(&line)))) =>

@@ -12,8 +12,8 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use clap::ArgMatches;
-use moonwell_engine::conversation::Role;
-use moonwell_engine::{Engine, Error, Image, Prompt};
+use moonwell_engine::conversation::{Conversation, Role};
+use moonwell_engine::{Engine, Image, Prompt, Request};
 
 use self::saved::{Change, SavedChat, text_of};
 use self::typed::{Keyboard, Typed};
@@ -188,12 +188,20 @@ impl Conversing<'_> {
 
     fn send(&mut self, text: String) -> Result<()> {
         self.chat.change(Change::User { text, images: std::mem::take(&mut self.images) })?;
-        self.answer()
+        match self.request(&self.chat.conversation()) {
+            // It would fail every later turn too. The Up key brings it back.
+            Err(error) => self.chat.change(Change::Undo).and(Err(error)),
+            Ok(_) => self.answer(),
+        }
     }
 
     fn retry(&mut self) -> Result<()> {
         ensure!(!self.chat.messages.is_empty(), "there is nothing to retry; send a message first");
         if !self.chat.is_unanswered() {
+            // The answer stays if no other can be had.
+            let mut question = self.chat.conversation();
+            question.messages.pop();
+            self.request(&question)?;
             self.chat
                 .change(Change::Settings(self.chat.options.with_seed(self.chat.options.seed().wrapping_add(1))))?;
             self.chat.change(Change::Undo)?;
@@ -201,24 +209,15 @@ impl Conversing<'_> {
         self.answer()
     }
 
+    fn request(&self, conversation: &Conversation) -> Result<Request> {
+        let prompt = self.engine.model().tokenizer().render(conversation, self.engine.setup().context)?;
+        let request = self.chat.options.request(prompt);
+        Ok(self.engine.check(&request).map(|()| request)?)
+    }
+
     fn answer(&mut self) -> Result<()> {
-        let options = &self.chat.options;
-        let prompt = self.engine.model().tokenizer().render(&self.chat.conversation(), self.engine.setup().context);
-        let followed = prompt.map_err(Into::into).and_then(|prompt| {
-            self.follower.follow(self.engine, options.request(prompt), options.wants_its_seed(), |_| ())
-        });
-        let outcome = match followed {
-            // It would fail every later turn too. The Up key brings it back.
-            Err(error)
-                if matches!(
-                    error.downcast_ref(),
-                    Some(Error::Request(_) | Error::TooLong { .. } | Error::Unsupported(_))
-                ) =>
-            {
-                return self.chat.change(Change::Undo).and(Err(error));
-            }
-            followed => followed?,
-        };
+        let request = self.request(&self.chat.conversation())?;
+        let outcome = self.follower.follow(self.engine, request, self.chat.options.wants_its_seed(), |_| ())?;
         let reasoning = outcome.reasoning.clone().unwrap_or_default();
         self.chat.change(Change::Assistant { text: outcome.text.clone(), reasoning })?;
         outcome.mark_delivered();

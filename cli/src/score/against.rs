@@ -2,18 +2,18 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
+use std::io::{BufReader, BufWriter, Read, Seek, Write};
 
 use anyhow::Result;
 use moonwell_engine::Token;
 use serde_json::{Value, json};
 
 /// The divergence is over so many of the likeliest tokens, and all the rest as one.
-pub const LIKELIEST: usize = 256;
+pub const LIKELIEST: usize = 1024;
 /// f32 logprobs say nothing of a smaller rest.
 const LEAST_REST: f64 = 1e-7;
 
-/// The lossy mode's scores, in a temporary file.
+/// The lossy mode's scores, in a temporary file: each token and then the likeliest, with their logprobs.
 pub struct Recording(BufWriter<File>);
 
 pub struct Comparison {
@@ -31,8 +31,9 @@ impl Recording {
     }
 
     pub fn add(&mut self, token: &Token) -> Result<()> {
-        serde_json::to_writer(&mut self.0, &(token.logprob, &token.top))?;
-        Ok(self.0.write_all(b"\n")?)
+        let pairs = [(token.id, token.logprob)].into_iter().chain(token.top.iter().copied());
+        let pairs: Vec<_> = pairs.map(|(id, logprob)| [id, logprob.to_bits()]).collect();
+        Ok(self.0.write_all(bytemuck::cast_slice(&pairs))?)
     }
 
     pub fn compare(self) -> Result<Comparison> {
@@ -55,9 +56,10 @@ fn divergence(exact: &[(u32, f32)], lossy: &[(u32, f32)]) -> f64 {
 impl Comparison {
     /// The exact model's next token.
     pub fn add(&mut self, exact: &Token) -> Result<()> {
-        let mut line = String::new();
-        self.lossy.read_line(&mut line)?;
-        let (logprob, top): (f32, Vec<(u32, f32)>) = serde_json::from_str(&line)?;
+        let mut pairs = vec![[0u32; 2]; 1 + exact.top.len()];
+        self.lossy.read_exact(bytemuck::cast_slice_mut(&mut pairs))?;
+        let mut top: Vec<_> = pairs.into_iter().map(|[id, bits]| (id, f32::from_bits(bits))).collect();
+        let (_, logprob) = top.remove(0);
         let divergence = divergence(&exact.top, &top);
         self.count += 1.0;
         self.logprob += f64::from(logprob);

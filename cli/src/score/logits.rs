@@ -1,7 +1,8 @@
 //! Every logit of a text, as safetensors: `tokens`, and `logits`, whose row `i` predicts token `i + 1`.
 
+use std::fs::{File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -9,10 +10,11 @@ use anyhow::{Context, Result, ensure};
 use moonwell_engine::OnLogits;
 use moonwell_storage::size;
 use serde_json::json;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::Window;
 use super::text::Text;
+use crate::options::FOR_OWNER;
 
 pub struct Logits {
     /// It gets its name only once it is whole.
@@ -30,6 +32,12 @@ impl Logits {
         let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(".".as_ref());
         let tokens = 4 * text.len;
         let end = tokens + 4 * (text.len - 1) * vocab_size;
+        // Its name is fixed, so that what a kill leaves is written over by the next try.
+        let draft = path.with_added_extension("moonwell-draft");
+        let file = File::options().write(true).create(true).truncate(false).mode(FOR_OWNER).open(&draft)?;
+        ensure!(!matches!(file.try_lock(), Err(TryLockError::WouldBlock)), "another moonwell is writing to it");
+        file.set_len(0)?;
+        let mut file = NamedTempFile::from_parts(file, TempPath::try_from_path(draft)?);
         let free = moonwell_storage::store::free_space(folder)?;
         ensure!(end as u64 <= free, "it would take {}, and {} is free; score less", size(end as u64), size(free));
         let header = json!({
@@ -38,7 +46,6 @@ impl Logits {
         });
         let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
-        let mut file = tempfile::Builder::new().prefix("moonwell-logits-").tempfile_in(folder)?;
         file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
         text.pieces().try_for_each(|tokens| anyhow::Ok(file.write_all(bytemuck::cast_slice(&tokens?))?))?;
         let offset = (8 + header.len() + tokens) as u64;

@@ -28,6 +28,8 @@ pub struct Journal {
     pub seed: u64,
     /// How many tokens each choice had already.
     pub resumed: Vec<usize>,
+    /// Whether a paused reply was left as it is, because it no longer fits the context.
+    pub lacks_room: bool,
     log: Arc<Mutex<Option<Log>>>,
     /// The engine writes through these for as long as they are here.
     _writers: Vec<Arc<OnToken>>,
@@ -107,27 +109,41 @@ impl Engine {
         let key = hexadecimal(&hash.finalize()[..16]);
         let Request { is_private, scores_prompt, sampling: Sampling { seed: asked, .. }, .. } = choices[0];
         let resumed = vec![0; choices.len()];
-        let mut journal = Journal { key, seed: asked, resumed, log: Arc::default(), _writers: Vec::new() };
+        let mut journal =
+            Journal { key, seed: asked, resumed, lacks_room: false, log: Arc::default(), _writers: Vec::new() };
         // A prompt's scores come before the reply, and saved state keeps those.
         if scores_prompt {
             return journal;
         }
         let with_seed = with_seed(&journal.key, asked);
         let paused = take_up(&self.journals, if is_seeded { &with_seed } else { &journal.key }, is_private);
-        let (seed, log, Lines { lines, .. }) = paused.unwrap_or_else(|| {
-            let claimed = (0..).find_map(|index| self.journals.claim(&format!("{with_seed}-{index}"), is_private));
-            let (mut log, _) = claimed.expect("some name is free");
-            log.clear();
-            (asked, log, Lines::default())
-        });
+        let mut tokens = vec![Vec::new(); choices.len()];
+        let lines = paused.iter().flat_map(|(.., found)| &found.lines);
+        for (choice, id, score) in lines.map_while(|line| serde_json::from_str::<Entry>(line).ok()) {
+            tokens.get_mut(choice).into_iter().for_each(|tokens| tokens.push((id, from_bits(&score))));
+        }
+        let lens = choices.iter().zip(&tokens).filter(|(_, tokens)| !tokens.is_empty());
+        let lens = lens.map(|(request, tokens)| self.model().count_tokens(&request.prompt).unwrap_or(0) + tokens.len());
+        if let Some(len) = lens.max().filter(|len| *len > self.setup().context) {
+            log::warn!(
+                "starting afresh, as the paused reply has come to {len} tokens; a larger --context goes on with it"
+            );
+            journal.lacks_room = true;
+            tokens.iter_mut().for_each(Vec::clear);
+        }
+        let (seed, log) = match paused {
+            Some((seed, log, _)) if !journal.lacks_room => (seed, log),
+            _ => {
+                let claimed = (0..).find_map(|index| self.journals.claim(&format!("{with_seed}-{index}"), is_private));
+                let (mut log, _) = claimed.expect("some name is free");
+                log.clear();
+                (asked, log)
+            }
+        };
         self.journals.prune();
         journal.seed = seed;
         journal.log = Arc::new(Some(log).into());
 
-        let mut tokens = vec![Vec::new(); choices.len()];
-        for (choice, id, score) in lines.iter().map_while(|line| serde_json::from_str::<Entry>(line).ok()) {
-            tokens.get_mut(choice).into_iter().for_each(|tokens| tokens.push((id, from_bits(&score))));
-        }
         for (index, (request, tokens)) in choices.iter_mut().zip(tokens).enumerate() {
             let writer = journal.writer(index, self.journals.clone());
             journal.resumed[index] = tokens.len();

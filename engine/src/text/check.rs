@@ -7,7 +7,7 @@ use fancy_regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
 use super::pattern::has_look_around;
-use super::schema::each_part;
+use super::schema::{each_part, has_parts};
 use crate::error::{Error, Result};
 
 /// References can make a small schema take for ever, or lead in a circle.
@@ -29,6 +29,24 @@ fn is_loosened(part: &Map<String, Value>) -> bool {
         || part.get("uniqueItems") == Some(&Value::Bool(true))
         || part.get("propertyNames").is_some_and(|names| *names != serde_json::json!({"type": "string"}))
         || pattern.is_some_and(has_look_around)
+        // A grammar cannot keep a name from coming twice.
+        || part.get("minProperties").and_then(Value::as_f64) > Some(1.0)
+}
+
+/// What a check could not judge. llguidance refuses these too, but it is not shown all of such a schema.
+fn obstacle(part: &Map<String, Value>) -> Option<&'static str> {
+    let unknown = "if contains dependencies dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties \
+        $dynamicRef $recursiveRef";
+    let branches = part.get("oneOf").map_or(&[][..], listed);
+    if part.get("not").is_some_and(|not| *not != serde_json::json!({})) {
+        Some("not")
+    } else if branches.iter().filter(|branch| branch.get("format").is_some()).count() > 1 {
+        Some("a oneOf of formats; use anyOf")
+    } else if part.get("$id").is_some_and(|id| !id.as_str().is_some_and(|id| id.starts_with('#'))) {
+        Some("an $id below its root")
+    } else {
+        unknown.split(' ').find(|keyword| part.contains_key(*keyword))
+    }
 }
 
 /// The same text for values that a schema calls equal.
@@ -69,6 +87,7 @@ impl Check {
         let mut is_needed = false;
         let mut patterns = HashSet::new();
         let mut references = Vec::new();
+        let mut found = None;
         each_part(&mut schema, &mut |part| {
             is_needed |= is_loosened(part);
             patterns.extend(part.get("pattern").and_then(Value::as_str).map(String::from));
@@ -76,10 +95,7 @@ impl Check {
                 part.get("patternProperties").and_then(Value::as_object).into_iter().flat_map(Map::keys).cloned(),
             );
             references.extend(part.get("$ref").cloned());
-            // Below one, references mean something else.
-            references.extend(
-                part.get("$id").filter(|id| !id.as_str().is_some_and(|id| id.starts_with('#'))).map(|_| Value::Null),
-            );
+            found = found.or(obstacle(part));
         });
         if !is_needed {
             return Ok(None);
@@ -91,15 +107,17 @@ impl Check {
         };
         let check = Self { schema, patterns: patterns.into_iter().map(compile).collect::<Result<_>>()? };
         if references.iter().any(|reference| check.target(reference).is_none()) {
-            return Err(refuse(
-                "beside oneOf, uniqueItems, propertyNames or a look-around, each $ref must be a path from #".into(),
-            ));
+            found = Some("a $ref that is no path into its $defs or its own parts");
+        }
+        if let Some(found) = found {
+            return Err(refuse(format!("its answers have to be checked whole, and it has {found}")));
         }
         Ok(Some(check))
     }
 
     fn target(&self, reference: &Value) -> Option<&Value> {
-        self.schema.pointer(reference.as_str()?.strip_prefix('#')?)
+        let path = reference.as_str()?.strip_prefix('#')?;
+        self.schema.pointer(path).filter(|_| path.split('/').nth(1).is_none_or(has_parts))
     }
 
     pub fn run(&self, json: &str) -> Result<()> {

@@ -240,7 +240,8 @@ impl Matcher {
 /// llguidance goes on to quote our grammar, which would mean nothing to the user.
 fn unenforceable(cause: impl fmt::Display) -> Error {
     let cause = cause.to_string();
-    let first = cause.lines().next().unwrap_or_default();
+    // No user can set the options that it advises.
+    let first = cause.split('\n').next().and_then(|line| line.split(". Enable").next()).unwrap_or_default();
     let cause = match cause.lines().find_map(|line| line.strip_prefix("error: ")) {
         Some(fault) if first.contains("regex parse error") => format!("in a pattern, {fault}"),
         _ => {

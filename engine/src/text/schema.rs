@@ -7,6 +7,8 @@ use super::pattern::without_look_arounds;
 /// Those that llguidance knows. Any other is only a note, as the standard has it.
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+const MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+const OTHER_PARTS: &str = "anyOf oneOf allOf prefixItems items additionalItems additionalProperties propertyNames";
 const COUNTS: [&str; 6] = ["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"];
 
 /// Keywords that constrain nothing.
@@ -49,8 +51,11 @@ pub fn json(schema: &Value) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({"anyOf": [schema]}) };
     require_tags(&mut schema);
     let mut is_combined = false;
+    // Only one that is seen here is sure to be checked.
+    let mut has_one_of = false;
     each_part(&mut schema, &mut |part| {
         let has = |keys: &[&str]| keys.iter().any(|key| part.contains_key(*key));
+        has_one_of |= has(&["oneOf"]);
         is_combined |= has(&["allOf"]) || has(&["properties", "required"]) && has(&["$ref", "anyOf", "oneOf"]);
     });
     let root = schema.clone();
@@ -62,25 +67,26 @@ pub fn json(schema: &Value) -> String {
     if !is_combined {
         each_part(&mut schema, &mut close);
     }
-    schema["x-guidance"] =
-        json!({"coerce_one_of": true, "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
+    schema["x-guidance"] = json!({"coerce_one_of": has_one_of, "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
     format!("%json {schema}")
+}
+
+/// Whether a keyword's value is a schema, or a list or a map of them.
+pub fn has_parts(key: &str) -> bool {
+    MAPS.contains(&key) || OTHER_PARTS.split(' ').any(|known| known == key)
 }
 
 /// Visits a schema, and every one inside it.
 pub fn each_part(schema: &mut Value, visit: &mut dyn FnMut(&mut Map<String, Value>)) {
     let Some(schema) = schema.as_object_mut() else { return };
     visit(schema);
-    for (key, value) in schema {
-        match (&key[..], value) {
-            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(inner)) => {
+    for (key, value) in schema.iter_mut().filter(|(key, _)| has_parts(key)) {
+        match value {
+            Value::Object(inner) if MAPS.contains(&&key[..]) => {
                 inner.values_mut().for_each(|inner| each_part(inner, visit))
             }
-            ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(inner)) => {
-                inner.iter_mut().for_each(|inner| each_part(inner, visit))
-            }
-            ("items" | "additionalItems" | "additionalProperties" | "propertyNames", inner) => each_part(inner, visit),
-            _ => {}
+            Value::Array(inner) => inner.iter_mut().for_each(|inner| each_part(inner, visit)),
+            inner => each_part(inner, visit),
         }
     }
 }

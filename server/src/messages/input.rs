@@ -55,7 +55,7 @@ pub fn conversation(fields: &Fields, default: Option<Effort>) -> Result<Conversa
     }
     let format = ["output_config.format", "output_format"].into_iter().find_map(|name| fields.raw(name));
     Ok(Conversation {
-        continues_last: reader.messages.last().is_some_and(|last| last.role == Role::Assistant),
+        continues_last: list(fields.at("messages")).last().is_some_and(|last| last["role"] == "assistant"),
         messages: reader.messages,
         tools,
         tool_choice: tool_choice(fields)?,

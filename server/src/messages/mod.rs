@@ -40,7 +40,17 @@ fn usage_of(usage: Usage) -> Value {
     json!({
         "input_tokens": usage.prompt - cached, "cache_read_input_tokens": cached, "cache_creation_input_tokens": 0,
         "output_tokens": usage.generated, "output_tokens_details": {"thinking_tokens": usage.reasoning},
+        "server_tool_use": null,
     })
+}
+
+/// A message's has more fields than a delta's.
+fn whole_usage(usage: Usage) -> Value {
+    let mut usage = usage_of(usage);
+    ["cache_creation", "inference_geo", "service_tier", "speed"]
+        .into_iter()
+        .for_each(|field| usage[field] = Value::Null);
+    usage
 }
 
 impl Messages {
@@ -61,7 +71,7 @@ impl Messages {
         self.close();
         let block = match kind {
             Kind::Thinking => json!({"type": "thinking", "thinking": "", "signature": ""}),
-            Kind::Text => json!({"type": "text", "text": ""}),
+            Kind::Text => json!({"type": "text", "text": "", "citations": null}),
         };
         self.emit("start", Some(("content_block", block)));
         self.open = Some((kind, String::new()));
@@ -83,7 +93,7 @@ impl Messages {
 
     fn close(&mut self) {
         match self.open.take() {
-            Some((Kind::Text, text)) => self.add_block(json!({"type": "text", "text": text})),
+            Some((Kind::Text, text)) => self.add_block(json!({"type": "text", "text": text, "citations": null})),
             Some((Kind::Thinking, text)) => {
                 let (shown, hidden) = if self.hides_thinking { ("", &text[..]) } else { (&text[..], "") };
                 let signature = signature::seal(hidden);
@@ -101,6 +111,7 @@ impl Messages {
         let input = input.unwrap_or_else(|| json!({"invalid_json": call.arguments}));
         let mut block =
             json!({"type": "tool_use", "id": id.replace("call_", "toolu_"), "name": call.name, "input": {}});
+        block["caller"] = json!({"type": "direct"});
         self.emit("start", Some(("content_block", block.clone())));
         self.emit("delta", Some(("delta", json!({"type": "input_json_delta", "partial_json": input.to_string()}))));
         block["input"] = input;
@@ -131,7 +142,8 @@ impl Adapter for Messages {
         let message = json!({
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": server.engine.model().public_name(),
             "system_fingerprint": server.engine.setup().fingerprint, "content": [], "stop_reason": null,
-            "stop_sequence": null, "usage": usage_of(Usage { prompt, cached: 0, generated: 0, reasoning: 0 }),
+            "stop_sequence": null, "stop_details": null, "container": null, "diagnostics": null,
+            "usage": whole_usage(Usage { prompt, cached: 0, generated: 0, reasoning: 0 }),
         });
         let starts_thinking = request.prompt.is_thinking();
         let hides_thinking = *fields.at("thinking.display") == "omitted";
@@ -182,7 +194,8 @@ impl Adapter for Messages {
     }
 
     fn last_frames(&mut self, usage: Usage) -> Vec<Value> {
-        let delta = json!({"stop_reason": self.message["stop_reason"], "stop_sequence": self.message["stop_sequence"]});
+        let fields = ["stop_reason", "stop_sequence", "stop_details", "container"];
+        let delta = Value::from_iter(fields.map(|field| (field, self.message[field].clone())));
         vec![
             json!({"type": "message_delta", "delta": delta, "usage": usage_of(usage)}),
             json!({"type": "message_stop"}),
@@ -195,7 +208,7 @@ impl Adapter for Messages {
 
     fn whole(&self, _: &[Choice], usage: Usage, _: &Tokenizer) -> Value {
         let mut message = self.message.clone();
-        message["usage"] = usage_of(usage);
+        message["usage"] = whole_usage(usage);
         message
     }
 }

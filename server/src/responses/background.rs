@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use moonwell_engine::Reply;
 use moonwell_storage::lock;
 use moonwell_storage::store::Log;
@@ -14,10 +15,17 @@ use super::Responses;
 use super::stored::{self, DONE, OPEN, Record};
 use crate::Server;
 use crate::adapter::Caller;
+use crate::choice::Usage;
 use crate::connections::BUFFER;
 use crate::error::Result;
 use crate::job::Job;
 use crate::outbox::{Outbox, Sink, event};
+
+/// Each pause is twice the last, which comes to over half an hour in all.
+const MOST_TRIES: u32 = 12;
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+
+type Submitted = (Job<Responses>, Vec<Reply>);
 
 /// Those that this process is running, by name.
 #[derive(Default)]
@@ -115,45 +123,101 @@ impl Running {
 }
 
 /// For a job that has just been submitted. `open` is its log, if it had one already.
-pub fn start(server: &Arc<Server>, mut job: Job<Responses>, replies: Vec<Reply>, open: Option<Log>) -> Arc<Running> {
+pub fn start(server: &Arc<Server>, (mut job, replies): Submitted, open: Option<Log>) -> Arc<Running> {
     let mut record = job.adapter.take_record().expect("a background one has a record");
     record.journal = Some((job.journal.key.clone(), job.journal.seed));
-    let mut open = open.or_else(|| record.write(server, OPEN, &[]));
+    let open = open.or_else(|| record.write(server, OPEN, &[]));
     let running = Running::of(record.response.clone(), Vec::new(), false);
-    lock(&server.background.running).insert(record.name(), running.clone());
+    let name = record.name();
+    lock(&server.background.running).insert(name.clone(), running.clone());
     let server = server.clone();
     let shared = running.clone();
     tokio::spawn(async move {
-        let outcome = tokio::select! {
+        tokio::select! {
             biased;
-            () = server.stopping() => return job.leave(),
-            () = running.cancel.notified() => None,
-            outcome = job.follow(replies, Some(&*running)) => Some(outcome),
-        };
-        let last = match &outcome {
-            Some(outcome) => job.last_frames(outcome),
-            None => job.adapter.cancel(),
-        };
-        record.response = job.adapter.response.clone();
-        let frames = last.iter().map(Value::to_string);
-        running.progress.send_if_modified(|progress| {
-            progress.frames.extend(frames);
-            // Before any client hears of it, so that what it asks next finds it.
-            record.write(&server, DONE, &progress.frames);
-            open.take().iter_mut().for_each(Log::clear);
-            // One that was cancelled is paused, like any other whose client has left.
-            match outcome {
-                Some(outcome) => job.end(outcome.err().as_ref()),
-                None => job.leave(),
-            }
-            drop(job);
-            lock(&server.background.running).remove(&record.name());
-            progress.response = record.response;
-            progress.is_done = true;
-            true
-        });
+            () = server.stopping() => return,
+            () = run(&server, &running, record, (job, replies), open) => {}
+        }
+        lock(&server.background.running).remove(&name);
+        running.progress.send_modify(|progress| progress.is_done = true);
     });
     shared
+}
+
+/// There is no client to try again after a failure that may pass, so this does.
+async fn run(server: &Arc<Server>, running: &Running, mut record: Record, mut submitted: Submitted, open: Option<Log>) {
+    for tries in 1.. {
+        let (mut job, replies) = submitted;
+        job.leave();
+        let may_pass =
+            |outcome: &Result<Usage>| tries < MOST_TRIES && outcome.as_ref().is_err_and(|error| !error.is_lasting);
+        let attempt = async {
+            let outcome = job.follow(replies, Some(running)).await;
+            if may_pass(&outcome) {
+                tokio::time::sleep(FIRST_PAUSE * (1 << (tries - 1))).await;
+            }
+            outcome
+        };
+        let outcome = tokio::select! {
+            () = running.cancel.notified() => None,
+            outcome = attempt => Some(outcome),
+        };
+        if !outcome.as_ref().is_some_and(may_pass) {
+            return end(server, running, record, job, outcome, open);
+        }
+        drop(job);
+        let own = server.clone();
+        match tokio::task::spawn_blocking(move || (submit_again(&own, &record), record)).await {
+            Ok((Ok(Some(again)), same)) => (submitted, record) = (again, same),
+            // It stays open, and is tried again when it is asked for.
+            _ => return,
+        }
+        running
+            .progress
+            .send_modify(|progress| *progress = Progress { response: record.response.clone(), ..Progress::default() });
+    }
+}
+
+/// With no outcome, it was cancelled, and its tokens are paused like those of any reply whose client has left.
+fn end(
+    server: &Server,
+    running: &Running,
+    record: Record,
+    mut job: Job<Responses>,
+    outcome: Option<Result<Usage>>,
+    open: Option<Log>,
+) {
+    let last = match &outcome {
+        Some(outcome) => job.last_frames(outcome),
+        None => job.adapter.cancel(),
+    };
+    let record = Record { response: job.adapter.response.clone(), ..record };
+    // No client hears of it before it is stored, so that what it asks next finds it.
+    running.progress.send_modify(|progress| {
+        progress.frames.extend(last.iter().map(Value::to_string));
+        record.write(server, DONE, &progress.frames);
+        open.into_iter().for_each(|mut log| log.clear());
+        outcome.into_iter().for_each(|outcome| job.end(outcome.err().as_ref()));
+        drop(job);
+        progress.response = record.response;
+    });
+}
+
+/// `None` if this server would not give the same reply.
+fn submit_again(server: &Arc<Server>, record: &Record) -> Result<Option<Submitted>> {
+    let Some((key, seed)) = &record.journal else { return Ok(None) };
+    let caller = Caller { owner: record.owner.clone(), resumed: Some((record.response.clone(), *seed)) };
+    let lease = server.engine.allowance().lease();
+    let (mut job, requests) =
+        match Job::prepare(server.clone(), server.permits.take()?, lease, record.request.get(), &caller) {
+            Err(error) if error.status == StatusCode::BAD_REQUEST => return Ok(None),
+            prepared => prepared?,
+        };
+    job.leave();
+    if job.journal.key != *key || job.journal.lacks_room {
+        return Ok(None);
+    }
+    Ok(Some((job, server.engine.submit_together(requests)?)))
 }
 
 impl Background {
@@ -167,20 +231,13 @@ impl Background {
         let claimed = stored::place(server, &open).and_then(|(logs, _)| logs.claim(&open).ok()?);
         let Some((mut log, found)) = claimed else { return Ok(None) };
         let record = found.lines.first().and_then(|line| Record::parse(line));
-        let Some(Record { owner, journal: Some((key, seed)), request, response, .. }) = record else { return Ok(None) };
+        let Some(record) = record else { return Ok(None) };
         // A kill may have come between writing the one log and deleting the other.
         if stored::find(server, &format!("{DONE}{name}"))?.is_some_and(|done| is_whole(&done.frames)) {
             log.clear();
             return Ok(None);
         }
-        let caller = Caller { owner, resumed: Some((response, seed)) };
-        let lease = server.engine.allowance().lease();
-        let (mut job, requests) = Job::prepare(server.clone(), server.permits.take()?, lease, request.get(), &caller)?;
-        if job.journal.key != key {
-            job.leave();
-            return Ok(None);
-        }
-        Ok(Some(start(server, job, server.engine.submit_together(requests)?, Some(log))))
+        Ok(submit_again(server, &record)?.map(|submitted| start(server, submitted, Some(log))))
     }
 
     /// The oldest first. One that cannot start now is tried again when it is asked for.

@@ -14,7 +14,7 @@ pub use background::Background;
 use moonwell_engine::{Event, Finish, Piece, Tokenizer, ToolCall};
 use serde_json::{Value, json};
 
-use self::stored::{DONE, Record, VERSION, item_id};
+use self::stored::{DONE, Lookup, Record, VERSION, item_id};
 use self::tools::{Declared, Tools};
 use crate::adapter::{Adapter, Caller};
 use crate::choice::{Choice, Usage, free_text};
@@ -177,7 +177,8 @@ impl Adapter for Responses {
     fn read(_: &str, fields: &Fields, server: &Server, caller: &Caller) -> Result<(Self, Choices)> {
         request::refuse_unsupported(fields, server)?;
         let mut tools = Tools::read(fields)?;
-        let items = request::items(fields, server, &caller.owner)?;
+        let mut lookup = Lookup::new(server, &caller.owner);
+        let items = request::items(fields, &mut lookup)?;
         let mut choices =
             Choices::of_chat(fields, server, &request::conversation(fields, server, &items, &mut tools)?)?;
         let asked = &mut choices.each[0];

@@ -6,8 +6,9 @@ use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
+use super::input;
+use super::stored::Lookup;
 use super::tools::Tools;
-use super::{input, stored};
 use crate::Server;
 use crate::choice::number;
 use crate::error::Result;
@@ -35,14 +36,13 @@ pub fn refuse_unsupported(fields: &Fields, server: &Server) -> Result<()> {
 }
 
 /// Those of the previous response, and then the request's own, with each reference replaced by its item.
-pub fn items(fields: &Fields, server: &Server, owner: &str) -> Result<Vec<Value>> {
+pub fn items(fields: &Fields, lookup: &mut Lookup) -> Result<Vec<Value>> {
     let previous = fields.get::<&str>("previous_response_id", "a response's id")?.filter(|id| !id.is_empty());
-    let mut lease = server.engine.allowance().lease();
-    let mut items = previous.map_or(Ok(Vec::new()), |id| stored::conversation(server, owner, id, &mut lease))?;
+    let mut items = previous.map_or(Ok(Vec::new()), |id| lookup.conversation(id))?;
     for item in input::items(fields)?.iter() {
         let is_reference = item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null());
         items.push(match item["id"].as_str().filter(|_| is_reference) {
-            Some(id) => stored::item(server, owner, id)?,
+            Some(id) => lookup.item(id)?,
             None => item.clone(),
         });
     }

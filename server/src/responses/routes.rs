@@ -40,7 +40,7 @@ pub async fn create(
         return transport::answer(job, replies, channel).await;
     }
     let wants_stream = job.wants_stream;
-    let running = background::start(&server, job, replies, None);
+    let running = background::start(&server, (job, replies), None);
     Ok(if wants_stream { stream(server, running, channel, 0, None) } else { Json(so_far(&running)).into_response() })
 }
 
@@ -84,7 +84,8 @@ async fn locate(server: &Arc<Server>, headers: &HeaderMap, id: &str) -> Result<L
 }
 
 fn elsewhere() -> ApiError {
-    let message = "this response is another running server's, or began with another spine, --approx or other defaults";
+    let message =
+        "this response is another running server's, or began with another spine, a larger --context or other defaults";
     ApiError::new(StatusCode::CONFLICT, message)
 }
 

@@ -1,5 +1,7 @@
 //! Responses that are kept by id. `docs/storage.md` has the format.
 
+use std::collections::HashMap;
+
 use axum::http::StatusCode;
 use moonwell_engine::Lease;
 use moonwell_storage::hexadecimal;
@@ -98,34 +100,60 @@ fn find_done(server: &Server, owner: &str, id: &str) -> Result<Found> {
     })
 }
 
-/// The items of a response's input and output. The lease grows to hold them.
-pub fn conversation(server: &Server, owner: &str, id: &str, lease: &mut Lease) -> Result<Vec<Value>> {
-    let found = find_done(server, owner, id).map_err(|error| match error.status {
-        StatusCode::NOT_FOUND => ApiError::field("previous_response_id", format!("is not valid: {}", error.message))
-            .with_code("previous_response_not_found"),
-        _ => error,
-    });
-    let Record { request, response, .. } = found?.record;
-    lease.resize(memory::of_parsing(request.get()))?;
-    let request: Value = serde_json::from_str(request.get()).unwrap_or_default();
-    Ok([list(&request["input"]), list(&response["output"])].concat())
+/// Finds what a request names of its owner's responses.
+pub struct Lookup<'a> {
+    server: &'a Server,
+    owner: &'a str,
+    /// By the digits of their responses' ids.
+    outputs: HashMap<String, Value>,
+    /// For all that has been found.
+    lease: Lease,
+    bytes: usize,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn new(server: &'a Server, owner: &'a str) -> Self {
+        Self { server, owner, outputs: HashMap::new(), lease: server.engine.allowance().lease(), bytes: 0 }
+    }
+
+    fn count(&mut self, json: &str) -> Result<()> {
+        self.bytes += memory::of_parsing(json);
+        Ok(self.lease.resize(self.bytes)?)
+    }
+
+    /// The items of a response's input and output.
+    pub fn conversation(&mut self, id: &str) -> Result<Vec<Value>> {
+        let found = find_done(self.server, self.owner, id).map_err(|error| match error.status {
+            StatusCode::NOT_FOUND => {
+                ApiError::field("previous_response_id", format!("is not valid: {}", error.message))
+                    .with_code("previous_response_not_found")
+            }
+            _ => error,
+        });
+        let Record { request, response, .. } = found?.record;
+        self.count(request.get())?;
+        let request: Value = serde_json::from_str(request.get()).unwrap_or_default();
+        Ok([list(&request["input"]), list(&response["output"])].concat())
+    }
+
+    /// An item of some response's output.
+    pub fn item(&mut self, id: &str) -> Result<Value> {
+        let remedy = "set `store` to false, so that items are sent whole";
+        let unknown = || ApiError::field("input", format!("refers to an item {id:?} that is not stored; {remedy}"));
+        let digits = id.split('_').nth(1).ok_or_else(unknown)?;
+        if !self.outputs.contains_key(digits) {
+            let found = find(self.server, &format!("{DONE}{}", name(self.owner, &format!("resp_{digits}"))))?;
+            let output = found.ok_or_else(unknown)?.record.response["output"].take();
+            self.count(&output.to_string())?;
+            self.outputs.insert(digits.into(), output);
+        }
+        let item = list(&self.outputs[digits]).iter().find(|item| item["id"] == id).cloned().ok_or_else(unknown)?;
+        self.count(&item.to_string()).map(|()| item)
+    }
 }
 
 /// An item's id is its kind, its response's digits, and its place in the output.
 pub fn item_id(prefix: &str, response: &Value) -> String {
     let digits = response["id"].as_str().unwrap_or_default().trim_start_matches("resp_");
     format!("{prefix}_{digits}_{}", list(&response["output"]).len())
-}
-
-/// An item of a stored response's output.
-pub fn item(server: &Server, owner: &str, id: &str) -> Result<Value> {
-    let unknown = || {
-        ApiError::field(
-            "input",
-            format!("refers to an item {id:?} that is not stored; set `store` to false, so that items are sent whole"),
-        )
-    };
-    let digits = id.split('_').nth(1).ok_or_else(unknown)?;
-    let found = find(server, &format!("{DONE}{}", name(owner, &format!("resp_{digits}"))))?.ok_or_else(unknown)?;
-    list(&found.record.response["output"]).iter().find(|item| item["id"] == id).cloned().ok_or_else(unknown)
 }
