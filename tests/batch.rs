@@ -116,6 +116,7 @@ fn a_file_as_people_write_it_gives_the_clean_files_answers() {
         assert_eq!(answers(text.clone()), (ids.map(Value::from).into(), expected.clone()), "{text}");
     }
     Batch::new([String::new(), json!({"prompt": a}).to_string()]).demo("").fails_with(&["line 2", "may be a question"]);
+    Batch::new([format!("```json\n{:#}\n```", json!(clean))]).demo("").fails_with(&["line 2 starts JSON"]);
     Batch::new(["[".into(), clean[0].to_string(), clean[1].to_string()]).demo("").fails_with(&["JSON array", "line 3"]);
 }
 

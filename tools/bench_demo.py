@@ -67,7 +67,7 @@ def journal(moonwell: Moonwell, rounds: int) -> None:
         return float(reply["stats"]["decode_seconds"]) / (len(reply["tokens"]) - 1)
 
     print("| Drive | Tokens a second, in memory | On disk | More for each token |\n|---|--:|--:|--:|")
-    for drive, options in ("Emulated, 680 MB/s", "--weight-memory 0 --limit-rate 680MB/s"), ("None", ""):
+    for drive, options in ("Emulated, 1.3 GB/s", "--weight-memory 0 --limit-rate 1.3GB/s"), ("None", ""):
         pairs = [[token_seconds(f"{options} --state {state}") for state in ("memory", "disk")] for _ in range(rounds)]
         memory, disk = map(statistics.median, zip(*pairs, strict=True))
         print(f"| {drive} | {1 / memory:.1f} | {1 / disk:.1f} | {1e6 * (disk - memory):.0f} µs |")

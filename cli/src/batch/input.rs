@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use moonwell_storage::size;
 use serde::de::{Deserializer as _, Error as _, IgnoredAny, SeqAccess, Visitor};
 use serde_json::Deserializer;
@@ -58,6 +58,11 @@ fn is_object(line: &[u8]) -> bool {
     line.trim_ascii_start().starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok()
 }
 
+fn starts_json(line: &[u8]) -> bool {
+    let marks: Vec<_> = line.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect();
+    matches!(&marks[..], b"[" | b"{" | b"[{" | b"[\"" | b"{\"")
+}
+
 impl Input {
     pub fn open(path: &Path, longest_line: usize) -> Result<Self> {
         let mut file = input::open(path)?;
@@ -94,6 +99,10 @@ impl Input {
                     !is_table,
                     "its line 1 may be a heading, or have several columns; save the questions alone, as .txt"
                 );
+                let json = input.filled_lines()?.find(|(line, _)| matches!(line, Ok(Some(line)) if starts_json(line)));
+                if let Some((_, number)) = json {
+                    bail!("its line {number} starts JSON, and what is before it is not JSON; keep only one of the two");
+                }
                 Ok(Self { form: Form::Questions, ..input })
             }
         }
