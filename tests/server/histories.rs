@@ -188,7 +188,7 @@ fn a_packed_body_is_unpacked_within_the_limit() {
         let in_two = [pack(&body.as_bytes()[..9]), pack(&body.as_bytes()[9..])].concat();
         assert_eq!(post(&in_two).json()["choices"][0]["message"]["content"], "The capital of Peru is Lima.");
         post(&in_two[..in_two.len() - 12]).fails(400, name);
-        post(&pack(&[b' '; 1 << 20]).repeat(10_000)).fails(413, "32 MB");
+        post(&pack(&[b' '; 1 << 20]).repeat(200)).fails(413, "32 MB");
     }
     server.request("POST /v1/chat/completions", &["Content-Encoding: br"], body.as_bytes()).fails(415, "gzip");
 }

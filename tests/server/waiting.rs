@@ -114,7 +114,9 @@ fn two_hundred_clients_with_a_third_leaving_get_right_answers_in_flat_memory() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(u64::MAX).min(10_240)), ..limit })
         .unwrap();
-    let server = serve("--parallel 16 --queue 120 --context 256");
+    // What the prefix cache holds at some instant, and glibc's arenas, each vary by megabytes, and would hide a leak.
+    let words = "serve --parallel 16 --queue 120 --context 256 --state off".split(' ');
+    let server = Served::start(moonwell().args(words).env("MALLOC_ARENA_MAX", "1"));
     let bodies: Vec<_> = (0..20).map(|index| json!({"prompt": [40 + index], "max_tokens": 2, "logprobs": 0})).collect();
     let expected: Vec<_> = bodies.iter().map(|body| server.whole(COMPLETIONS, body)["choices"][0].take()).collect();
     let (answered, refused) = (AtomicU64::new(0), AtomicU64::new(0));

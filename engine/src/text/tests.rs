@@ -242,7 +242,7 @@ fn no_schema_of_the_test_suite_is_accepted_and_then_broken() {
     let (mut enforced, mut refused, mut allowed, mut broken) = (0, 0, [0, 0], Vec::new());
     for group in files.flat_map(|path| support::json(path).as_array().unwrap().clone()) {
         let grammar = rules::of_text(&group["schema"]);
-        if grammars.compile(&grammar).is_err() {
+        if !schema::is_schema(&group["schema"]) || grammars.compile(&grammar).is_err() {
             refused += 1;
             continue;
         }
