@@ -33,14 +33,8 @@ impl Batch {
             cache.layers.resize_with(network.layers.len(), Default::default);
         }
         ex.end_span("embedding")?;
-        Ok(Self {
-            chunks,
-            residuals: Residuals::new(ex, embedded),
-            taps: None,
-            next_layer: 0,
-            number: 0,
-            requests: Vec::new(),
-        })
+        let requests = vec![0; chunks.len()];
+        Ok(Self { chunks, residuals: Residuals::new(ex, embedded), taps: None, next_layer: 0, number: 0, requests })
     }
 
     pub fn tap(&mut self, ex: &Executor, layers: &[usize]) {
