@@ -262,7 +262,9 @@ fn a_draft_rejected_at_any_place_changes_no_bit_and_costs_no_read() {
     let (backend, request) = (on_cpu(), request(&text(7, 13), 22));
     let expected = Rig::plain(&model, &backend).answer(&request).output;
     for wrong in 0..7 {
-        let mut rig = Rig::new(&model, &backend, &Settings { weight_memory: Some(0), ..settings(1, None) });
+        // A read ahead may end after the last sweep, and then counts for no request.
+        let streaming = Settings { weight_memory: Some(0), read_ahead: false, ..settings(1, None) };
+        let mut rig = Rig::new(&model, &backend, &streaming);
         let [client] = rig.finish([rig.submit(&request, oracle(&request, &expected, move || wrong))]);
         assert!(
             client.output == expected && client.stats().sweeps == 1 + 21usize.div_ceil(wrong + 1),
