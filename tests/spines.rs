@@ -141,9 +141,32 @@ fn a_described_machine_is_forecast_with_no_network() {
 
     let large = plan("--ram 128GiB");
     assert_eq!(column(&large, "resident_bytes")[1..], [packed, int8]);
-    assert!(large["upgrade"]["what"].as_str().unwrap().contains("second drive"));
+    assert!(large["upgrade"]["what"].as_str().unwrap().contains("one more drive"));
     assert!(moonwell().args("plan --ram 64GiB --memory 62GiB".split(' ')).succeeds().err.contains("warning: --memory"));
     moonwell().args(["plan", "--ram", "1GB"]).fails_with(&["too little", "--memory"]);
+}
+
+#[test]
+fn drives_add_up_and_each_install_has_its_time() {
+    let plan = |words: &str| {
+        moonwell().args("plan --json --ram 64GiB --drafter none".split(' ')).args(words.split(' ')).json()
+    };
+    let three = plan("--disk-rate 6.6GB/s:300GB --disk-rate 3GB/s:1TB --disk-rate 3GB/s:1TB");
+    let number = |value: &Value| value.as_f64().unwrap();
+    let [full, stream] = [0, 1].map(|install| &three["installs"][install]);
+    let limit = number(&three["spines"][1]["bytes_per_token"]) / 12.6e9;
+    assert!(full["fits"] == true && full["spine"] == "packed", "{full}");
+    assert!((limit * 0.999..limit * 1.1).contains(&number(&full["seconds_per_token"])), "{full}");
+    assert!((12_400.0..12_600.0).contains(&number(&full["download_seconds"])), "{full}");
+    assert!((200.0..225.0).contains(&number(&stream["seconds_per_token"])), "{stream}");
+    assert!(number(&three["replies"][3]["seconds"]) > 5000.0 * limit * 0.999);
+
+    for rate in ["100Mbps", "100Mb/s", "12.5MB/s"] {
+        let plan =
+            moonwell().args(["plan", "--json", "--ram=64GiB", "--disk-rate=7GB/s:1TB", "--network-rate", rate]).json();
+        assert!(plan["network_rate"] == 12_500_000 && plan["installs"][0]["fits"] == false, "{rate}");
+        assert!(plan["commands"][0].as_str().unwrap().starts_with("moonwell pull --stream"));
+    }
 }
 
 #[test]

@@ -36,15 +36,20 @@ def decode(tokens: int, warm_up: int = 0, streams: int = 1) -> str:
 USUAL, NEVER = "--acceptance 79,61,46,35,27,21,17", "--acceptance 0,0,0,0,0,0,0"
 LAPTOP, LARGE_LAPTOP = Machine(3, 45, "6.6GB/s"), Machine(10, 95, "28GB/s")
 DESKTOP, WORKSTATION = Machine(100, 22, "14GB/s"), Machine(100, 75, "36GB/s")
+THREE_DRIVES = LAPTOP._replace(drive="6.6GB/s:300GB,3GB/s:1TB,3GB/s:1TB")
+FOUR_DRIVES = LARGE_LAPTOP._replace(drive=",".join(["7GB/s:500GB"] * 4))
 SHAPES = {
     "laptop-int8": Shape(LAPTOP, "int8", decode(8)),
     "laptop-packed": Shape(LAPTOP, "packed", decode(8)),
-    "large-laptop": Shape(LARGE_LAPTOP, "packed", decode(8, 4)),
-    "desktop": Shape(DESKTOP, "packed", decode(8, 2)),
+    "large-laptop": Shape(LARGE_LAPTOP, "packed", decode(40, 4)),
+    "desktop": Shape(DESKTOP, "packed", decode(16, 2)),
     "laptop-drafts": Shape(LAPTOP, "packed", f"{decode(40)} {USUAL}"),
     "laptop-wrong-drafts": Shape(LAPTOP, "packed", f"{decode(40)} {NEVER}"),
     "large-laptop-drafts": Shape(LARGE_LAPTOP, "packed", f"{decode(40, 4)} {USUAL}"),
     "desktop-drafts": Shape(DESKTOP, "packed", f"{decode(40, 2)} {USUAL}"),
+    "laptop-3-drives": Shape(THREE_DRIVES, "packed", decode(8)),
+    "laptop-3-drives-drafts": Shape(THREE_DRIVES, "packed", f"{decode(40)} {USUAL}"),
+    "large-laptop-4-drives": Shape(FOUR_DRIVES, "packed", decode(40, 4)),
     "workstation-int8": Shape(WORKSTATION, "int8", decode(16, 12)),
     "workstation-packed": Shape(WORKSTATION, "packed", decode(8, 8)),
     "workstation-prefill": Shape(WORKSTATION, "packed", "--only prefill --prefill 4096"),

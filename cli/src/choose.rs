@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use moonwell_engine::SpineForm;
 
-use crate::models::{ModelOptions, remember, shown};
+use crate::models::{ModelOptions, limits_of, remember, shown};
 use crate::options::{SPINES, one_of};
 use crate::say;
 
@@ -20,7 +20,7 @@ pub struct Use {
 
 impl Use {
     pub fn execute(self) -> Result<()> {
-        let mut choice = self.model.fresh_choice()?;
+        let mut choice = self.model.with_limits(self.model.fresh_choice()?);
         let form = self.form;
         if let Some(form) = form {
             choice.spine = (form != SpineForm::Auto).then(|| form.name().into());
@@ -30,7 +30,7 @@ impl Use {
         install.check_mirrors()?;
         remember(&choice)?;
         let spine = choice.spine.as_ref().map(|spine| format!(", on its {spine} spine")).unwrap_or_default();
-        say(format_args!("the default model is now {}{spine}", shown(&choice).join(", with ")));
+        say(format_args!("the default model is now {}{spine}{}", shown(&choice).join(", with "), limits_of(&choice)));
         Ok(())
     }
 }

@@ -6,14 +6,15 @@ use clap::{ArgMatches, Command};
 
 /// Commands, their options, and why.
 const NEVER: &[(&str, &str, &str)] = &[
-    ("pull use verify remove tokenize plan", "cache_size keep_free", "give it to the commands that run the model"),
-    ("use verify remove tokenize", "limit_rate", "give it to the commands that run or pull the model"),
+    ("pull verify remove tokenize plan share", "cache_size", "give it to `use`, or the commands that run the model"),
+    ("verify remove tokenize share", "keep_free", "give it to the commands that run or pull the model"),
+    ("verify remove tokenize", "limit_rate", "give it to the commands that run or pull the model"),
     ("serve batch", "profile", "use it with run, chat or bench"),
     ("score", "profile draft drafter", "it generates nothing"),
     ("score", "context", "use --window"),
     ("plan", "draft", "it forecasts with drafts and without"),
     ("bench", "draft", "it has drafts only with --acceptance"),
-    ("verify remove tokenize convert", "drafter", "give it to the commands that run or pull the model"),
+    ("verify remove tokenize convert share", "drafter", "give it to the commands that run or pull the model"),
     ("bench", "drafter", "only the synthetic model's own can be measured, with --acceptance"),
     ("plan", "approx", "its speeds are for exact arithmetic"),
 ];
@@ -33,7 +34,7 @@ const WHEN: &[(&str, &str, Condition, &str)] = &[
         "no state goes to disk",
     ),
     ("run chat serve batch score bench plan", "gpu_memory", |given| is(given, "device", "cpu"), "no GPU is used"),
-    ("plan", "device threads", |given| is_flag(given, "ram"), "--ram describes another machine"),
+    ("plan", "device threads to", |given| is_flag(given, "ram"), "--ram describes another machine"),
     (
         "bench",
         "prefill",

@@ -11,6 +11,7 @@ mod defaults;
 mod deltafin;
 mod ignored;
 mod input;
+mod listen;
 mod meter;
 mod models;
 mod options;
@@ -22,6 +23,7 @@ mod reply;
 mod run;
 mod score;
 mod serve;
+mod share;
 mod signals;
 mod start;
 mod status;
@@ -63,6 +65,8 @@ enum Command {
     Score(score::Score),
     /// Download a model and its drafter into the store; K3 unless another is named
     Pull(pull::Pull),
+    /// Serve the model's files, for another machine to pull
+    Share(share::Share),
     /// Make a model and its mirrors the default, copying nothing
     Use(choose::Use),
     /// Show what is local
@@ -144,6 +148,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Batch(command) => command.execute(),
         Command::Score(command) => command.execute(),
         Command::Pull(command) => command.execute(),
+        Command::Share(command) => command.execute(),
         Command::Use(command) => command.execute(),
         Command::Status(command) => command.execute(),
         Command::Verify(command) => command.execute(),

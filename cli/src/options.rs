@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::builder::{BoolishValueParser, PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Args, FromArgMatches, ValueEnum};
 use moonwell_engine::{Device, Settings, SpineForm};
 
 const DEVICES: &[(&str, Device, &str)] = &[
@@ -18,7 +18,7 @@ const DEVICES: &[(&str, Device, &str)] = &[
 
 /// The last two are those that `convert` builds.
 pub const SPINES: &[(&str, SpineForm, &str)] = &[
-    ("auto", SpineForm::Auto, "The best exact one: packed if `convert` has built it, else bf16"),
+    ("auto", SpineForm::Auto, "The best exact one: packed if `pull` or `convert` has built it, else bf16"),
     ("bf16", SpineForm::Bf16, "As published"),
     ("packed", SpineForm::Packed, "Three quarters of the size, and the same bits out"),
     ("int8", SpineForm::Int8, "Half of the size, and not exact"),
@@ -77,6 +77,12 @@ pub struct EngineOptions {
 }
 
 impl EngineOptions {
+    /// As a run with no flags would have them.
+    pub fn from_variables() -> Result<Self> {
+        let command = Self::augment_args(clap::Command::new("moonwell"));
+        Ok(Self::from_arg_matches(&command.try_get_matches_from(["moonwell"])?)?)
+    }
+
     pub fn takes_a_drafter(&self) -> bool {
         self.draft == Draft::Auto
     }
@@ -148,6 +154,15 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 pub fn parse_rate(text: &str) -> Result<u64, &'static str> {
     let rate = parse_size(text.trim().trim_end_matches("/s")).ok().filter(|&rate| rate >= 1000);
     rate.ok_or("give bytes a second, from 1kB/s up, such as 50MB/s or 7GB/s")
+}
+
+/// Networks are sold in bits: `1Gbit/s`, `1Gbps` or `1Gb/s`. With a capital B it is bytes.
+pub fn parse_network_rate(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().trim_end_matches("/s");
+    let bits = ["bits", "bit", "bps", "b"].iter().find_map(|unit| text.strip_suffix(unit));
+    let rate = parse_size(bits.unwrap_or(text.trim_end_matches("ps")))
+        .map(|rate| if bits.is_some() { rate / 8 } else { rate });
+    rate.ok().filter(|&rate| rate >= 1000).ok_or("give a rate with its unit, such as 1Gbit/s, 300Mbps or 50MB/s")
 }
 
 pub fn between(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {

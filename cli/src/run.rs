@@ -103,6 +103,7 @@ impl Run {
                 "decode_seconds": stats.decode.as_secs_f64(),
                 "sweeps": stats.sweeps,
                 "bytes_read": setup.bytes_read + stats.bytes_read,
+                "bytes_by_drive": bytes_by_drive(),
                 "peak_memory": peak_memory(),
                 "cached_tokens": stats.cached_tokens,
                 "resumed_tokens": outcome.resumed_tokens(),
@@ -182,6 +183,12 @@ impl Run {
         }
         Ok(prompt.with_format(&format)?)
     }
+}
+
+/// What has been read from each of the store's drives.
+fn bytes_by_drive() -> serde_json::Value {
+    let drives = moonwell_storage::drives::queue::bytes_read().into_iter();
+    drives.map(|(folder, bytes)| (folder.to_string_lossy().into_owned(), bytes)).collect()
 }
 
 /// The most resident memory that the process has had, in bytes. Only Linux says.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use moonwell_engine::Engine;
 use moonwell_server::Options;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::defaults::RequestDefaults;
+use crate::listen::ListenOptions;
 use crate::options::between;
 use crate::start::{StartOptions, announce, raise_file_limit};
 use crate::{INTERRUPTED, say};
@@ -16,21 +17,14 @@ use crate::{INTERRUPTED, say};
 #[derive(clap::Args)]
 #[command(after_help = "Point a client at http://127.0.0.1:8000/v1, with any model name.")]
 pub struct Serve {
-    /// The address to listen on; 0.0.0.0 lets other machines in
-    #[arg(long, env = "MOONWELL_HOST", default_value = "127.0.0.1")]
-    host: String,
+    #[command(flatten)]
+    listen: ListenOptions,
     /// 0 takes any free port
     #[arg(long, env = "MOONWELL_PORT", default_value = "8000")]
     port: u16,
-    /// A key that clients must send, as a bearer token or in x-api-key
-    #[arg(long, env = "MOONWELL_API_KEY", hide_env_values = true, value_name = "KEY")]
-    api_key: Option<String>,
     /// A web origin whose pages may call the server, such as https://chat.example.com, or *; repeatable
     #[arg(long, env = "MOONWELL_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
     allow_origin: Vec<String>,
-    /// A name that clients reach this machine by, or *; repeatable
-    #[arg(long, env = "MOONWELL_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
-    allow_host: Vec<String>,
     /// How many more requests may wait
     #[arg(long, env = "MOONWELL_QUEUE", value_name = "N", default_value = "64")]
     queue: u16,
@@ -48,33 +42,20 @@ pub struct Serve {
 
 impl Serve {
     pub fn execute(self) -> Result<()> {
-        let api_key = self.api_key.as_deref().map(|key| key.trim().to_owned());
-        ensure!(api_key.as_deref() != Some(""), "the API key is empty; give one, or leave the option out");
-        // First, so that a port that is taken is known before anything is loaded.
-        let host = self.host.trim_matches(['[', ']']);
-        let port = self.port;
-        let listener = std::net::TcpListener::bind((host, port));
-        let listener =
-            listener.with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))?;
-        listener.set_nonblocking(true)?;
-
+        let (listener, options) = self.listen.bind(self.port)?;
         let model = self.start.model()?;
         let mut settings = self.start.settings()?;
         settings.sequences = self.defaults.parallel;
         let engine = Arc::new(Engine::start(model, &settings)?);
         announce(engine.setup(), "");
         let address = listener.local_addr()?;
-        if !address.ip().is_loopback() && api_key.is_none() {
-            say("warning: anyone who can reach this machine can use the server; set --api-key");
-        }
         let options = Options {
-            api_key,
             origins: self.allow_origin,
-            hosts: [self.allow_host, vec![host.into()]].concat(),
             defaults: self.defaults.defaults(),
             queue: self.queue.into(),
             keep_alive: Duration::from_secs_f32(self.keep_alive),
             grace: Duration::from_secs_f32(self.grace),
+            ..options
         };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let shutdown = on_signal()?;

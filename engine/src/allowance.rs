@@ -19,7 +19,7 @@ pub struct Lease {
 }
 
 impl Allowance {
-    pub(crate) fn new(most: usize) -> Self {
+    pub fn new(most: usize) -> Self {
         Self { most, used: Arc::default() }
     }
 

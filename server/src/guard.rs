@@ -54,9 +54,13 @@ fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(<[u8]>::trim_ascii)
 }
 
+pub fn has_key(headers: &HeaderMap, key: &str) -> bool {
+    given_keys(headers).any(|given| is_key(given, key))
+}
+
 /// Hashes are compared, so that not even the key's length shows in the time taken.
-fn has_key(headers: &HeaderMap, key: &str) -> bool {
-    given_keys(headers).any(|given| Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into())
+pub fn is_key(given: &[u8], key: &str) -> bool {
+    Sha256::digest(given)[..].ct_eq(&Sha256::digest(key)[..]).into()
 }
 
 /// Stands for the key that was sent, whether or not the server asks for one.
@@ -65,7 +69,7 @@ pub fn owner(headers: &HeaderMap) -> String {
     moonwell_storage::hexadecimal(&hash.finalize()[..16])
 }
 
-fn check_place(headers: &HeaderMap, options: &Options) -> Result<()> {
+pub fn check_place(headers: &HeaderMap, options: &Options) -> Result<()> {
     let text =
         |name| headers.get(name).map(|value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).to_lowercase());
     let is_listed = |list: &[String], names: &[&str]| {

@@ -26,6 +26,7 @@ mod permits;
 mod random;
 mod requests;
 mod responses;
+mod share;
 mod transport;
 mod unsupported;
 
@@ -40,6 +41,7 @@ use moonwell_engine::Engine;
 use moonwell_engine::conversation::Effort;
 pub use offline::{Answer, Offline};
 use serde_json::json;
+pub use share::share;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 

@@ -41,6 +41,12 @@ pub enum Error {
     Damaged { path: PathBuf },
     #[error("cannot write {}: {cause}; {}", path.display(), remedy(cause))]
     Write { path: PathBuf, cause: io::Error },
+    #[error(
+        "part of the store is missing: {}; connect its drive, or to fetch its share again, run `moonwell pull --drop {}`",
+        root.display(),
+        crate::quoted(crate::store::drive_of(root))
+    )]
+    MissingDrive { root: PathBuf },
     /// The store cannot be used as it is. The message names the remedy.
     #[error("{0}")]
     Store(String),
@@ -49,7 +55,7 @@ pub enum Error {
 fn remedy(cause: &io::Error) -> &'static str {
     match cause.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-            "free some space and run the command again, or go on with `moonwell pull --to DIR`; nothing is lost"
+            "free some space and run the command again, or add a drive with `moonwell pull --to DIR`; nothing is lost"
         }
         _ => "check that its drive is connected and writable, or set MOONWELL_HOME",
     }

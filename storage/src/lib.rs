@@ -4,6 +4,9 @@
 //! copy being set aside, go to the `log` crate.
 
 pub mod conformance;
+mod copied;
+#[doc(hidden)]
+pub mod drives;
 mod error;
 mod fingerprint;
 mod folder;
@@ -31,6 +34,7 @@ pub use folder::Folder;
 pub use registry::Registry;
 #[doc(hidden)]
 pub use {
+    copied::address_of_copy,
     mirrors::Mirrors,
     secrets::without_secrets,
     text::decode_file,
@@ -127,6 +131,12 @@ pub trait Source: std::fmt::Display + Send + Sync {
         None
     }
 
+    /// The drives that it is laid over, if it knows them.
+    #[doc(hidden)]
+    fn drives(&self) -> Vec<drives::Drive> {
+        self.inner().map_or_else(Vec::new, Source::drives)
+    }
+
     /// What is stored of it goes by this: its address, with a hash of any part that `Display` leaves out.
     #[doc(hidden)]
     fn key(&self) -> String {
@@ -182,4 +192,11 @@ pub fn size(bytes: u64) -> String {
 #[doc(hidden)]
 pub fn hexadecimal(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// As a word of a command that is to be pasted into a shell.
+#[doc(hidden)]
+pub fn quoted(word: impl AsRef<std::ffi::OsStr>) -> String {
+    let word = word.as_ref().to_string_lossy();
+    shlex::try_quote(&word).map_or_else(|_| word.to_string(), String::from)
 }

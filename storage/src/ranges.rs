@@ -6,6 +6,13 @@ pub fn len(range: &Range<u64>) -> u64 {
     range.end - range.start
 }
 
+/// From `START-END`, if that is not empty.
+pub fn parse(name: &str) -> Option<Range<u64>> {
+    let (start, end) = name.split_once('-')?;
+    let range = start.parse().ok()?..end.parse().ok()?;
+    (!range.is_empty()).then_some(range)
+}
+
 /// The range that a buffer for `offset` onwards stands for.
 pub(crate) fn of(offset: u64, buffer: &[u8]) -> Range<u64> {
     offset..offset + buffer.len() as u64

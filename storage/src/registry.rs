@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::copied::{self, Copied};
 use crate::remote::{Cloud, Hub, Repository, Served, Web};
+use crate::store::open_folder;
 use crate::variables::Variables;
-use crate::{Error, Folder, Result, Source};
+use crate::{Error, Result, Source};
 
 type Opener = Arc<dyn Fn(&str) -> Result<Arc<dyn Source>> + Send + Sync>;
 
@@ -30,6 +32,7 @@ impl Default for Registry {
 enum Kind<'a> {
     Added(&'a Opener),
     Folder(PathBuf),
+    Copied(PathBuf),
     Hub(Repository),
     Url(String),
 }
@@ -49,7 +52,8 @@ impl Registry {
     pub fn open(&self, address: &str) -> Result<Arc<dyn Source>> {
         Ok(match self.kind(address)? {
             Kind::Added(open) => open(address)?,
-            Kind::Folder(path) => Arc::new(Folder::open(path)?),
+            Kind::Folder(path) => open_folder(&path)?,
+            Kind::Copied(path) => Arc::new(Copied::new(path)),
             Kind::Hub(repository) => Arc::new(Served::new(Hub::open(repository, &self.variables)?)),
             Kind::Url(scheme) => match &scheme[..] {
                 "http" | "https" => Arc::new(Served::new(Web::open(address.trim(), &self.variables)?)),
@@ -93,6 +97,7 @@ impl Registry {
             ("file", Some(path), _) => {
                 Kind::Folder(percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned().into())
             }
+            (copied::SCHEME, ..) if rest.starts_with('/') => Kind::Copied(rest.into()),
             _ if is_path => Kind::Folder(path),
             (_, _, Some(repository)) => Kind::Hub(repository),
             ("hf", Some(_), None) => return Err(Error::bad_address("hf://", "write hf://owner/repo[@revision]")),

@@ -6,6 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+pub use system::open;
+
 /// A few large reads fill a drive; more only delay the one that is needed first.
 pub const READERS: usize = 4;
 
@@ -39,6 +41,14 @@ pub fn read_path(path: &Path, offset: u64, into: &mut [u8]) -> io::Result<bool> 
     match system::open(path).and_then(|file| system::read(&file, offset, into)) {
         Err(error) if is_refusal(&error) => read_buffered(&File::open(path)?, offset, into).map(|()| false),
         outcome => outcome.map(|()| true),
+    }
+}
+
+/// The same for a file that is open already: through [`open`] if that worked, and plainly.
+pub fn read_either(direct: Option<&File>, plain: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
+    match direct.map(|file| system::read(file, offset, into)) {
+        Some(outcome) if !outcome.as_ref().is_err_and(is_refusal) => outcome,
+        _ => read_buffered(plain, offset, into),
     }
 }
 

@@ -19,6 +19,8 @@ pub fn throttled(source: Arc<dyn Source>, bytes_per_second: u64) -> Arc<dyn Sour
 }
 
 trait Policy: Send + Sync {
+    const LIMITS_RATE: bool = false;
+
     /// Makes a call that moves this many bytes.
     fn around<T>(&self, bytes: usize, call: impl FnMut() -> Result<T>) -> Result<T>;
 }
@@ -61,6 +63,8 @@ struct Throttle {
 }
 
 impl Policy for Throttle {
+    const LIMITS_RATE: bool = true;
+
     fn around<T>(&self, bytes: usize, mut call: impl FnMut() -> Result<T>) -> Result<T> {
         if bytes == 0 {
             return call();
@@ -105,6 +109,11 @@ impl<P: Policy> Source for Wrapped<P> {
 
     fn inner(&self) -> Option<&dyn Source> {
         Some(&*self.source)
+    }
+
+    /// Behind a throttle, their rates would mislead.
+    fn drives(&self) -> Vec<crate::drives::Drive> {
+        if P::LIMITS_RATE { Vec::new() } else { self.source.drives() }
     }
 
     fn pinned(&self) -> Result<Option<String>> {

@@ -156,7 +156,7 @@ fn runs_and_pulls_share_a_store() {
 }
 
 /// Runs a shell script whose `$HOME` is a drive of 6 MB, and in which `$0` is the binary.
-fn on_a_small_drive(user: &User, script: &str) -> Option<String> {
+pub fn on_a_small_drive(user: &User, script: &str) -> Option<String> {
     let mount = "mount -t tmpfs -o size=6000k small \"$HOME\"";
     let shell = |script: &str| {
         let mut command = user.command("");

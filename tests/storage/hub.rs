@@ -173,3 +173,46 @@ fn a_range_of_a_real_file_on_the_hub_matches_its_header() {
     let sizes = norm.chunks(2).map(|bits| f32::from_le_bytes([0, 0, bits[0], bits[1]]).abs());
     assert!(norm.len() == 2 * 576 && sizes.clone().all(|size| size < 100.0) && sizes.sum::<f32>() > 100.0);
 }
+
+#[test]
+fn a_token_that_is_refused_is_read_again_and_then_left_out() {
+    const EXPIRED: Fault = Fault::Answer(401, &[("X-Error-Message", "OAuth token has expired")]);
+    let login = |user: &User| {
+        let file = user.home.path().join(".cache/huggingface/token");
+        fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(&file, "old")).unwrap();
+        file
+    };
+    let user = User::new();
+    let file = login(&user);
+    user.hub.inject(move |request| match request.headers.get("authorization").map(String::as_str) {
+        _ if request.is_cdn => Fault::None,
+        Some("Bearer new") => Fault::None,
+        _ => fs::write(&file, "new").map(|()| EXPIRED).unwrap(),
+    });
+    assert!(!user.run("--model owner/model").is_right().contains("warning"));
+
+    let user = User::new();
+    login(&user);
+    user.hub.inject(|_| EXPIRED);
+    user.run("--model owner/model").fails_with(&["OAuth token has expired", "hf auth login"]);
+    user.hub.inject(|request| if request.headers.contains_key("authorization") { EXPIRED } else { Fault::None });
+    assert_eq!(user.run("--model owner/model").is_right().matches("going on without the token").count(), 1);
+}
+
+#[test]
+fn the_older_name_of_the_hubs_cache_is_known() {
+    let (user, cache) = (User::new(), tempfile::tempdir().unwrap());
+    let snapshots = cache.path().join("models--owner--model/snapshots");
+    fs::create_dir_all(&snapshots)
+        .and_then(|()| fs::rename(copy_of_tiny().path(), snapshots.join(mock::COMMIT)))
+        .unwrap();
+    user.run(&format!("--model owner/model@{}", mock::COMMIT)).env("HUGGINGFACE_HUB_CACHE", cache.path()).is_right();
+    assert!(user.hub.requests().is_empty());
+}
+
+#[test]
+fn the_wrong_protocol_is_not_waited_out() {
+    let user = User::new();
+    let said = user.run(&format!("--model {}", user.hub.plain().replace("http:", "https:"))).with_input(b"").err;
+    assert!(said.contains("try http://") && !said.contains("try again"), "{said}");
+}

@@ -1,7 +1,9 @@
 //! Sources, mirrors and the store.
 
 mod cache;
+mod clouds;
 mod drafter;
+mod drives;
 mod faults;
 mod hub;
 mod integrity;
@@ -9,6 +11,7 @@ mod mirrors;
 pub mod mock;
 pub mod peers;
 mod pull;
+mod share;
 
 use std::fs;
 use std::path::{Path, PathBuf};

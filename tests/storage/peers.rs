@@ -6,14 +6,14 @@ use super::*;
 use crate::harness::{Process, free_port, program};
 
 /// Holds the conformance suite's files under `suite`, and `k3-tiny` under `tiny`.
-fn site() -> TempDir {
+pub fn site() -> TempDir {
     let site = tempfile::tempdir().unwrap();
     fs::rename(conformance_folder().path(), site.path().join("suite")).unwrap();
     fs::rename(copy_of_tiny().path(), site.path().join("tiny")).unwrap();
     site
 }
 
-fn serves_both(root: &str, variables: &[(&str, &str)]) {
+pub fn serves_both(root: &str, variables: &[(&str, &str)]) {
     conformance::check(&*Registry::with_variables(variables.iter().copied()).open(&format!("{root}/suite")).unwrap());
     let user = User::new();
     let command = |words: &str| {

@@ -59,8 +59,7 @@ fn the_store_extends_onto_another_drive() {
     // The run kept only the 12 bytes that it used of three layers' `A_log`, and a block is checked whole.
     assert_eq!(asked(&user.hub.requests()), total - pulled - cached + 3 * 12);
     let there = drive.path().join("models").join(user.store().file_name().unwrap());
-    assert_published(&[user.store().join("checkpoint"), there.join("checkpoint")]);
-    assert_eq!(files_under(&there.join("checkpoint")).len(), 5);
+    assert!([&there, &user.store()].iter().all(|root| files_under(&root.join("strips")).len() >= 10));
     user.run("").is_right();
 
     fs::rename(&there, drive.path().join("unplugged")).unwrap();
@@ -177,4 +176,50 @@ fn mirrors_that_are_down_unplugged_or_damaged_do_not_stop_a_pull() {
     assert!(user.run("").is_right().contains("without a mirror"));
     user.command("use --model owner/model").succeeds();
     assert!(!user.run("").is_right().contains("warning"));
+}
+
+#[test]
+fn use_keeps_its_storage_options_until_a_model_is_named_again() {
+    let user = User::new();
+    assert!(
+        user.command("use --model owner/model --cache-size 0 --limit-rate 1GB/s")
+            .succeeds()
+            .err
+            .contains("--cache-size 0")
+    );
+    user.command("pull --stream").succeeds();
+    user.run("").is_right();
+    assert!(user.status()["cached"] == 0 && user.command("status").succeeds().out.contains("--limit-rate 1.0 GB/s"));
+    user.run("--cache-size 10kB").is_right();
+    let capped = user.status()["cached"].as_u64().unwrap();
+    user.command("use --model owner/model").succeeds();
+    user.run("").is_right();
+    assert!((1..10_000).contains(&capped) && user.status()["cached"].as_u64() > Some(10_000));
+}
+
+#[test]
+fn plans_last_lines_end_in_an_answer_when_they_are_pasted() {
+    let (user, drives) =
+        (User::new(), [(); 2].map(|()| tempfile::Builder::new().prefix("Ann's drive ").tempdir().unwrap()));
+    let mut plan = user.command("plan --model owner/model --network-rate 100Mbit/s");
+    let plan = plan
+        .args(drives.iter().flat_map(|drive| ["--to".as_ref(), drive.path()]))
+        .env_remove("XDG_RUNTIME_DIR")
+        .succeeds();
+    assert!(plan.err.is_empty() && plan.out.contains("at 0.100 Gbit/s"), "{}{}", plan.err, plan.out);
+    let commands = plan.out.rsplit("\n\n").next().unwrap();
+    let pasted =
+        crate::harness::in_shell(&format!("set -e; PATH=${{1%/*}}:$PATH\n{commands}"), &user.command("")).succeeds();
+    assert!(!pasted.out.trim().is_empty() && pasted.err.contains("2 drives, direct reads"), "{}", pasted.err);
+}
+
+#[test]
+fn pull_packs_the_spine_where_that_pays() {
+    let Some(folder) = crate::support::checkpoint("k3-deep") else { return };
+    let user = User::new();
+    for (asked, spine) in [("bf16", "bf16"), ("auto", "packed")] {
+        let mut pull = user.command(&format!("pull --limit-rate 50MB/s --spine {asked} --model"));
+        pull.arg(&folder).env("MOONWELL_WEIGHT_MEMORY", "0").succeeds();
+        assert_eq!(user.command("run --json --tokens 1 --max-new 1").json()["spine"], spine);
+    }
 }

@@ -5,6 +5,7 @@ mod typed;
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
+use std::ops::Deref;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
@@ -122,8 +123,8 @@ impl Conversing<'_> {
         let mut outcome = if self.command.resume.is_some() { self.go_on() } else { Ok(()) };
         loop {
             match outcome {
-                // The conversation so far is sound.
-                Err(error) if self.keyboard.is_terminal() && !error.is::<std::io::Error>() => {
+                // The conversation so far is sound. Only a failure to print comes with no context.
+                Err(error) if self.keyboard.is_terminal() && !error.deref().is::<std::io::Error>() => {
                     say(format_args!("error: {error:#}"));
                 }
                 outcome => outcome?,

@@ -11,7 +11,7 @@ use clap::builder::BoolishValueParser;
 use moonwell_engine::{DEMO, Drafter, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::store::Choice;
 
-pub use self::remembered::{anchored, connected_home, default_choice, drafter_of, home, remember, shown};
+pub use self::remembered::{anchored, connected_home, default_choice, drafter_of, home, limits_of, remember, shown};
 use crate::options::{SPINES, one_of, parse_rate, parse_size};
 use crate::{K3, deltafin, say};
 
@@ -37,7 +37,7 @@ pub struct ModelOptions {
     keep_free: Option<u64>,
     /// A cap on reads from storage, such as 50MB/s
     #[arg(long, env = "MOONWELL_LIMIT_RATE", value_name = "RATE", value_parser = parse_rate)]
-    pub limit_rate: Option<u64>,
+    limit_rate: Option<u64>,
     /// Answer yes, without being asked
     #[arg(long, short, env = "MOONWELL_YES", value_parser = BoolishValueParser::new())]
     yes: bool,
@@ -109,6 +109,21 @@ impl ModelOptions {
         Ok(if self.model.is_some() { fresh } else { choice })
     }
 
+    /// With the storage options that are given, in place of those that it remembers.
+    pub fn with_limits(&self, choice: Choice) -> Choice {
+        Choice {
+            cache_size: self.cache_size.or(choice.cache_size),
+            keep_free: self.keep_free.or(choice.keep_free),
+            limit_rate: self.limit_rate.or(choice.limit_rate),
+            ..choice
+        }
+    }
+
+    /// Whether the command line says more of the model than the default choice does.
+    pub fn names_sources(&self) -> bool {
+        self.is_named() || !self.mirror.is_empty() || self.drafter.is_some()
+    }
+
     pub fn is_named(&self) -> bool {
         self.model.as_deref().is_some_and(|model| !model.is_empty())
     }
@@ -132,9 +147,12 @@ impl ModelOptions {
         location.home = home().path().into();
         location.spine = spine;
         location.drafter = if has_drafter { drafter_of(choice) } else { Drafter::None };
-        location.cache_size = self.cache_size;
-        location.keep_free = self.keep_free;
-        location.limit_rate = self.limit_rate;
+        Choice {
+            cache_size: location.cache_size,
+            keep_free: location.keep_free,
+            limit_rate: location.limit_rate,
+            ..
+        } = self.with_limits(choice.clone());
         location.deltafin = deltafin::root();
         Ok(Install::open(&registry(), &location)?)
     }

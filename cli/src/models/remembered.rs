@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use moonwell_engine::{Drafter, Location, registry};
+use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home};
 
 use crate::deltafin;
@@ -63,12 +64,7 @@ pub fn remember(choice: &Choice) -> Result<()> {
         Drafter::None => Some("none".into()),
         _ => None,
     };
-    Ok(home().set_default(Some(&Choice {
-        model: anchored(&choice.model),
-        mirrors,
-        spine: choice.spine.clone(),
-        drafter,
-    }))?)
+    Ok(home().set_default(Some(&Choice { model: anchored(&choice.model), mirrors, drafter, ..choice.clone() }))?)
 }
 
 /// A choice's addresses, without their secrets, even if their drives are unplugged.
@@ -79,4 +75,15 @@ pub fn shown(choice: &Choice) -> Vec<String> {
         Err(error) => format!("a source that fails ({error})"),
     };
     choice.addresses().map(show).collect()
+}
+
+/// The storage options that a choice remembers, as they would be typed.
+pub fn limits_of(choice: &Choice) -> String {
+    let options = [
+        ("cache-size", choice.cache_size, ""),
+        ("keep-free", choice.keep_free, ""),
+        ("limit-rate", choice.limit_rate, "/s"),
+    ];
+    let typed = options.iter().filter_map(|(name, bytes, unit)| Some(format!(", --{name} {}{unit}", size((*bytes)?))));
+    typed.collect()
 }

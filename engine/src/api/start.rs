@@ -16,9 +16,6 @@ use crate::runner::{ModelRunner, Saved, shapes};
 use crate::scheduler::Scheduler;
 use crate::weights::{Executor, Machine, Plan, RequestMemory, SpineForm};
 
-/// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
-const SMALL_MODEL: usize = 32 << 20;
-
 /// What an engine chose when it started.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -85,7 +82,7 @@ impl Model {
 
 pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)> {
     let mut warnings = Vec::new();
-    let is_small = settings.device == Device::Auto && model.catalog.bytes() < SMALL_MODEL;
+    let is_small = settings.device == Device::Auto && model.is_small();
     let settings = &Settings { device: if is_small { Device::Cpu } else { settings.device }, ..settings.clone() };
     let backend = open_backend(model, settings, &mut warnings)?;
     if model.spine == SpineForm::Int8 {

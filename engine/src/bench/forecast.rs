@@ -1,12 +1,13 @@
 //! How fast a model will run, from the memory plan and a few rates, without reading it.
 
-use moonwell_storage::store::Home;
+use std::sync::Arc;
+
+use moonwell_storage::drives::{self, Drive};
 use serde::Serialize;
 
-use super::probe::{Bandwidths, storage_rate};
+use super::probe::Bandwidths;
 use crate::api::Settings;
 use crate::backend::{Info, Memory, Tier};
-use crate::checkpoint::Span;
 use crate::error::Result;
 use crate::install::Model;
 use crate::scheduler::draft_lengths;
@@ -35,6 +36,10 @@ pub struct Hardware {
     machine: Machine,
     settings: Settings,
     pub bandwidths: Bandwidths,
+    /// Their rates add up to that of storage.
+    pub drives: Vec<Drive>,
+    /// For a streaming install: the share of the experts that is on disk, and the network's rate.
+    pub(super) streaming: Option<(f64, f64)>,
     /// Bytes a second through the one-row kernels, for each form of the spine, and through the experts'.
     spine_rates: Vec<(SpineForm, f64)>,
     expert_rate: f64,
@@ -77,6 +82,13 @@ pub struct Upgrade {
     pub seconds_per_token: f64,
 }
 
+impl Model {
+    /// Of its converted spine.
+    pub(super) fn converted_bytes(&self) -> u64 {
+        self.catalog.spine().flat_map(|matrix| &matrix.converted).map(|row_block| row_block.span.len as u64).sum()
+    }
+}
+
 impl Hardware {
     pub fn describe(Description { ram, vram, bandwidths }: Description, settings: &Settings) -> Self {
         let (name, memory) = match vram {
@@ -100,6 +112,8 @@ impl Hardware {
             machine,
             settings: settings.clone(),
             bandwidths,
+            drives: vec![Drive::with_rate(bandwidths.storage as u64)],
+            streaming: None,
             spine_rates,
             expert_rate,
             many_rows,
@@ -130,26 +144,25 @@ impl Hardware {
         }
         let experts = probe.experts(config)?;
         let expert_rate = experts.bytes as f64 / experts.seconds(&probe)?;
-        Ok(Self { machine, settings: settings.clone(), bandwidths, spine_rates, expert_rate, many_rows, warnings })
+        Ok(Self {
+            machine,
+            settings: settings.clone(),
+            bandwidths,
+            drives: vec![Drive::with_rate(storage as u64)],
+            streaming: None,
+            spine_rates,
+            expert_rate,
+            many_rows,
+            warnings,
+        })
     }
 
-    /// How fast the store's drive gives checked reads of an expert's size. It writes 540 MB there for a moment.
-    pub fn store_rate(home: &Home) -> Result<f64> {
-        let blob_store = home.blob_store("probe");
-        let mut bytes = vec![0u64; 1 << 21];
-        let spans: Vec<_> =
-            (0..32).map(|index| Span { file: format!("{index}-0").into(), offset: 0, len: 8 << 21 }).collect();
-        let measure = || {
-            for (span, seed) in spans.iter().zip(0..) {
-                bytes.iter_mut().zip(0..).for_each(|(word, index)| *word = crate::random::noise(seed << 32, index));
-                blob_store.put(&span.file, 0o666, |append| append(bytemuck::cast_slice(&bytes)))?;
-                moonwell_storage::Source::read(&blob_store, &span.file, 0, bytemuck::cast_slice_mut(&mut bytes))?;
-            }
-            storage_rate(&blob_store, &spans.iter().collect::<Vec<_>>(), 0)
-        };
-        let rate = { measure }();
-        blob_store.remove()?;
-        rate
+    /// With these drives, slowed alike to any cap on their rate.
+    pub fn with_drives(mut self, mut drives: Vec<Drive>, cap: Option<u64>) -> Self {
+        let all: f64 = drives.iter().map(|drive| drive.rate as f64).sum();
+        self.bandwidths.storage = cap.map_or(all, |cap| all.min(cap as f64));
+        drives.iter_mut().for_each(|drive| drive.rate = (drive.rate as f64 * self.bandwidths.storage / all) as u64);
+        Self { drives, ..self }
     }
 
     pub fn name(&self) -> &str {
@@ -172,15 +185,15 @@ impl Hardware {
         model.plan(&self.machine, &settings.expecting(prompt, 1024, 1))
     }
 
-    fn forecast(&self, model: &Model, form: SpineForm, prompt: usize) -> Result<Forecast> {
-        let model = &model.clone().with_usual_spine(form);
+    pub(super) fn forecast(&self, model: &Model, form: SpineForm, prompt: usize) -> Result<Forecast> {
+        let model = &mut model.clone().with_usual_spine(form);
+        Arc::make_mut(&mut model.catalog).remote_experts = self.streaming.map_or(0.0, |(on_disk, _)| 1.0 - on_disk);
         let plan = self.plan(model, 1, &self.settings)?;
         let catalog = &model.catalog;
         let (bytes_per_token, seconds_per_token) = self.batch(model, &plan, form, 1);
         let wide = self.plan(model, prompt.min(model.config.longest_context() / 2), &self.settings)?;
         let sweeps = prompt.div_ceil(wide.workspace.batch_tokens);
-        let row_blocks = catalog.spine().flat_map(|matrix| &matrix.converted);
-        let converted = row_blocks.map(|row_block| row_block.span.len as u64).sum::<u64>();
+        let converted = model.converted_bytes();
         let experts = catalog.expert_count() * catalog.expert_bytes;
         Ok(Forecast {
             spine: form.name(),
@@ -255,7 +268,9 @@ impl Hardware {
         };
         let [spine_sent, experts_sent] =
             [spine - plan.spine_in(Some(Tier::Device)) as f64, experts - on_device].map(upload);
-        let [spine_read, experts_read] = [streamed, missed(plan.experts())].map(|bytes| bytes / bandwidths.storage);
+        let on_disk = self.streaming.map(|(on_disk, _)| plan.experts().max((on_disk * count) as usize));
+        let [spine_read, experts_read] =
+            self.reads(model, streamed, missed(plan.experts()), on_disk.map_or(0.0, missed));
         // Each layer's experts wait for its spine, but for those that are prefetched, and what can be staged of the
         // spine is sent while the experts before it are read.
         let unguessed = if plan.prefetches { if rows > FEW_ROWS { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
@@ -267,12 +282,28 @@ impl Hardware {
         (streamed + missed(plan.experts()), seconds)
     }
 
+    /// The seconds that so many bytes of the spine add to reading so many of experts, and those that these take.
+    fn reads(&self, model: &Model, spine: f64, experts: f64, downloaded: f64) -> [f64; 2] {
+        let mut drives = self.drives.clone();
+        let converted = model.converted_bytes();
+        let remote = model.catalog.remote_experts * (model.catalog.expert_count() * model.catalog.expert_bytes) as f64;
+        drives::share_out(&mut drives, model.bytes - remote as u64, converted);
+        let [shards, converted] = if converted > 0 { [experts, spine] } else { [experts + spine, 0.0] };
+        let alone = drives::seconds(&drives, experts, 0.0);
+        let download = self.streaming.map_or(0.0, |(_, rate)| downloaded / rate);
+        [drives::seconds(&drives, shards, converted) - alone, alone.max(download)]
+    }
+
     /// What would most speed up the quickest exact spine, if anything would by a tenth.
     pub fn best_upgrade(&self, model: &Model) -> Result<Option<Upgrade>> {
         type Change = fn(&mut Hardware);
         let changes: [(_, Change); 4] = [
             ("nothing", |_| ()),
-            ("a second drive as fast as the first, as a --mirror", |hardware| hardware.bandwidths.storage *= 2.0),
+            ("one more drive, as fast as the fastest and with room for its share (`pull --to`)", |hardware| {
+                let fastest = hardware.drives.iter().map(|drive| drive.rate).max().unwrap_or(0) as f64;
+                hardware.drives.push(Drive::with_rate(fastest as u64));
+                hardware.bandwidths.storage += fastest;
+            }),
             ("twice the RAM", |Hardware { machine, settings, .. }| {
                 (machine.ram, machine.available, machine.cgroup) =
                     (2 * machine.ram, None, machine.cgroup.map(|limit| 2 * limit));

@@ -2,6 +2,7 @@
 //! and is the median of several rounds.
 
 mod forecast;
+mod installs;
 mod kernels;
 mod limit;
 mod probe;
@@ -10,6 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 pub use forecast::{Description, Drafted, Forecast, Hardware, Upgrade};
+pub use installs::{InstallForecast, TYPICAL_REPLIES};
 pub use probe::Bandwidths;
 
 pub use crate::weights::USUAL_ACCEPTANCE;
@@ -106,6 +108,12 @@ impl Model {
     }
 
     fn storage_rate(&self, wanted: usize) -> Result<f64> {
+        // A drive that is short of room has more of the spine than of the experts, so those would not show its rate.
+        if let drives @ [_, _, ..] = &self.source.drives()[..]
+            && drives.iter().all(|drive| drive.rate > 0)
+        {
+            return Ok(drives.iter().map(|drive| drive.rate as f64).sum());
+        }
         let head = self.catalog.matrices.last().map(|head| &head.span).filter(|_| self.catalog.experts.is_empty());
         let mut spans: Vec<_> = self.catalog.experts.iter().flatten().map(|spans| &spans[0]).chain(head).collect();
         let len = spans[0].len;

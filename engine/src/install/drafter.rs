@@ -83,6 +83,11 @@ impl DraftModel {
         both
     }
 
+    /// Of its matrices, as published.
+    pub fn bytes(&self) -> u64 {
+        self.catalog.matrices.iter().map(|matrix| matrix.span.len as u64).sum()
+    }
+
     /// What a plan does with it, for people.
     pub fn summary(&self, plan: &Plan) -> String {
         let name = &self.trained.name;

@@ -97,7 +97,7 @@ impl Install {
     }
 
     /// The parts of a selection that a remote copy has.
-    pub fn wants(&self, model: &Model, selection: &Selection) -> Result<Vec<Want>> {
+    pub(super) fn wants(&self, model: &Model, selection: &Selection) -> Result<Vec<Want>> {
         let layers = model.config.num_hidden_layers as u32;
         if selection.layers.iter().any(|range| *range.end() >= layers) {
             return Err(Error::Request(format!("this model's layers go from 0 to {}; name some of those", layers - 1)));

@@ -8,6 +8,9 @@ mod embedding;
 mod layout;
 mod management;
 mod open;
+mod pulling;
+mod sharing;
+mod spine_drives;
 mod spines;
 mod synthetic;
 mod with_drafter;
@@ -22,6 +25,8 @@ pub use management::{Coverage, Selection};
 use moonwell_storage::store::Home;
 use moonwell_storage::{Registry, Source, retrying, throttled};
 pub use open::Model;
+pub use pulling::Offer;
+pub use sharing::Shareable;
 pub use spines::Spines;
 pub use synthetic::{K3 as SYNTHETIC_K3, K3_1 as SYNTHETIC_K3_1};
 
@@ -124,6 +129,11 @@ impl Install {
         self.hold_to_checksums(&*model.origin, layout, table)?;
         if let Some(stored) = self.stored() {
             stored.set_experts(layout.experts())?;
+        }
+        if self.stored().is_some() {
+            let catalog = Arc::make_mut(&mut model.catalog);
+            let remote = catalog.experts.iter().flatten().filter(|spans| !spans[0].is_held_by(&*published)).count();
+            catalog.remote_experts = remote as f64 / catalog.expert_count().max(1) as f64;
         }
         let model = self.with_drafter(self.with_spine(Model { source: published, ..model })?)?;
         let source = self.patient(self.limited(model.source.clone()));

@@ -13,6 +13,8 @@ use crate::scheduler::{PlacedImage, Request};
 use crate::text::{Prompt, Tokenizer, xtml};
 use crate::weights::{Catalog, Loader, Owner, SpineForm};
 
+/// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
+const SMALL_MODEL: usize = 32 << 20;
 const NO_TOWER: &str = "this model has no vision tower that moonwell can run; leave the images out";
 
 /// A checkpoint whose config, tokenizer and shards are all there and agree.
@@ -126,6 +128,18 @@ impl Model {
     #[doc(hidden)]
     pub fn spine(&self) -> SpineForm {
         self.spine
+    }
+
+    /// The drives that it is read from, if it knows them.
+    #[doc(hidden)]
+    pub fn drives(&self) -> Vec<moonwell_storage::drives::Drive> {
+        self.source.drives()
+    }
+
+    /// Whether it is too small for any choice of device or spine to matter.
+    #[doc(hidden)]
+    pub fn is_small(&self) -> bool {
+        self.catalog.bytes() < SMALL_MODEL
     }
 
     #[doc(hidden)]

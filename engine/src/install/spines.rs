@@ -1,6 +1,6 @@
 //! Converted spines: building them in the store, and reading them in place of the published one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -57,7 +57,7 @@ impl Install {
         first.and_then(|copy| copy.folder.as_ref()).map_or(name, Recorded::to_string)
     }
 
-    fn spines_blob_store(&self) -> BlobStore {
+    pub(super) fn spines_blob_store(&self) -> BlobStore {
         self.home.blob_store_for(SPINES, &self.anchor())
     }
 
@@ -97,6 +97,24 @@ impl Install {
         Ok(model)
     }
 
+    /// The spines that have been built from these weights, each with whether all its row blocks are still there.
+    #[doc(hidden)]
+    pub fn built_spines(&self, model: &Model) -> Result<Vec<(SpineForm, bool)>> {
+        let blob_store = self.spines_blob_store();
+        let Some(label) = blob_store.label::<Label>()? else { return Ok(Vec::new()) };
+        let names = HashSet::<_>::from_iter(blob_store.names());
+        let is_whole = |form: &str, manifest: &Manifest| {
+            manifest.iter().all(|(file, row_blocks)| {
+                row_blocks
+                    .iter()
+                    .all(|(start, end, len)| *len == 0 || names.contains(&format!("{form}/{file}/{start}-{end}")))
+            })
+        };
+        let forms =
+            label.forms.iter().filter_map(|(form, own)| Some((SpineForm::converted_named(form)?, is_whole(form, own))));
+        Ok(if label.identity == model.identity()? { forms.collect() } else { Vec::new() })
+    }
+
     /// Builds a spine from a model that has its published one, or finishes or repairs one. Each of the `workers` needs
     /// about 130 MB. Returns the spine's bytes before and after.
     #[doc(hidden)]
@@ -123,9 +141,7 @@ impl Install {
         }
 
         let row_blocks: Vec<_> = model.catalog.matrices.iter().flat_map(|matrix| form.row_blocks(matrix)).collect();
-        let unbuilt =
-            row_blocks.iter().filter(|row_block| blob_store.describe(&form.row_block_name(&row_block.span)).is_err());
-        blob_store.make_room(unbuilt.map(|row_block| form.usual_len(&row_block.span) as u64).sum())?;
+        self.lay_out_spines(self.unbuilt_bytes(model, form), &[])?;
         let total = row_blocks.iter().map(|row_block| row_block.span.len as u64).sum();
         // A spine stands for the model, whatever mirrors a later run has.
         let has_mirrors = self.copies.all.len() > 1 && self.location.deltafin.is_none();
@@ -145,6 +161,7 @@ impl Install {
         label.forms.retain(|(name, _)| name != form.name());
         label.forms.push((form.name().into(), manifest));
         blob_store.set_label(&label)?;
+        self.lay_out_spines(0, &[])?;
         let before = model.catalog.spine_bytes();
         Ok([before, before - saved].map(|bytes| bytes as u64))
     }
@@ -252,7 +269,7 @@ impl Source for WithSpine {
         let outcome = self.blob_store.read(file, offset, into);
         self.check_label(file)?;
         outcome.map_err(|error| match error {
-            moonwell_storage::Error::Io { .. } => error,
+            moonwell_storage::Error::Io { .. } | moonwell_storage::Error::MissingDrive { .. } => error,
             _ => damaged(form, &self.blob_store),
         })
     }

@@ -100,6 +100,8 @@ pub struct Catalog {
     pub expert_weights: usize,
     /// How many of a layer's experts a row wants.
     pub top_k: usize,
+    /// The share of the experts that would have to be downloaded.
+    pub remote_experts: f64,
 }
 
 impl Catalog {

@@ -9,6 +9,7 @@ pub const USUAL_ACCEPTANCE: [f32; 7] = [0.79, 0.61, 0.46, 0.35, 0.27, 0.21, 0.17
 const HITS: [(f64, f64); 6] = [(0.0, 0.0), (0.0134, 0.27), (0.027, 0.40), (0.054, 0.53), (0.22, 0.78), (1.0, 1.0)];
 /// Typical rates in bytes a second, and the seconds of a layer's small operations. Only their ratios matter.
 const STORAGE: f64 = 7e9;
+const NETWORK: f64 = 1.25e8;
 const UPLOAD: f64 = 25e9;
 const LAYER: f64 = 2e-4;
 
@@ -62,7 +63,7 @@ impl SweepCost {
         Self {
             fixed: tiles.sum::<f64>() + block + catalog.matrices[head].layer as f64 * LAYER,
             token: 2.0 * catalog.weights_of_a_row() as f64 / peak,
-            stored_experts: expert_bytes / STORAGE,
+            stored_experts: expert_bytes * (1.0 / STORAGE + catalog.remote_experts / NETWORK),
             experts: expert_bytes / memory,
             chosen: (catalog.experts.len() * catalog.top_k).max(1) as f64 / count,
             cached: plan.experts() as f64 / count,

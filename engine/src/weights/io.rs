@@ -5,11 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use moonwell_storage::Source;
+
 use crate::backend::{Fence, Task};
 use crate::error::{Error, Result};
 
 /// Enough to keep the next copy queued behind the one that runs.
 const COPY_THREADS: usize = 3;
+/// With several drives, these read the spine ahead from any drive that the experts leave idle.
+const AHEAD_THREADS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
@@ -75,11 +79,16 @@ impl State {
         self.transfers.values().filter(move |transfer| transfer.running == Some(queue))
     }
 
-    fn next(&self, queue: Queue, most_prefetches: usize) -> Option<u64> {
+    /// `most` is how many of each priority may run at once.
+    fn next(&self, queue: Queue, most: [usize; 3]) -> Option<u64> {
         let waiting = self.transfers.iter().filter(|(_, transfer)| transfer.waits_for() == Some(queue));
-        let (priority, id) = waiting.map(|(id, transfer)| (transfer.priority, *id)).min()?;
-        let prefetches = || self.running(queue).filter(|transfer| transfer.priority == Priority::Prefetch).count();
-        (priority < Priority::Prefetch || prefetches() < most_prefetches).then_some(id)
+        let first = |priority| waiting.clone().find(|(_, transfer)| transfer.priority == priority).map(|(id, _)| *id);
+        let has_room = |priority| {
+            self.running(queue).filter(|transfer| transfer.priority == priority).count() < most[priority as usize]
+        };
+        let is_idle = waiting.clone().all(|(_, transfer)| transfer.priority == Priority::Prefetch);
+        let priorities = [Priority::Now, Priority::Ahead].into_iter().chain(is_idle.then_some(Priority::Prefetch));
+        priorities.filter(|&priority| has_room(priority)).find_map(first)
     }
 
     fn set_running(&mut self, id: u64, queue: Option<Queue>) -> &mut Transfer {
@@ -120,11 +129,11 @@ impl Shared {
         queue.map_or_else(|| self.done.notify_all(), |queue| self.work[queue as usize].notify_one());
     }
 
-    fn serve(&self, queue: Queue, most_prefetches: usize) {
+    fn serve(&self, queue: Queue, most: [usize; 3]) {
         loop {
-            let has_news = |state: &State| state.is_closed || state.next(queue, most_prefetches).is_some();
+            let has_news = |state: &State| state.is_closed || state.next(queue, most).is_some();
             let mut state = self.wait_until(&self.work[queue as usize], has_news);
-            let Some(id) = state.next(queue, most_prefetches) else { return };
+            let Some(id) = state.next(queue, most) else { return };
             let step = state.set_running(id, Some(queue)).steps.pop_front().expect("it waits for this step");
             drop(state);
             step.after.iter().for_each(|wait| wait());
@@ -144,18 +153,21 @@ impl Shared {
 pub struct IoThreads(Arc<Shared>);
 
 impl IoThreads {
-    pub fn start(readers: usize, is_discrete: bool) -> Result<Self> {
+    pub fn start(source: &dyn Source, is_discrete: bool) -> Result<Self> {
         let (transfers, counters) = Default::default();
         let state = Mutex::new(State { transfers, issued: 0, counters, counted: Instant::now(), is_closed: false });
         let io = Self(Arc::new(Shared { state, work: Default::default(), done: Condvar::new() }));
-        let copies = (Queue::Copy, "link", if is_discrete { COPY_THREADS } else { 0 }, COPY_THREADS - 1);
-        for (queue, name, threads, prefetches) in
-            [(Queue::Storage, "reader", readers.max(1), readers.div_ceil(4)), copies]
-        {
+        let readers = source.parallelism().max(1);
+        let (ahead, more) = if source.drives().len() > 1 { (AHEAD_THREADS, AHEAD_THREADS) } else { (readers, 0) };
+        let copiers = if is_discrete { COPY_THREADS } else { 0 };
+        for (queue, name, threads, most) in [
+            (Queue::Storage, "reader", readers + more, [readers, ahead, readers.div_ceil(4)]),
+            (Queue::Copy, "link", copiers, [COPY_THREADS, COPY_THREADS, COPY_THREADS - 1]),
+        ] {
             for index in 0..threads {
                 let shared = io.0.clone();
                 let thread = std::thread::Builder::new().name(format!("{name}-{index}"));
-                let started = thread.spawn(move || shared.serve(queue, prefetches));
+                let started = thread.spawn(move || shared.serve(queue, most));
                 started.map_err(|cause| Error::Device(format!("no thread: {cause}")))?;
             }
         }

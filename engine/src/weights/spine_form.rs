@@ -92,8 +92,7 @@ impl SpineForm {
     pub(crate) fn parse_row_block_name(name: &str) -> Option<(Self, &str, Range<u64>)> {
         let (form, rest) = name.split_once('/')?;
         let (shard, range) = rest.rsplit_once('/')?;
-        let (start, end) = range.split_once('-')?;
-        Some((Self::converted_named(form)?, shard, start.parse().ok()?..end.parse().ok()?))
+        Some((Self::converted_named(form)?, shard, moonwell_storage::ranges::parse(range)?))
     }
 
     /// A published row block as this form has it, in so many bytes.

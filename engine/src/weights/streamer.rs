@@ -88,7 +88,7 @@ impl StagingBuffers {
 impl Streamer {
     pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>) -> Result<Self> {
         let is_discrete = backend.info().memory.kernels_tier() == Tier::Device;
-        Ok(Self { io: IoThreads::start(source.parallelism(), is_discrete)?, backend, source, is_discrete })
+        Ok(Self { io: IoThreads::start(&*source, is_discrete)?, backend, source, is_discrete })
     }
 
     pub fn is_discrete(&self) -> bool {

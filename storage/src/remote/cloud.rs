@@ -10,7 +10,7 @@ use object_store::path::Path;
 use object_store::{ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 
 use super::credentials::{self, Settings};
-use super::{block_on, check_tls, fill, root_cause, web_address};
+use super::{block_on, check_tls, failure, fill, root_cause, web_address};
 use crate::variables::Variables;
 use crate::{Error, FileInfo, Result, Source, check_name, lock};
 
@@ -110,8 +110,28 @@ impl Cloud {
                     "check the keys and the region, or set MOONWELL_INSTANCE_CREDENTIALS=1 to use this machine's role";
                 Error::refused(self, format!("it denies access to {file}; {remedy}"))
             }
-            error => Error::unavailable(self, root_cause(&error).split('<').next().unwrap_or_default().trim()),
+            error => self.explain_status(root_cause(&error).split(['<', '{']).next().unwrap_or_default().trim()),
         }
+    }
+
+    /// object_store gives the rest as text alone.
+    fn explain_status(&self, reason: &str) -> Error {
+        let status = reason.split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse().ok());
+        let remedy = match status {
+            _ if reason.contains("redirect without LOCATION") => "set AWS_REGION to the bucket's",
+            Some(300..400) => "set AWS_REGION to the bucket's, and check any endpoint",
+            Some(408 | 429) => return Error::unavailable(self, reason),
+            Some(400..500) => "its keys may have expired; renew them, and check the region",
+            _ => return failure(&self.place, reason.into()),
+        };
+        Error::refused(self, format!("{}; {remedy}", reason.trim_end_matches(':')))
+    }
+
+    /// Without leave to list, S3 denies access to a file that is absent.
+    fn is_absent(&self, error: &object_store::Error) -> bool {
+        let known = lock(&self.files).keys().next().and_then(|file| self.path(file).ok());
+        matches!(error, object_store::Error::PermissionDenied { .. })
+            && known.is_some_and(|path| block_on(self.objects.head(&path)).is_ok())
     }
 }
 
@@ -127,7 +147,10 @@ impl Source for Cloud {
         if let Some(info) = lock(&self.files).get(file) {
             return Ok(info.clone());
         }
-        let meta = block_on(self.objects.head(&self.path(file)?)).map_err(|error| self.explain(file, error))?;
+        let meta = match block_on(self.objects.head(&self.path(file)?)) {
+            Err(error) if self.is_absent(&error) => return Err(Error::not_found(file, self)),
+            meta => meta.map_err(|error| self.explain(file, error))?,
+        };
         Ok(lock(&self.files).entry(file.into()).or_insert(info_of(meta)).clone())
     }
 

@@ -5,16 +5,15 @@ use std::sync::OnceLock;
 use reqwest::{Response, Url};
 use serde::Deserialize;
 
-use super::http::{Http, header, joined, redirect, take_login};
+use super::http::{Http, header, joined, redirect, take_login, words};
 use super::repository::{Repository, is_commit, is_hexadecimal, token};
 use super::site::{Located, Site};
-use super::{block_on, web_address};
+use super::web_address;
 use crate::variables::Variables;
 use crate::{Error, FileInfo, Result};
 
 const HUB: &str = "https://huggingface.co";
 const MOST_PAGES: usize = 100;
-const LARGEST_PAGE: usize = 16 << 20;
 
 pub struct Hub {
     repository: Repository,
@@ -31,10 +30,17 @@ impl Hub {
         let endpoint = web_address(variables.get("HF_ENDPOINT").unwrap_or(HUB));
         let mut endpoint =
             endpoint.ok_or_else(|| Error::bad_address("HF_ENDPOINT", "set it to an https:// address"))?;
-        let credential = take_login(&mut endpoint).or_else(|| token(variables).map(|token| format!("Bearer {token}")));
+        let login = take_login(&mut endpoint);
+        let own = variables.clone();
+        // `hf auth login` rewrites its file as its token expires.
+        let bearer = move || token(&own).map(|token| format!("Bearer {token}"));
+        let mut http = Http::new(repository.to_string(), endpoint.clone(), login.clone().or_else(&bearer), variables)?;
+        if login.is_none() {
+            http.renew = Some(Box::new(bearer));
+        }
         let revision = &repository.revision;
         Ok(Self {
-            http: Http::new(repository.to_string(), endpoint.clone(), credential, variables)?,
+            http,
             commit: if is_commit(revision) { OnceLock::from(revision.clone()) } else { OnceLock::new() },
             is_offline: variables.is_on("HF_HUB_OFFLINE"),
             repository,
@@ -83,7 +89,7 @@ impl Hub {
     }
 
     fn page(&self, url: &Url) -> Result<(Vec<Entry>, Option<Url>)> {
-        let mut answer = self.http.get(url, None)?;
+        let answer = self.http.get(url, None)?;
         // These are how some mirrors say that they have no such route.
         if matches!(answer.status().as_u16(), 400 | 403 | 405 | 501) && header(&answer, "x-error-code").is_none() {
             return Err(Error::not_found("its list of files", &self.repository));
@@ -98,12 +104,7 @@ impl Hub {
             next.set_query(Some(query));
             Some(next)
         });
-        let mut body = Vec::new();
-        while body.len() < LARGEST_PAGE
-            && let Some(chunk) = block_on(answer.chunk()).map_err(|error| self.http.failure(error))?
-        {
-            body.extend(chunk);
-        }
+        let body = self.http.body(answer)?;
         let entries = serde_json::from_slice(&body)
             .map_err(|_| Error::unavailable(&self.repository, "its list of files is garbled"))?;
         Ok((entries, next))
@@ -140,8 +141,7 @@ impl Site for Hub {
 
     fn explain(&self, file: &str, answer: &Response) -> Error {
         let Repository { owner, name, revision } = &self.repository;
-        let is_bad_token =
-            header(answer, "x-error-message").is_some_and(|text| text.starts_with("Invalid credentials"));
+        let said = words(answer);
         let log_in = if self.http.has_credential() { "check HF_TOKEN" } else { "set HF_TOKEN, or run `hf auth login`" };
         let reason = match (header(answer, "x-error-code"), answer.status().as_u16()) {
             (Some("GatedRepo"), _) => {
@@ -150,9 +150,11 @@ impl Site for Hub {
             (Some("RevisionNotFound"), _) => {
                 format!("there is no revision {revision}; name a branch, a tag or a commit")
             }
-            (None, 401) if is_bad_token => "the hub rejects the token; renew HF_TOKEN, or unset it".into(),
+            (None, 401) if ["invalid credentials", "token"].iter().any(|sign| said.to_lowercase().contains(sign)) => {
+                format!("the hub rejects the token{said}; renew HF_TOKEN or unset it, or run `hf auth login`")
+            }
             (Some("RepoNotFound"), _) | (None, 401) if self.http.is_home(answer.url()) => {
-                format!("there is no such folder here, and no such model on the hub; if it is private, {log_in}")
+                format!("there is no such folder here, and no such model on the hub{said}; if it is private, {log_in}")
             }
             _ => return self.http.explain(file, answer),
         };

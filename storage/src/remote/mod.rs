@@ -79,6 +79,28 @@ fn fill<B: Stream<Item = Result<Bytes>>>(
     Ok(())
 }
 
+const PROXY_LOGIN: &str = "put user:password@ in the address that HTTPS_PROXY or ALL_PROXY has";
+
+/// For a request that got no answer. The libraries' own types for these are wrapped out of reach.
+fn failure(place: &str, reason: String) -> Error {
+    let lasting = [
+        ("invalid peer certificate", "if you trust it, set SSL_CERT_FILE to a file with its authority's certificate"),
+        ("received corrupt message", "it does not speak TLS; try http://, or another port"),
+        ("peer is incompatible", "it needs TLS 1.2 or later"),
+        ("invalid HTTP version", "it does not speak plain HTTP; try https://, or another port"),
+        ("proxy authorization required", PROXY_LOGIN),
+        ("authentication", PROXY_LOGIN),
+        ("credentials not accepted", PROXY_LOGIN),
+    ];
+    match lasting.iter().find(|(sign, _)| reason.contains(sign)) {
+        Some((_, remedy)) => Error::refused(place, format!("{reason}; {remedy}")),
+        None if reason.starts_with("failed to lookup") => {
+            Error::unavailable(place, format!("{reason} (is the name right?)"))
+        }
+        None => Error::unavailable(place, reason),
+    }
+}
+
 /// The innermost cause, which says the most and, unlike the outer ones, holds no address.
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     printable(&std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string())

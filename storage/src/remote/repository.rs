@@ -67,7 +67,8 @@ impl Repository {
 
     /// The pinned address and the folder of a snapshot in the cache of Hugging Face's own tools.
     pub fn snapshot(&self, variables: &Variables) -> Option<(String, PathBuf)> {
-        let cache = variables.path_or("HF_HUB_CACHE", hub_home(variables).join("hub"));
+        let cache = variables.path_or("HUGGINGFACE_HUB_CACHE", hub_home(variables).join("hub"));
+        let cache = variables.path_or("HF_HUB_CACHE", cache);
         let folder = cache.join(format!("models--{}--{}", self.owner, self.name));
         let named = fs::read_to_string(folder.join("refs").join(&self.revision)).map(|commit| commit.trim().into());
         let commit = named.into_iter().chain([self.revision.clone()]).find(|commit| is_commit(commit))?;

@@ -6,12 +6,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
 use futures_util::TryStreamExt;
 use reqwest::{Response, Url};
 
 use super::http::{Http, header};
 use super::{block_on, fill};
-use crate::{Error, FileInfo, Result, Source, check_name, lock};
+use crate::{Error, FileInfo, Result, Source, check_name, hexadecimal, lock};
 
 /// A file, and where its bytes are to be had for now.
 pub struct Located {
@@ -64,7 +66,7 @@ pub trait Site: Send + Sync {
             _ => return Err(self.explain(file, &answer)),
         };
         let size = size.ok_or_else(|| no_range(&self.http().place, &answer))?;
-        let info = FileInfo { version: version(&answer), ..FileInfo::new(size) };
+        let info = FileInfo { version: version(&answer), sha256: sha256(&answer), ..FileInfo::new(size) };
         // A body that is left unread closes the connection.
         let _ = block_on(answer.chunk());
         Ok(info)
@@ -148,6 +150,13 @@ impl<S: Site> Served<S> {
 fn version(answer: &Response) -> Option<String> {
     let version = header(answer, "etag").or(header(answer, "last-modified"))?;
     Some(version.trim_start_matches("W/").into())
+}
+
+/// As RFC 9530 has it, which `moonwell share` follows.
+fn sha256(answer: &Response) -> Option<String> {
+    let mut digests = header(answer, "repr-digest")?.split(',');
+    let digest = digests.find_map(|digest| digest.trim().strip_prefix("sha-256=:")?.strip_suffix(':'))?;
+    BASE64_STANDARD.decode(digest).ok().filter(|bytes| bytes.len() == 32).map(|bytes| hexadecimal(&bytes))
 }
 
 fn no_range(place: &str, answer: &Response) -> Error {

@@ -1,7 +1,7 @@
 use reqwest::Url;
 use sha2::{Digest, Sha256};
 
-use super::http::{Http, joined, take_login};
+use super::http::{Http, header, joined, take_login};
 use super::site::{Located, Site};
 use crate::variables::Variables;
 use crate::{Error, Result, hexadecimal, without_secrets};
@@ -46,6 +46,15 @@ impl Site for Web {
 
     fn key(&self) -> String {
         self.key.clone()
+    }
+
+    /// Only `moonwell share` has one.
+    fn list(&self) -> Result<Vec<String>> {
+        let answer = self.http.get(&self.base, None).ok();
+        let answer = answer.filter(|answer| answer.status() == 200 && header(answer, "server") == Some("moonwell"));
+        let Some(answer) = answer else { return Ok(Vec::new()) };
+        let entries: Vec<serde_json::Value> = serde_json::from_slice(&self.http.body(answer)?).unwrap_or_default();
+        Ok(entries.iter().filter_map(|entry| Some(entry["path"].as_str()?.into())).collect())
     }
 
     fn locate(&self, file: &str) -> Result<Located> {

@@ -1,5 +1,6 @@
 //! Checksummed files that are made on this machine: converted spines, and saved states.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -11,20 +12,19 @@ use serde::de::DeserializeOwned;
 
 use super::blocks::CHECKED;
 use super::cache::Ranking;
-use super::checksums::{self, Piece, SUM};
-use super::disk::{self, Drive, FOR_ALL, FOR_OWNER, TempFile};
+use super::checksums::{self, SUM};
+use super::disk::{self, FOR_ALL, FOR_OWNER, TempFile, Volume};
 use super::home::{self, Home};
-use crate::error::is_absent;
-use crate::{Error, FileInfo, Result, Source, check_name, size, uncached};
+use crate::{Error, FileInfo, Result, Source, check_name, uncached};
 
-const FILES: &str = "files";
+pub(super) const FILES: &str = "files";
 const LABEL: &str = "label.json";
 
 /// A folder in the home. Each file in it is its bytes and then their checksums, and appears whole or not at all.
 #[derive(Clone, Debug)]
 pub struct BlobStore {
     home: Home,
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
 }
 
 pub type Stamp = (u64, u64, Option<SystemTime>);
@@ -37,7 +37,7 @@ pub struct Blob {
 }
 
 /// Each of our files ends in a place or a length, a hyphen, and another place or a hash.
-fn is_blob(name: &str) -> bool {
+pub(super) fn is_blob(name: &str) -> bool {
     name.rsplit('/').next().is_some_and(|name| disk::is_pair(name, 16))
 }
 
@@ -50,7 +50,7 @@ impl BlobStore {
         check_name(name).map(|()| self.folder.join(FILES).join(name))
     }
 
-    fn create(&self) -> Result<&Path> {
+    pub(super) fn create(&self) -> Result<&Path> {
         if !self.folder.is_dir() {
             self.home.create()?;
             disk::create_unindexed(&self.folder)?;
@@ -65,8 +65,10 @@ impl BlobStore {
         mode: u32,
         write: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let path = self.path(name)?;
-        let mut temp = TempFile::new(self.create()?, mode)?;
+        check_name(name)?;
+        let root = self.roots_for(name)?.swap_remove(0);
+        self.create()?;
+        let mut temp = TempFile::new(&root, mode)?;
         if mode == FOR_OWNER {
             // Their names say something of them too. Some drives have no permissions.
             let _ = fs::set_permissions(&self.folder, fs::Permissions::from_mode(0o700));
@@ -87,19 +89,24 @@ impl BlobStore {
         })?;
         end_block(&mut block)?;
         temp.write(&sums)?;
-        Ok(temp.publish(&path)?)
+        Ok(temp.publish(&root.join(FILES).join(name))?)
     }
 
+    /// Each copy of each file.
     pub fn entries(&self) -> Vec<Blob> {
-        let entry = |name: String| {
-            let metadata = self.path(&name).ok()?.metadata().ok()?;
-            Some(Blob { name, size: metadata.len(), used: metadata.modified().ok()? })
+        let under = |root: PathBuf| {
+            let names = disk::files_under(&root.join(FILES)).into_iter().filter(|name| is_blob(name));
+            names.filter_map(move |name| {
+                let metadata = root.join(FILES).join(&name).metadata().ok()?;
+                Some(Blob { name, size: metadata.len(), used: metadata.modified().ok()? })
+            })
         };
-        self.names().into_iter().filter_map(entry).collect()
+        self.roots().unwrap_or_default().into_iter().flat_map(under).collect()
     }
 
     pub fn names(&self) -> Vec<String> {
-        disk::files_under(&self.folder.join(FILES)).into_iter().filter(|name| is_blob(name)).collect()
+        let under = |root: PathBuf| disk::files_under(&root.join(FILES)).into_iter().filter(|name| is_blob(name));
+        BTreeSet::from_iter(self.roots().unwrap_or_default().into_iter().flat_map(under)).into_iter().collect()
     }
 
     /// Marks a file as just used, if it is there. Returns whether it is.
@@ -113,7 +120,8 @@ impl BlobStore {
     }
 
     pub fn empty(&self) -> Result<()> {
-        disk::remove_files(&self.folder.join(FILES), is_blob)
+        self.check_drives()?;
+        self.roots()?.iter().try_for_each(|root| disk::remove_files(&root.join(FILES), is_blob))
     }
 
     /// Also removes what killed writers have left, which may be part of any file.
@@ -123,10 +131,13 @@ impl BlobStore {
     }
 
     pub fn remove(&self) -> Result<()> {
+        self.check_drives()?;
         // The label first, so that none is left that lists files that are gone.
         disk::remove_files(&self.folder, |name| name == LABEL)?;
         self.empty()?;
-        disk::remove_own(&self.folder, |_| false)
+        let roots = self.roots()?;
+        disk::remove_files(&self.folder, |name| name == super::DRIVES)?;
+        roots.iter().try_for_each(|root| disk::remove_own(root, |_| false))
     }
 
     pub fn label<T: DeserializeOwned>(&self) -> Result<Option<T>> {
@@ -152,22 +163,15 @@ impl BlobStore {
     /// What the drive has free, once what killed writers left is gone, and its size.
     pub fn space(&self) -> Result<(u64, u64)> {
         disk::sweep(&self.folder);
-        Drive::of(&self.folder).map(|drive| (drive.free, drive.size))
+        Volume::of(&self.folder).map(|drive| (drive.free, drive.size))
     }
 
-    /// Makes the caches of experts give way. Nothing is evicted if that would not be enough.
+    /// Makes the caches of experts give way, so that the home's drive has so much free.
     pub fn make_room(&self, bytes: u64) -> Result<()> {
         let lacking = bytes.saturating_sub(self.space()?.0);
-        if lacking == 0 {
-            return Ok(());
+        if lacking > 0 {
+            Ranking::of(self.home.folders(home::MODELS)).free(lacking);
         }
-        let mut caches = Ranking::of(self.home.folders(home::MODELS));
-        if lacking > caches.bytes {
-            let needed = size(bytes);
-            let lacking = size(lacking - caches.bytes);
-            return Err(Error::Store(format!("{self} needs {needed}; free {lacking} on its drive")));
-        }
-        caches.free(lacking);
         Ok(())
     }
 }
@@ -180,19 +184,11 @@ impl fmt::Display for BlobStore {
 
 impl Source for BlobStore {
     fn describe(&self, file: &str) -> Result<FileInfo> {
-        let path = self.path(file)?;
-        match path.metadata().map(|metadata| metadata.len()) {
-            Ok(len) => Ok(FileInfo::new(len.saturating_sub(len.div_ceil(CHECKED + SUM) * SUM))),
-            Err(cause) if is_absent(&cause) => Err(Error::not_found(file, self)),
-            Err(cause) => Err(Error::reading(&path)(cause)),
-        }
+        Ok(FileInfo::new(self.copies(file)?[0].1.range.end))
     }
 
     fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<()> {
-        let info = self.describe(file)?;
-        info.range(file, offset, into.len())?;
-        let piece = Piece { range: 0..info.size, path: self.path(file)?, side_file: None, is_cached: false };
-        piece.read(file, offset, into).map(drop)
+        self.read_any_copy(file, offset, into)
     }
 
     fn parallelism(&self) -> usize {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use super::disk::{self, Drive};
+use super::disk::{self, Volume};
 use super::{CACHE, CACHE_LOCK};
 use crate::{Result, lock};
 
@@ -127,12 +127,8 @@ impl Cache {
 
     /// How much more the drive can take on demand.
     pub fn room(&self) -> Result<u64> {
-        let drive = Drive::of(&self.store)?;
-        Ok(drive.free.saturating_sub(self.floor(&drive)))
-    }
-
-    fn floor(&self, drive: &Drive) -> u64 {
-        self.limits.keep_free.unwrap_or(drive.size / 10)
+        let drive = Volume::of(&self.store)?;
+        Ok(drive.free.saturating_sub(drive.floor(self.limits.keep_free)))
     }
 
     /// Applies a cap that may be lower than the last run's.
@@ -146,10 +142,10 @@ impl Cache {
     }
 
     fn make_room(&self, state: &mut State, size: u64, is_expert: bool) -> Result<bool> {
-        let drive = Drive::of(&self.store)?;
+        let drive = Volume::of(&self.store)?;
         let cap = self.limits.cache_size.filter(|_| is_expert).unwrap_or(u64::MAX);
         let needed = state.promised + size;
-        let lacking = self.floor(&drive).saturating_add(needed).saturating_sub(drive.free);
+        let lacking = drive.floor(self.limits.keep_free).saturating_add(needed).saturating_sub(drive.free);
         if needed > cap {
             return Ok(false);
         } else if !is_expert && lacking == 0 {

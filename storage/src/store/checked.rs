@@ -9,7 +9,7 @@ use super::blocks::Blocks;
 use super::ledger::{Ledger, Member, is_shard};
 use super::seen::Subject;
 use super::{Recorded, zeros};
-use crate::{Error, FileInfo, Folder, Read, Result, Source, lock, parallel};
+use crate::{Error, FileInfo, Read, Result, Source, lock, parallel};
 
 /// How often a read is made again because its file was touched meanwhile.
 const MOST_TRIES: usize = 4;
@@ -35,7 +35,7 @@ impl Checked {
     }
 
     pub fn of_folder(ledger: &Arc<Ledger>, path: &Path, is_model: bool) -> Result<Self> {
-        let source = Arc::new(Folder::open(path)?);
+        let source = super::open_folder(path)?;
         let folder = Recorded::of(&ledger.home, path)?;
         ledger.add_folder(&folder);
         let checked = Self::under(&folder.to_string(), ledger, source, is_model);
@@ -134,7 +134,7 @@ impl Checked {
             return Ok(());
         }
         if let Some(folder) = &self.folder {
-            let sha256 = self.ledger.published(file).or_else(|| folder.linked_sha256(file));
+            let sha256 = self.ledger.published(file).or_else(|| super::linked_sha256(&folder.path().join(file)));
             if sha256.is_some() && folder.record(file, &FileInfo { sha256, ..info.clone() }, |_| ())?.is_some() {
                 return Ok(());
             }

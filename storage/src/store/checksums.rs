@@ -5,12 +5,15 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
 use super::blocks::{Blocks, CHECKED};
+use super::{CACHE, CHECKPOINT, PIECES, STRIPS, SUMS};
+use crate::drives::Strip;
 use crate::ranges::{self, len, steps};
-use crate::{BLOCK, Error, Result, hexadecimal, uncached};
+use crate::{BLOCK, Error, Result, Source, hexadecimal, uncached};
 
 pub const SUM: u64 = 8;
 /// Whole blocks, of a size that is quick to read.
@@ -31,41 +34,104 @@ pub fn piece_size(range: &Range<u64>) -> u64 {
     padding(range) + len(range) + len(range).div_ceil(CHECKED) * SUM
 }
 
-/// A range of a file, on disk with its sums.
+/// Some of a file, on disk with its sums.
 #[derive(Clone, Debug)]
 pub struct Piece {
+    /// All of the file, for a strip.
     pub range: Range<u64>,
+    pub kind: Kind,
+    /// The model's folder on its drive.
+    pub root: Arc<Path>,
     pub path: PathBuf,
-    /// A whole file's sums lie apart from it. Any other piece's follow its bytes.
-    pub side_file: Option<PathBuf>,
-    pub is_cached: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// Its sums lie apart from it. Those of any other kind follow its bytes.
+    Whole,
+    Strip(Strip),
+    Range,
+    Cached,
 }
 
 impl Piece {
-    /// `offset` counts from the start of `file`. Returns whether the page cache was bypassed.
+    pub fn new(root: &Arc<Path>, file: &str, range: Range<u64>, kind: Kind) -> Self {
+        let under =
+            |folder, Range { start, end }: &Range<u64>| root.join(folder).join(file).join(format!("{start}-{end}"));
+        let path = match &kind {
+            Kind::Whole => root.join(CHECKPOINT).join(file),
+            Kind::Strip(strip) => under(STRIPS, &strip.blocks),
+            Kind::Range => under(PIECES, &range),
+            Kind::Cached => under(CACHE, &range),
+        };
+        Self { range, kind, root: root.clone(), path }
+    }
+
+    /// Whether it was written from all of its file, which was then held to any published sha256.
+    pub fn is_assembled(&self) -> bool {
+        matches!(self.kind, Kind::Whole | Kind::Strip(_))
+    }
+
+    pub fn is_cached(&self) -> bool {
+        self.kind == Kind::Cached
+    }
+
+    /// What it has of a range.
+    pub fn ranges(&self, within: Range<u64>) -> Vec<Range<u64>> {
+        let common = within.start.max(self.range.start)..within.end.min(self.range.end);
+        match &self.kind {
+            _ if common.is_empty() => Vec::new(),
+            Kind::Strip(strip) => strip.ranges(common).collect(),
+            _ => vec![common],
+        }
+    }
+
+    /// How many of its bytes lie before an offset of its file.
+    fn before(&self, offset: u64) -> u64 {
+        if let Kind::Strip(strip) = &self.kind { strip.before(offset) } else { offset - self.range.start }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.before(self.range.end)
+    }
+
+    fn block(&self) -> u64 {
+        if let Kind::Strip(strip) = &self.kind { strip.block() } else { CHECKED }
+    }
+
+    pub fn blocks(&self) -> Blocks {
+        Blocks::of_runs([(self.range.clone(), Some(self.block()))])
+    }
+
+    /// Where its drive has the sums of all of its file, if it is assembled.
+    pub fn side_file(&self, file: &str) -> PathBuf {
+        self.root.join(SUMS).join(file)
+    }
+
+    /// Reads from within one of its ranges. Returns whether the page cache was bypassed.
     pub fn read(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<bool> {
         let mut is_direct = true;
-        Blocks::even(self.range.clone()).read(offset, into, |offset, blocks| {
+        self.blocks().read(offset, into, |offset, blocks| {
             self.read_blocks(file, offset, blocks).map(|was_direct| is_direct &= was_direct)
         })?;
         Ok(is_direct)
     }
 
     fn read_blocks(&self, file: &str, offset: u64, into: &mut [u8]) -> Result<bool> {
-        let skipped = offset - self.range.start;
+        let skipped = self.before(offset);
         let bytes_at = padding(&self.range) + skipped;
         let is_direct = uncached::read_path(&self.path, bytes_at, into).map_err(|cause| self.explain(file, cause))?;
-        let found = sums(file, offset, into);
+        let found = self.blocks().sums(file, offset, into);
 
-        let (sums_path, first_sum) = match &self.side_file {
-            Some(path) => (path, 0),
-            None => (&self.path, padding(&self.range) + len(&self.range)),
+        let (sums, first_sum) = match self.kind {
+            Kind::Whole => (File::open(self.side_file(file)), 0),
+            _ => (File::open(&self.path), padding(&self.range) + self.bytes()),
         };
-        let sums_at = first_sum + skipped / CHECKED * SUM;
         let mut expected = vec![0; found.len()];
-        match File::open(sums_path).and_then(|sums| sums.read_exact_at(&mut expected, sums_at)) {
+        match sums.and_then(|sums| sums.read_exact_at(&mut expected, first_sum + skipped / self.block() * SUM)) {
             Ok(()) if found == expected => Ok(is_direct),
-            Err(cause) if self.side_file.is_none() => Err(self.explain(file, cause)),
+            // A whole file that has just been moved has taken its sums along.
+            Err(cause) if self.kind != Kind::Whole || !self.path.exists() => Err(self.explain(file, cause)),
             _ => Err(self.damaged()),
         }
     }
@@ -95,4 +161,10 @@ pub fn digest(file: &str, size: u64, mut fill: impl FnMut(u64, &mut [u8]) -> Res
         sha256.update(&bytes);
     }
     Ok((all, hexadecimal(&sha256.finalize())))
+}
+
+/// `on_progress` hears of each number of bytes read.
+pub fn sha256_of(source: &dyn Source, file: &str, size: u64, on_progress: impl Fn(u64)) -> Result<String> {
+    let read = |offset, into: &mut [u8]| source.read(file, offset, into).map(|()| on_progress(into.len() as u64));
+    digest(file, size, read).map(|(_, sha256)| sha256)
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, DirEntry, File, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -64,6 +64,24 @@ pub fn write(root: &Path, path: &Path, mode: u32, bytes: &[u8]) -> Result<()> {
     temp.flush()?.publish(path)
 }
 
+/// A rename must be on the disk before what it replaces leaves it. Not every file system can promise that.
+pub fn sync_folders(path: &Path, root: &Path) {
+    for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(root)) {
+        let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    }
+}
+
+/// Deletes a file if it can, and its folder if that is then empty.
+pub fn remove_with_folder(path: &Path) {
+    let _ = fs::remove_file(path).map(|()| path.parent().map(fs::remove_dir));
+}
+
+/// The files under a folder, with their sizes.
+pub fn sizes_under(folder: &Path) -> impl Iterator<Item = (PathBuf, u64)> {
+    let paths = files_under(folder).into_iter().map(|name| folder.join(name));
+    paths.filter_map(|path| path.metadata().ok().map(|metadata| (path, metadata.len())))
+}
+
 /// Where downloads will go. Without the mark, macOS would read every shard to index it.
 pub fn create_unindexed(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(Error::writing(folder))?;
@@ -114,8 +132,9 @@ pub fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
 }
 
 pub fn move_file(from: &Path, to: &Path) -> io::Result<()> {
-    to.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::rename(from, to)
+    let once = || to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(from, to));
+    // Its folder may just have been emptied and removed.
+    once().or_else(|_| once())
 }
 
 /// Removes the temporary files of writers that were killed. An empty one may be just about to be locked.
@@ -198,10 +217,10 @@ pub fn files_under(folder: &Path) -> Vec<String> {
 
 /// On the drive that a folder is on, or would be on.
 pub fn free_space(folder: &Path) -> Result<u64> {
-    Drive::of(folder).map(|drive| drive.free)
+    Volume::of(folder).map(|drive| drive.free)
 }
 
-pub struct Drive {
+pub struct Volume {
     pub id: u64,
     pub size: u64,
     pub free: u64,
@@ -209,7 +228,17 @@ pub struct Drive {
     pub cluster: u64,
 }
 
-impl Drive {
+impl Volume {
+    /// What is left free, unless a pull needs it.
+    pub fn floor(&self, keep_free: Option<u64>) -> u64 {
+        keep_free.unwrap_or(self.size / 10)
+    }
+
+    /// Whether a file of so many bytes would not fit.
+    pub fn lacks(&self, bytes: u64) -> bool {
+        self.free < bytes + 4 * self.cluster
+    }
+
     /// The drive that a folder is on, or would be on.
     pub fn of(folder: &Path) -> Result<Self> {
         let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));

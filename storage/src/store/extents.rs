@@ -2,37 +2,39 @@
 
 use std::fs;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use super::checksums::{self, Piece};
+use super::checksums::{self, Kind, Piece};
 use super::disk::{self, FOR_ALL, TempFile};
-use super::{CACHE, CHECKPOINT, PIECES, SUMS, Store, cache};
-use crate::ranges::{self, cover, len, part};
+use super::{CACHE, PIECES, STRIPS, Store, cache, drive_of};
+use crate::drives::{Strip, queue};
+use crate::ranges::{self, cover, len};
 use crate::uncached::Method;
-use crate::{BLOCK, Error, FileInfo, Result, Source, lock};
+use crate::{BLOCK, Error, Result, Source, lock};
 
-/// A file's pieces when they were last looked for. They may overlap, if two processes fetched at once.
+/// A file's pieces when they were last looked for. They may overlap, if two processes fetched at once, or while the
+/// file is being moved.
 #[derive(Default)]
 pub struct ExtentMap {
     /// By their starts, the longer first.
     pub pieces: Vec<Piece>,
     /// How far the pieces up to each one reach.
     reaches: Vec<u64>,
+    /// Whether assembled pieces have all of it.
+    pub is_assembled: bool,
 }
 
 impl ExtentMap {
-    fn new(mut pieces: Vec<Piece>) -> Self {
-        pieces.sort_by_key(|piece| (piece.range.start, std::cmp::Reverse(piece.range.end), piece.side_file.is_none()));
+    pub fn new(mut pieces: Vec<Piece>) -> Self {
+        pieces.sort_by_key(|piece| (piece.range.start, std::cmp::Reverse(piece.range.end), !piece.is_assembled()));
         let reaches = pieces.iter().scan(0, |reach, piece| {
             *reach = piece.range.end.max(*reach);
             Some(*reach)
         });
-        Self { reaches: reaches.collect(), pieces }
-    }
-
-    pub fn whole(&self) -> Option<&Piece> {
-        self.pieces.first().filter(|piece| piece.side_file.is_some())
+        let map = Self { reaches: reaches.collect(), pieces, is_assembled: false };
+        let all = map.pieces.first().filter(|piece| piece.is_assembled()).map(|piece| piece.range.clone());
+        Self { is_assembled: all.is_some_and(|all| map.bytes(all.clone(), Piece::is_assembled) == len(&all)), ..map }
     }
 
     pub fn touching(&self, range: Range<u64>) -> impl Iterator<Item = &Piece> {
@@ -41,8 +43,13 @@ impl ExtentMap {
         near.filter(move |piece| piece.range.end > range.start)
     }
 
-    fn cover(&self, range: Range<u64>, counts: impl Fn(&Piece) -> bool) -> Vec<(Range<u64>, Option<&Piece>)> {
-        cover(range.clone(), self.touching(range).filter(|piece| counts(piece)).map(|piece| (&piece.range, piece)))
+    pub fn cover(&self, range: Range<u64>, counts: impl Fn(&Piece) -> bool) -> Vec<(Range<u64>, Option<&Piece>)> {
+        let mut held = Vec::new();
+        for piece in self.touching(range.clone()).filter(|piece| counts(piece)) {
+            held.extend(piece.ranges(range.clone()).into_iter().map(|own| (own, piece)));
+        }
+        held.sort_by_key(|(own, _)| own.start);
+        cover(range, held.iter().map(|(own, piece)| (own, *piece)))
     }
 
     pub fn gaps(&self, range: Range<u64>) -> Vec<Range<u64>> {
@@ -56,14 +63,22 @@ impl ExtentMap {
     }
 }
 
-fn piece_path(root: &Path, kind: &str, file: &str, range: &Range<u64>) -> PathBuf {
-    root.join(kind).join(file).join(format!("{}-{}", range.start, range.end))
+/// The ranges that the files in a folder are named for.
+fn named_ranges(folder: &Path) -> impl Iterator<Item = Range<u64>> + use<> {
+    disk::entries(folder).filter_map(|entry| ranges::parse(entry.file_name().to_str()?))
 }
 
-fn whole(root: &Path, file: &str, size: u64) -> Piece {
-    let path = root.join(CHECKPOINT).join(file);
-    let side_file = Some(root.join(SUMS).join(file));
-    Piece { range: 0..size, path, side_file, is_cached: false }
+fn pieces_under(root: &Arc<Path>, file: &str, size: u64) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    // In the order in which data moves, so that what is moving is not missed in both places.
+    for (folder, kind) in [(CACHE, Kind::Cached), (PIECES, Kind::Range)] {
+        let ranges = named_ranges(&root.join(folder).join(file)).filter(|range| range.end <= size);
+        pieces.extend(ranges.map(|range| Piece::new(root, file, range, kind.clone())));
+    }
+    let strips = named_ranges(&root.join(STRIPS).join(file)).filter_map(|blocks| Strip::new(size, blocks));
+    pieces.extend(strips.map(|strip| Piece::new(root, file, 0..size, Kind::Strip(strip))));
+    pieces.extend(Some(Piece::new(root, file, 0..size, Kind::Whole)).filter(|whole| whole.path.is_file()));
+    pieces
 }
 
 impl Store {
@@ -72,24 +87,11 @@ impl Store {
         known.map_or_else(|| self.rescan(file), Ok)
     }
 
-    /// Looks in the order in which data moves, so that what is moving is not missed in both places.
     pub(super) fn rescan(&self, file: &str) -> Result<Arc<ExtentMap>> {
-        self.notice_drives();
         self.check_drives()?;
         let Some(size) = self.record(file)?.and_then(|record| record.size) else { return Ok(Arc::default()) };
-        let roots = self.roots();
-        let mut pieces = Vec::new();
-        for (root, kind) in roots.iter().flat_map(|root| [(root, CACHE), (root, PIECES)]) {
-            for entry in disk::entries(&root.join(kind).join(file)) {
-                let name = entry.file_name();
-                let ends = name.to_str().and_then(|name| name.split_once('-'));
-                let range = ends.and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
-                let Some(range) = range.filter(|range| !range.is_empty() && range.end <= size) else { continue };
-                pieces.push(Piece { range, path: entry.path(), side_file: None, is_cached: kind == CACHE });
-            }
-        }
-        pieces.extend(roots.iter().map(|root| whole(root, file, size)).filter(|whole| whole.path.is_file()));
-        let extents = Arc::new(ExtentMap::new(pieces));
+        let pieces = self.roots().into_iter().flat_map(|root| pieces_under(&root.into(), file, size));
+        let extents = Arc::new(ExtentMap::new(pieces.collect()));
         lock(&self.extents).insert(file.into(), extents.clone());
         Ok(extents)
     }
@@ -102,104 +104,82 @@ impl Store {
     pub(super) fn read(&self, file: &str, offset: u64, into: &mut [u8], method: &Method) -> Result<Vec<Range<u64>>> {
         let mut gaps = vec![ranges::of(offset, into)];
         let mut unsound = Vec::new();
-        // Another process may have fetched, evicted or assembled since we last looked.
-        for look in [Self::extents, Self::rescan] {
-            if gaps.is_empty() {
+        // Another process may have fetched, evicted or assembled since we last looked. What it moves to another drive
+        // can even be missed by one look.
+        for look in 0..3 {
+            if gaps.is_empty() || (look == 2 && self.roots().len() == 1) {
                 break;
             }
-            let extents = look(self, file)?;
+            let extents = if look == 0 { self.extents(file)? } else { self.rescan(file)? };
+            let mut parts = Vec::new();
             for (stretch, piece) in std::mem::take(&mut gaps).into_iter().flat_map(|gap| extents.cover(gap, |_| true)) {
-                let Some(piece) = piece else {
-                    gaps.push(stretch);
-                    continue;
-                };
-                match piece.read(file, stretch.start, part(into, offset, &stretch)) {
-                    Ok(is_direct) => {
-                        method.note(is_direct);
-                        if piece.is_cached {
-                            cache::count_use(&piece.path);
-                        }
-                    }
-                    Err(Error::NotFound { .. }) => gaps.push(stretch),
-                    Err(error) => {
-                        log::warn!("{error}; reading those bytes from their source");
-                        if piece.side_file.is_none() && matches!(error, Error::Damaged { .. }) {
-                            let _ = fs::remove_file(&piece.path);
-                            self.forget(file);
-                        }
-                        unsound.push(stretch);
-                    }
+                match piece {
+                    Some(piece) => parts.push((stretch, drive_of(&piece.root), piece)),
+                    None => gaps.push(stretch),
                 }
             }
+            let failures = queue::read_parts(parts, offset, into, |piece, offset, bytes| {
+                method.note(piece.read(file, offset, bytes)?);
+                if piece.is_cached() && self.is_ours {
+                    cache::count_use(&piece.path);
+                }
+                Ok(())
+            });
+            for (stretch, piece, error) in failures {
+                if matches!(error, Error::NotFound { .. }) {
+                    gaps.push(stretch);
+                } else {
+                    self.set_aside(file, piece, error)?;
+                    unsound.push(stretch);
+                }
+            }
+            gaps.sort_by_key(|gap| gap.start);
         }
         self.check_unchanged(file)?;
         Ok([gaps, unsound].concat())
     }
 
+    fn set_aside(&self, file: &str, piece: &Piece, error: Error) -> Result<()> {
+        self.check_drives()?;
+        if !self.is_ours {
+            return Err(error);
+        }
+        log::warn!("{error}; reading those bytes from their source");
+        if !piece.is_assembled() && matches!(error, Error::Damaged { .. }) {
+            let _ = fs::remove_file(&piece.path);
+            self.forget(file);
+        }
+        Ok(())
+    }
+
     /// It is not flushed: should the power fail, its sums will tell.
-    pub(super) fn put(&self, root: &Path, kind: &str, file: &str, offset: u64, bytes: &[u8]) -> Result<PathBuf> {
-        let range = ranges::of(offset, bytes);
+    pub(super) fn put(&self, root: &Path, kind: Kind, file: &str, offset: u64, bytes: &[u8]) -> Result<Piece> {
+        let piece = Piece::new(&root.into(), file, ranges::of(offset, bytes), kind);
         let mut temp = TempFile::new(root, FOR_ALL)?;
-        let parts = [&[0; BLOCK][..checksums::padding(&range) as usize], bytes, &checksums::sums(file, offset, bytes)];
-        parts.iter().try_for_each(|part| temp.write(part))?;
-        let path = piece_path(root, kind, file, &range);
-        temp.publish(&path)?;
+        let padding = &[0; BLOCK][..checksums::padding(&piece.range) as usize];
+        [padding, bytes, &checksums::sums(file, offset, bytes)].iter().try_for_each(|part| temp.write(part))?;
+        temp.publish(&piece.path)?;
         self.forget(file);
-        Ok(path)
+        Ok(piece)
     }
 
     /// Reads a range from a source, and keeps it as a piece that is never evicted.
-    pub(super) fn fetch(&self, root: &Path, file: &str, range: &Range<u64>, from: &dyn Source) -> Result<()> {
+    pub(super) fn fetch(&self, root: &Path, file: &str, range: &Range<u64>, from: &dyn Source) -> Result<Piece> {
         let mut bytes = vec![0; len(range) as usize];
         from.read(file, range.start, &mut bytes)?;
-        self.put(root, PIECES, file, range.start, &bytes).map(drop)
+        self.put(root, Kind::Range, file, range.start, &bytes)
     }
 
     /// Takes the cached pieces that touch some ranges out of eviction's reach.
     pub(super) fn promote(&self, file: &str, wanted: &[Range<u64>]) -> Result<Arc<ExtentMap>> {
         let extents = self.rescan(file)?;
         let mut has_moved = false;
-        for piece in wanted.iter().flat_map(|range| extents.touching(range.clone())).filter(|piece| piece.is_cached) {
+        for piece in wanted.iter().flat_map(|range| extents.touching(range.clone())).filter(|piece| piece.is_cached()) {
             // One that has just been evicted is a gap like any other.
-            let _ = disk::move_file(&piece.path, &piece_path(&self.folder, PIECES, file, &piece.range));
+            let _ = disk::move_file(&piece.path, &Piece::new(&piece.root, file, piece.range.clone(), Kind::Range).path);
             has_moved = true;
         }
         if has_moved { self.rescan(file) } else { Ok(extents) }
-    }
-
-    /// Writes a file whole, checks it against its published sha256, and only then drops its pieces.
-    /// Returns whether it matched.
-    pub(super) fn assemble(
-        &self,
-        root: &Path,
-        file: &str,
-        info: &FileInfo,
-        mut read: impl FnMut(u64, &mut [u8]) -> Result<()>,
-    ) -> Result<bool> {
-        let mut data = TempFile::new(root, FOR_ALL)?;
-        let (sums, sha256) = checksums::digest(file, info.size, |offset, bytes| {
-            read(offset, bytes)?;
-            data.write(bytes)
-        })?;
-        if !info.admits(&sha256) {
-            return Ok(false);
-        }
-        let path = root.join(CHECKPOINT).join(file);
-        disk::write(root, &root.join(SUMS).join(file), FOR_ALL, &sums)?;
-        data.flush()?.publish(&path)?;
-        // The rename must be on the disk before the pieces leave it. Not every file system can promise that.
-        let _ = path.parent().map(|folder| fs::File::open(folder)?.sync_all());
-        self.drop_pieces(file);
-        Ok(true)
-    }
-
-    pub(super) fn drop_pieces(&self, file: &str) {
-        for root in self.roots() {
-            for kind in [PIECES, CACHE] {
-                let _ = disk::remove_files(&root.join(kind).join(file), |name| disk::is_pair(name, 10));
-            }
-        }
-        self.forget(file);
     }
 }
 
@@ -219,7 +199,7 @@ mod tests {
 
         #[test]
         fn a_cover_has_each_byte_once_and_from_a_piece_if_any_has_it(held in prop::collection::vec(range(), 0..6), wanted in range()) {
-            let piece = |range: &Range<u64>| Piece { range: range.clone(), path: "".into(), side_file: None, is_cached: false };
+            let piece = |range: &Range<u64>| Piece::new(&Path::new("").into(), "", range.clone(), Kind::Range);
             let extents = ExtentMap::new(held.iter().map(piece).collect());
             let cover = extents.cover(wanted.clone(), |_| true);
             let bytes = cover.into_iter().flat_map(|(stretch, piece)| {

@@ -19,7 +19,7 @@ pub const MODELS: &str = "models";
 pub struct Home(PathBuf);
 
 /// A model and its mirrors, by their addresses.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
     pub model: String,
     pub mirrors: Vec<String>,
@@ -29,11 +29,18 @@ pub struct Choice {
     /// The drafter's address, or `none`, if it is not to have its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drafter: Option<String>,
+    /// The options of those names, for commands that are not given them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_size: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep_free: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit_rate: Option<u64>,
 }
 
 impl Choice {
     pub fn of(model: &str) -> Self {
-        Self { model: model.into(), mirrors: Vec::new(), spine: None, drafter: None }
+        Self { model: model.into(), ..Self::default() }
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &str> {

@@ -3,18 +3,24 @@
 //! Everything but a log is published by a rename and never changed afterwards, so any number of processes can share a store, and
 //! any of them can be killed.
 
+mod assembly;
+mod blob_copies;
 mod blob_store;
 mod blocks;
 mod cache;
 mod checked;
 mod checksums;
+mod cost;
 mod disk;
 mod extents;
 mod home;
 mod identity;
 mod ledger;
 mod logs;
+mod members;
 mod pull;
+mod read_only;
+mod rebalance;
 mod recorded;
 mod records;
 mod seen;
@@ -28,15 +34,19 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use blob_store::{Blob, BlobStore, Stamp};
-pub use blocks::Blocks;
+pub use blocks::{Blocks, CHECKED};
 pub use cache::Limits;
 pub use checked::Checked;
+pub use checksums::sha256_of;
+pub use cost::Cost;
 pub use disk::free_space;
 pub use home::{Choice, Home};
 pub use ledger::Ledger;
 pub use logs::{Lines, Log, Logs, Retention};
-pub use pull::{Cost, Want};
-pub use recorded::Recorded;
+pub use members::{drive_of, include, is_same_volume, time_drives};
+pub use pull::Want;
+pub(crate) use read_only::open_folder;
+pub use recorded::{Recorded, linked_sha256};
 pub use seen::Seen;
 use serde::{Deserialize, Serialize};
 pub use stored::Stored;
@@ -48,12 +58,14 @@ use self::records::{RECORDS, Record};
 use crate::{Error, Result, lock};
 
 const MODEL: &str = "model.json";
+const DRIVES: &str = "drives.json";
 const MODEL_LOCK: &str = "model.lock";
 const PULL_LOCK: &str = "pull.lock";
 const CACHE_LOCK: &str = "cache.lock";
 /// The folders that hold data.
 const CHECKPOINT: &str = "checkpoint";
 const SUMS: &str = "sums";
+const STRIPS: &str = "strips";
 const PIECES: &str = "pieces";
 const CACHE: &str = "cache";
 
@@ -61,6 +73,8 @@ const CACHE: &str = "cache";
 pub struct Store {
     /// In the home. It holds the descriptions, and is the first of the places that hold data.
     folder: PathBuf,
+    /// Somebody else's is only ever read.
+    is_ours: bool,
     model: Mutex<Model>,
     records: Mutex<HashMap<String, Arc<Record>>>,
     extents: Mutex<HashMap<String, Arc<ExtentMap>>>,
@@ -76,8 +90,6 @@ struct Model {
     addresses: Vec<String>,
     /// This model's folders on other drives.
     drives: Vec<PathBuf>,
-    /// Where the last `pull` wrote.
-    target: Option<PathBuf>,
     /// The files that the source listed.
     listing: Option<Vec<String>>,
 }
@@ -92,7 +104,7 @@ pub struct Usage {
 
 impl Store {
     fn new(folder: PathBuf, model: Model) -> Self {
-        Self { folder, model: model.into(), records: Mutex::default(), extents: Mutex::default() }
+        Self { folder, is_ours: true, model: model.into(), records: Mutex::default(), extents: Mutex::default() }
     }
 
     fn open(folder: PathBuf) -> Result<Option<Self>> {
@@ -147,30 +159,22 @@ impl Store {
         [self.folder.clone()].into_iter().chain(lock(&self.model).drives.clone()).collect()
     }
 
-    /// Another process's pull may have moved data to a new drive.
-    fn notice_drives(&self) {
+    /// What was on a drive that is unplugged must not be taken for missing, and downloaded again.
+    pub fn check_drives(&self) -> Result<()> {
+        // Another process's pull may have added a drive, or dropped one.
         let mut known = lock(&self.model);
         if let Ok(Some(model)) = self.latest_model() {
             known.drives = model.drives;
         }
-    }
-
-    /// What was on a drive that is unplugged must not be taken for missing, and downloaded again.
-    pub fn check_drives(&self) -> Result<()> {
-        match self.roots().into_iter().find(|root| !root.is_dir()) {
-            None => Ok(()),
-            Some(root) => Err(Error::Store(format!(
-                "part of the store is missing: {}; connect its drive, or create that folder to give up what it held",
-                root.display()
-            ))),
-        }
+        drop(known);
+        check_roots(self.roots())
     }
 
     pub fn usage(&self) -> Result<Usage> {
         let mut usage = Usage::default();
         for (file, info) in self.files()? {
             let extents = self.rescan(&file)?;
-            let pulled = extents.bytes(0..info.size, |piece| !piece.is_cached);
+            let pulled = extents.bytes(0..info.size, |piece| !piece.is_cached());
             usage.total += info.size;
             usage.pulled += pulled;
             usage.cached += extents.bytes(0..info.size, |_| true) - pulled;
@@ -195,6 +199,10 @@ impl Store {
     }
 }
 
+fn check_roots(roots: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+    roots.into_iter().find(|root| !root.is_dir()).map_or(Ok(()), |root| Err(Error::MissingDrive { root }))
+}
+
 pub struct Locked<'a> {
     store: &'a Store,
     _turns: [fs::File; 2],
@@ -213,19 +221,16 @@ impl Locked<'_> {
         let files = store.recorded_names();
         let is_data = |name: &str| match name.split_once('/') {
             Some((CHECKPOINT | SUMS, file)) => files.iter().any(|known| known == file),
-            Some((PIECES | CACHE, piece)) => cache::is_piece(piece),
+            Some((STRIPS | PIECES | CACHE, piece)) => cache::is_piece(piece),
             _ => false,
         };
         let drives = lock(&store.model).drives.clone();
         for drive in drives {
             disk::remove_own(&drive, is_data)?;
-            store.update(|model| {
-                model.drives.retain(|other| *other != drive);
-                model.target = None;
-            })?;
+            store.update(|model| model.drives.retain(|other| *other != drive))?;
         }
         disk::remove_files(&store.folder, is_data)?;
         disk::remove_files(&store.folder.join(RECORDS), |name| name.ends_with(".json"))?;
-        disk::remove_own(&store.folder, |name| [MODEL, MODEL_LOCK, PULL_LOCK, CACHE_LOCK].contains(&name))
+        disk::remove_own(&store.folder, |name| [MODEL, DRIVES, MODEL_LOCK, PULL_LOCK, CACHE_LOCK].contains(&name))
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::disk::{self, FOR_ALL};
 use super::{Home, SUMS, checksums, home};
 use crate::remote::is_hexadecimal;
-use crate::{Error, FileInfo, Folder, Result, Source};
+use crate::{Error, FileInfo, Result, Source};
 
 const FOLDERS: &str = "folders";
 const LABEL: &str = "folder.json";
@@ -28,6 +28,12 @@ struct Label {
     /// Each file's sample hash, by which the folder's copies are known.
     #[serde(default)]
     fingerprints: BTreeMap<String, u64>,
+}
+
+/// In Hugging Face's cache, a large file is a link to a blob that is named by its published sha256.
+pub fn linked_sha256(file: &Path) -> Option<String> {
+    let blob = fs::read_link(file).ok()?;
+    blob.file_name()?.to_str().filter(|name| is_hexadecimal(name, 64)).map(String::from)
 }
 
 impl Recorded {
@@ -72,15 +78,13 @@ impl Recorded {
         Ok(true)
     }
 
-    /// In Hugging Face's cache, a large file is a link to a blob that is named by its published sha256.
-    pub(super) fn linked_sha256(&self, file: &str) -> Option<String> {
-        let blob = fs::read_link(self.path.join(file)).ok()?;
-        blob.file_name()?.to_str().filter(|name| is_hexadecimal(name, 64)).map(String::from)
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Takes a file's checksums, and returns its sha256. If that is not the published one, nothing is recorded.
     pub(super) fn record(&self, file: &str, info: &FileInfo, on_progress: impl Fn(u64)) -> Result<Option<String>> {
-        let folder = Folder::open(&self.path)?;
+        let folder = super::open_folder(&self.path)?;
         let (sums, sha256) = checksums::digest(file, info.size, |offset, into| {
             on_progress(into.len() as u64);
             folder.read(file, offset, into)

@@ -111,6 +111,11 @@ impl Store {
         Ok(!verdicts.is_empty() && !verdicts.contains(&false))
     }
 
+    /// What has been recorded of a file, if some source has had it.
+    pub fn known(&self, file: &str) -> Option<FileInfo> {
+        self.record(file).ok()??.info()
+    }
+
     /// The files that some source has had.
     pub fn files(&self) -> Result<Vec<(String, FileInfo)>> {
         Ok(self.all_records()?.into_iter().filter_map(|(file, record)| Some((file, record.info()?))).collect())

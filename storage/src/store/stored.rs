@@ -8,9 +8,11 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use super::cache::{Cache, Limits};
+use super::checksums::Kind;
 use super::identity::IdentityCheck;
 use super::records::Record;
-use super::{CACHE, CHECKPOINT, Checked, Ledger, PIECES, Store, checksums, disk};
+use super::{CACHE, CHECKPOINT, Checked, DRIVES, Ledger, Store, checksums, disk};
+use crate::drives::Drive;
 use crate::ranges::{self, part};
 use crate::{Error, FileInfo, Mirrors, Result, Source, lock, parallel, retrying, uncached};
 
@@ -39,7 +41,6 @@ impl Stored {
         limits: Limits,
         first_pause: Duration,
     ) -> Result<Self> {
-        store.check_drives()?;
         store.roots().iter().for_each(|root| disk::sweep(root));
         ledger.add_store(&store);
         let identity = |source| Arc::new(IdentityCheck { source, store: store.clone() }) as Arc<dyn Source>;
@@ -68,8 +69,11 @@ impl Stored {
     pub fn retract(&self) -> Result<()> {
         let model = self.store.latest_model()?;
         // Only ever what opening fetches: never anything that a pull has made.
-        let has_more =
-            self.store.roots().iter().any(|root| root.join(CHECKPOINT).exists() || root.join(CACHE).exists());
+        let has_more = self
+            .store
+            .roots()
+            .iter()
+            .any(|root| [CHECKPOINT, CACHE, DRIVES].iter().any(|name| root.join(name).exists()));
         let has_more = has_more || self.store.usage()?.pulled > LARGEST_OPENING;
         if has_more || model.is_none_or(|model| model.has_opened) {
             self.forget_absences()
@@ -79,8 +83,17 @@ impl Stored {
         }
     }
 
-    /// Asks the sources again about the files that they lacked.
-    pub fn forget_absences(&self) -> Result<()> {
+    /// Asks the sources again about the files that they lacked, if they answer: moving what is stored needs none.
+    pub fn refresh(&self) -> Result<()> {
+        let known = self.store.files()?.into_iter().next();
+        if known.is_some_and(|(file, _)| self.remote.describe(&file).is_err()) {
+            Ok(())
+        } else {
+            self.forget_absences()
+        }
+    }
+
+    fn forget_absences(&self) -> Result<()> {
         self.store.drop_absent_records()?;
         self.store.update(|model| model.listing = None)
     }
@@ -110,17 +123,17 @@ impl Stored {
     }
 
     fn keep(&self, file: &str, offset: u64, bytes: &[u8]) -> Result<()> {
-        if self.is_pulling.load(Relaxed) || self.store.extents(file)?.whole().is_some() {
+        if self.is_pulling.load(Relaxed) || self.store.extents(file)?.is_assembled {
             return Ok(());
         }
-        let put = |kind| self.store.put(&self.store.folder, kind, file, offset, bytes);
+        let put = |kind| self.store.put(&self.store.folder, kind, file, offset, bytes).map(|piece| piece.path);
         // What is read to open a model is small, and needed at every start.
-        let Some(experts) = self.experts.get() else { return put(PIECES).map(drop) };
+        let Some(experts) = self.experts.get() else { return put(Kind::Range).map(drop) };
         let experts = experts.get(file).map_or(&[][..], Vec::as_slice);
         let next_expert = experts.get(experts.partition_point(|expert| expert.end <= offset));
         let is_expert = next_expert.is_some_and(|expert| expert.contains(&offset));
         let size = checksums::piece_size(&ranges::of(offset, bytes));
-        let is_kept = self.cache.admit(size, is_expert, || put(if is_expert { CACHE } else { PIECES }))?;
+        let is_kept = self.cache.admit(size, is_expert, || put(if is_expert { Kind::Cached } else { Kind::Range }))?;
         if is_kept || is_expert {
             return Ok(());
         }
@@ -177,18 +190,21 @@ impl Source for Stored {
     }
 
     fn parallelism(&self) -> usize {
-        let is_whole =
-            |(file, _): &(String, FileInfo)| self.store.extents(file).is_ok_and(|held| held.whole().is_some());
+        let is_whole = |(file, _): &(String, FileInfo)| self.store.extents(file).is_ok_and(|held| held.is_assembled);
         match self.store.files() {
             Ok(files) if self.experts.get().is_some() && files.iter().all(is_whole) => {
-                uncached::READERS * self.store.roots().len()
+                crate::drives::readers(self.drives().len())
             }
             _ => self.remote.parallelism(),
         }
     }
 
     fn method(&self) -> Option<String> {
-        Some(self.method.name().into())
+        Some(crate::drives::method(self.method.name(), self.drives().len()))
+    }
+
+    fn drives(&self) -> Vec<Drive> {
+        self.store.drives().unwrap_or_default()
     }
 
     fn holds(&self, file: &str, range: Range<u64>) -> bool {

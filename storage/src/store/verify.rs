@@ -6,9 +6,10 @@ use std::sync::Mutex;
 
 use serde::Serialize;
 
-use super::checksums::{self, Piece};
+use super::checksums::{self, Kind, Piece};
+use super::extents::ExtentMap;
 use super::{Checked, Ledger, Stored};
-use crate::ranges::len;
+use crate::ranges::{self, len, part};
 use crate::{Error, FileInfo, Result, Source, lock, parallel, uncached};
 
 #[derive(Debug, Default, Serialize)]
@@ -72,10 +73,7 @@ impl Ledger {
                     on_progress(info.size);
                     return Ok(Report { unchecked: vec![file.into()], ..Report::default() });
                 }
-                let (_, sha256) = checksums::digest(file, info.size, |offset, into| {
-                    on_progress(into.len() as u64);
-                    folder.read(file, offset, into)
-                })?;
+                let sha256 = checksums::sha256_of(*folder, file, info.size, &on_progress)?;
                 sound(folder, file, info, info.admits(&sha256))
             })?);
         }
@@ -124,42 +122,51 @@ impl Stored {
     pub fn verify(&self, from: &dyn Source, on_progress: impl Fn(u64) + Sync) -> Result<Report> {
         Report::of(&self.store.files()?, |file, info| {
             let extents = self.store.rescan(file)?;
+            // A file's strips are checked together, as only all of them have a sha256.
+            let (strips, others): (Vec<_>, Vec<_>) =
+                extents.pieces.iter().cloned().partition(|piece| matches!(piece.kind, Kind::Strip(_)));
             let mut report = Report::default();
-            for piece in &extents.pieces {
-                match is_sound(file, info, piece, &on_progress) {
+            for copy in others.chunks(1).chain([&strips[..]]).filter(|copy| !copy.is_empty()) {
+                match is_sound(file, info, copy, &on_progress) {
                     Ok(true) => {}
                     // It has been evicted or assembled meanwhile.
-                    Err(Error::NotFound { .. }) => continue,
+                    Err(Error::NotFound { .. }) => {
+                        self.store.check_drives()?;
+                        continue;
+                    }
                     _ => {
-                        self.repair(file, info, piece, from)?;
+                        self.repair(file, info, copy, from)?;
                         report.repaired = vec![file.into()];
                     }
                 }
-                report.checked += len(&piece.range);
+                report.checked += copy.iter().map(Piece::bytes).sum::<u64>();
             }
             if !extents.pieces.is_empty() {
-                report.add_sound(file, extents.whole().is_some() && info.sha256.is_some());
+                report.add_sound(file, extents.is_assembled && info.sha256.is_some());
             }
             Ok(report)
         })
     }
 
-    fn repair(&self, file: &str, info: &FileInfo, piece: &Piece, from: &dyn Source) -> Result<()> {
-        let path = &piece.path;
-        let root = self.store.roots().into_iter().find(|root| path.starts_with(root)).unwrap_or_default();
-        if piece.side_file.is_none() {
+    fn repair(&self, file: &str, info: &FileInfo, copy: &[Piece], from: &dyn Source) -> Result<()> {
+        let piece @ Piece { path, root, range, .. } = &copy[0];
+        if !piece.is_assembled() {
             fs::remove_file(path).map_err(Error::writing(path))?;
             self.store.forget(file);
-            return if piece.is_cached { Ok(()) } else { self.store.fetch(&root, file, &piece.range, from) };
+            return if piece.is_cached() { Ok(()) } else { self.store.fetch(root, file, range, from).map(drop) };
         }
+        // What is left of a file after a drive was given up cannot be mended by itself.
+        let is_all = ExtentMap::new(copy.to_vec()).is_assembled;
+        let places = if is_all { copy.to_vec() } else { vec![Piece::new(root, file, range.clone(), Kind::Whole)] };
         // From the cheapest cure to the dearest: only the sums are damaged, some blocks are, or it was wrong all along.
         let as_it_is =
             |offset, into: &mut [u8]| uncached::read_path(path, offset, into).map(drop).map_err(Error::reading(path));
         let mended = |offset, into: &mut [u8]| from.read(file, offset, into);
         let afresh = |offset, into: &mut [u8]| self.patient.read(file, offset, into);
-        if (info.sha256.is_some() && self.store.assemble(&root, file, info, as_it_is).unwrap_or(false))
-            || self.store.assemble(&root, file, info, mended).unwrap_or(false)
-            || self.store.assemble(&root, file, info, afresh)?
+        let is_provable = info.sha256.is_some() && piece.kind == Kind::Whole;
+        if (is_provable && self.store.assemble(&places, file, info, as_it_is).unwrap_or(false))
+            || self.store.assemble(&places, file, info, mended).unwrap_or(false)
+            || self.store.assemble(&places, file, info, afresh)?
         {
             return Ok(());
         }
@@ -167,14 +174,22 @@ impl Stored {
     }
 }
 
-/// Reading a piece holds it to its sums. A whole file must also have its size, and any published sha256.
-fn is_sound(file: &str, info: &FileInfo, piece: &Piece, on_progress: impl Fn(u64)) -> Result<bool> {
-    let (_, sha256) = checksums::digest(file, len(&piece.range), |offset, into| {
-        on_progress(into.len() as u64);
-        piece.read(file, piece.range.start + offset, into).map(drop)
+/// Reading a piece holds it to its sums. All of a file must also have its size, its sums and any published sha256.
+fn is_sound(file: &str, info: &FileInfo, copy: &[Piece], on_progress: impl Fn(u64)) -> Result<bool> {
+    let extents = ExtentMap::new(copy.to_vec());
+    let range = &copy[0].range;
+    let (sums, sha256) = checksums::digest(file, len(range), |offset, into| {
+        let offset = range.start + offset;
+        for (stretch, piece) in extents.cover(ranges::of(offset, into), |_| true) {
+            let Some(piece) = piece else { continue };
+            on_progress(len(&stretch));
+            piece.read(file, stretch.start, part(into, offset, &stretch))?;
+        }
+        Ok(())
     })?;
-    if piece.side_file.is_none() {
-        return Ok(true);
-    }
-    Ok(fs::metadata(&piece.path).is_ok_and(|metadata| metadata.len() == info.size) && info.admits(&sha256))
+    let is_intact = |piece: &Piece| match piece.kind {
+        Kind::Whole => fs::metadata(&piece.path).is_ok_and(|metadata| metadata.len() == info.size),
+        _ => fs::read(piece.side_file(file)).is_ok_and(|own| own == sums),
+    };
+    Ok(!extents.is_assembled || (copy.iter().all(is_intact) && info.admits(&sha256)))
 }

@@ -4,6 +4,7 @@
 //! a token's embedding is the head's row for the *next* id, plus fading shares of the rows before that, plus a part
 //! that all have in common. The model thus counts upwards, and each token shares experts with the last few.
 
+mod drives;
 mod layout;
 mod pool;
 #[cfg(test)]
@@ -14,9 +15,11 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use base64::Engine as _;
+use moonwell_storage::drives::Drive;
 use moonwell_storage::{Error, FileInfo, Result, Source, throttled};
 use serde_json::{Value, json};
 
+use self::drives::Emulated;
 use self::layout::{Header, Kind, Tensors};
 use self::pool::{Plane, Pool};
 use crate::backend::formats::{bf16_at, packed};
@@ -55,20 +58,23 @@ pub fn is_model(name: &str) -> bool {
     [K3, K3_1].contains(&name)
 }
 
-/// A name, and an emulated drive's rate or a folder on a real one.
+/// A name, and emulated drives or a folder on a real one.
 fn split(address: &str) -> (String, &str) {
     let (name, place) = address.trim().split_once('@').unwrap_or((address.trim(), ""));
     (name.to_lowercase(), place)
 }
 
-fn rate(place: &str) -> Option<u64> {
-    Some(place.strip_suffix("/s")?.parse::<bytesize::ByteSize>().ok()?.as_u64().max(1000))
+/// None, if it is a folder.
+fn emulated(place: &str) -> Vec<Drive> {
+    let drives = place.split([',', '+']).map(|drive| Drive::described(drive).filter(|_| drive.contains("/s")));
+    drives.collect::<Option<_>>().unwrap_or_default()
 }
 
-/// It is read once, from an emulated drive like the model's or else from memory.
+/// It is read once: from memory, at the rate of the model's emulated drives if it has any.
 pub fn drafter_address(model: &str) -> String {
     let (name, place) = split(model);
-    format!("{name}{DRAFTER}@{}", rate(place).map_or("", |_| place))
+    let rate = emulated(place).iter().map(|drive| drive.rate).reduce(u64::saturating_add);
+    format!("{name}{DRAFTER}@{}", rate.map_or(String::new(), |rate| format!("{rate}/s")))
 }
 
 pub fn open(address: &str) -> Result<Arc<dyn Source>> {
@@ -81,9 +87,20 @@ pub fn open(address: &str) -> Result<Arc<dyn Source>> {
             return Err(Error::BadAddress { address: name, reason });
         }
     };
-    let folder = Some(place).filter(|place| !place.is_empty() && rate(place).is_none());
+    let drives = emulated(place);
+    let folder = Some(place).filter(|place| !place.is_empty() && drives.is_empty());
     let source = Arc::new(Synthetic::new(&name, &root, folder.map(moonwell_storage::expand_home))?);
-    Ok(rate(place).into_iter().fold(source, throttled))
+    if drives.len() < 2 {
+        return Ok(drives.iter().map(|drive| drive.rate).fold(source, throttled));
+    }
+    let fills = source.files.values().flatten();
+    let matrices: u64 =
+        fills.clone().filter(|(fill, _)| matches!(fill, Fill::Window(Plane::Bf16, _))).map(|(_, len)| len).sum();
+    let shards = fills.map(|(_, len)| len).sum();
+    let weights = matrices as usize / 2;
+    let spine = SpineForm::Packed.usual_format(weights).bytes(weights) as u64;
+    let reason = format!("its drives need {} together", moonwell_storage::size(shards + spine));
+    Ok(Arc::new(Emulated::new(source, drives, shards, spine).ok_or(Error::BadAddress { address: name, reason })?))
 }
 
 /// Each is a run of fills, with their lengths.
