@@ -188,6 +188,7 @@ impl Hardware {
     pub(super) fn forecast(&self, model: &Model, form: SpineForm, prompt: usize) -> Result<Forecast> {
         let model = &mut model.clone().with_usual_spine(form);
         Arc::make_mut(&mut model.catalog).remote_experts = self.streaming.map_or(0.0, |(on_disk, _)| 1.0 - on_disk);
+        Arc::make_mut(&mut model.catalog).has_unequal_drives = drives::are_unequal(&self.drives_for(model));
         let plan = self.plan(model, 1, &self.settings)?;
         let catalog = &model.catalog;
         let (bytes_per_token, seconds_per_token) = self.batch(model, &plan, form, 1);
@@ -282,13 +283,18 @@ impl Hardware {
         (streamed + missed(plan.experts()), seconds)
     }
 
+    /// With the shares that a pull would give them.
+    fn drives_for(&self, model: &Model) -> Vec<Drive> {
+        let mut drives = self.drives.clone();
+        let remote = model.catalog.remote_experts * (model.catalog.expert_count() * model.catalog.expert_bytes) as f64;
+        drives::share_out(&mut drives, model.bytes - remote as u64, model.converted_bytes());
+        drives
+    }
+
     /// The seconds that so many bytes of the spine add to reading so many of experts, and those that these take.
     fn reads(&self, model: &Model, spine: f64, experts: f64, downloaded: f64) -> [f64; 2] {
-        let mut drives = self.drives.clone();
-        let converted = model.converted_bytes();
-        let remote = model.catalog.remote_experts * (model.catalog.expert_count() * model.catalog.expert_bytes) as f64;
-        drives::share_out(&mut drives, model.bytes - remote as u64, converted);
-        let [shards, converted] = if converted > 0 { [experts, spine] } else { [experts + spine, 0.0] };
+        let drives = self.drives_for(model);
+        let [shards, converted] = if model.converted_bytes() > 0 { [experts, spine] } else { [experts + spine, 0.0] };
         let alone = drives::seconds(&drives, experts, 0.0);
         let download = self.streaming.map_or(0.0, |(_, rate)| downloaded / rate);
         [drives::seconds(&drives, shards, converted) - alone, alone.max(download)]

@@ -23,7 +23,7 @@ pub use demo::{DEMO, registry};
 pub use drafter::{DraftModel, Drafter, PUBLISHED, Published};
 pub use management::{Coverage, Selection};
 use moonwell_storage::store::Home;
-use moonwell_storage::{Registry, Source, retrying, throttled};
+use moonwell_storage::{Registry, Source, drives, retrying, throttled};
 pub use open::Model;
 pub use pulling::Offer;
 pub use sharing::Shareable;
@@ -119,6 +119,7 @@ impl Install {
         });
         let mut model = self.retract_on_failure(model)?;
         model.anchor = self.anchor();
+        Arc::make_mut(&mut model.catalog).has_unequal_drives = drives::are_unequal(&self.pool.drives());
         model.mirrors = self.copies.mirrors_of(&model.shards);
         let Some(layout) = layout.map(|layout| self.layout.get_or_init(|| layout)) else {
             let model = self.with_drafter(self.with_spine(model)?)?;

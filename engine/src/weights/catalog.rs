@@ -102,6 +102,8 @@ pub struct Catalog {
     pub top_k: usize,
     /// The share of the experts that would have to be downloaded.
     pub remote_experts: f64,
+    /// Whether some drive has less of the experts than its speed could take.
+    pub has_unequal_drives: bool,
 }
 
 impl Catalog {

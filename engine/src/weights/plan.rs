@@ -21,6 +21,8 @@ const DRIVER_SHARE: u64 = 500;
 /// The fewest staging buffers that let a read overlap with arithmetic, and the most that are of any use.
 const SPINE_STAGING: (u64, u64) = (2, 8);
 const EXPERT_STAGING: (u64, u64) = (2, 32);
+/// Unequal drives are all kept busy only if one can read a whole layer's spine while the others read experts.
+const SPREAD_STAGING: (u64, u64) = (2, 16);
 /// A batch of this many tokens spends so long on attention that staging buffers for the experts that come next pay.
 const WIDE_BATCH: usize = 1024;
 /// Once the host has this many times the device's experts, a few more would spare storage next to nothing.
@@ -121,11 +123,15 @@ impl Plan {
         let workspace = pools.reserve_workspace(catalog, footprint, machine, budget)?;
 
         let is_wide = workspace.batch_tokens >= WIDE_BATCH;
-        let mut expert_staging = pools.take_staging(expert_room, EXPERT_STAGING, if is_wide { 3 } else { 1 });
+        let mut expert_staging = pools.take_staging(expert_room, EXPERT_STAGING, 16, if is_wide { 3 } else { 1 });
         // Drafts' experts take so long to read that the link can carry the whole of the next layer meanwhile.
-        let ahead = if footprint.block > 0 && budget.read_ahead { 2 } else { 1 };
-        let spine_staging =
-            pools.take_staging(tile_room, if budget.read_ahead { SPINE_STAGING } else { (1, 1) }, ahead);
+        let ahead = if footprint.block > 0 { 2 } else { 1 };
+        let is_streamed = catalog.spine_bytes() as u64 > pools.left_for_weights();
+        let spine_staging = match budget.read_ahead {
+            true if is_streamed && catalog.has_unequal_drives => pools.take_staging(tile_room, SPREAD_STAGING, 2, 1),
+            true => pools.take_staging(tile_room, SPINE_STAGING, 16, ahead),
+            false => pools.take_staging(tile_room, (1, 1), 16, 1),
+        };
         pools.place_spine(&mut tiles, catalog, budget.pinned_layers);
 
         // Until the spine is resident, reading it ahead keeps storage busy.
@@ -248,9 +254,10 @@ impl Pools {
         Ok(workspace)
     }
 
-    /// Beyond the least, which are reserved already. The device gets up to so many times the host's.
-    fn take_staging(&mut self, each: usize, (least, most): (u64, u64), times: u64) -> StagingCounts {
-        let host = least as usize + self.host.take(each, 16, (0, most - least));
+    /// Beyond the least, which are reserved already, they get a `fraction` of the host's memory at most. The device gets
+    /// up to so many times the host's.
+    fn take_staging(&mut self, each: usize, (least, most): (u64, u64), fraction: u64, times: u64) -> StagingCounts {
+        let host = least as usize + self.host.take(each, fraction, (0, most - least));
         let more = self.device.as_mut().map(|device| device.take(each, 16, (0, times * host as u64 - least)));
         StagingCounts { host, device: more.map_or(0, |more| least as usize + more) }
     }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-pub use shares::{seconds, share_out, share_spine};
+pub use shares::{are_unequal, seconds, share_out, share_spine};
 pub use strips::Strip;
 pub(crate) use timing::time;
 use twox_hash::XxHash3_64;

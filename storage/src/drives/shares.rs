@@ -89,6 +89,11 @@ pub fn share_spine(drives: &mut [Drive], shards: u64, spine: u64) {
     }
 }
 
+/// Whether the shards alone leave some drive idle for long.
+pub fn are_unequal(drives: &[Drive]) -> bool {
+    seconds(drives, drives.iter().map(rate).sum(), 0.0) > 1.1
+}
+
 /// The least time in which so many bytes of the shards and of a converted spine can be read.
 pub fn seconds(drives: &[Drive], shards: f64, spine: f64) -> f64 {
     let spine_read_in = |seconds: f64| -> f64 {
