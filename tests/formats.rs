@@ -42,6 +42,25 @@ fn the_first_format_of_the_store_and_of_each_spine_opens_whole() {
     }
 }
 
+#[test]
+fn the_first_format_of_strips_and_of_a_spread_spine_opens_whole() {
+    let folder = copy_of(&fixture("drives-1"));
+    let command = |words: &str| {
+        let mut command = moonwell();
+        // Its drive's path has been made relative, so that it can lie anywhere.
+        command.current_dir(&folder).env("MOONWELL_HOME", "home").args(words.split(' '));
+        command
+    };
+    assert!(!command("verify").succeeds().out.contains("repaired"));
+    for spine in ["bf16", "packed"] {
+        let output =
+            command(&format!("run --json --max-new 1 --tokens {} --spine {spine}", list(&Vec::from_iter(1..=33))))
+                .json();
+        assert!((output["logprobs"][0].as_f64().unwrap() as f32 + 1.6571242).abs() < TOLERANCE, "{spine}: {output}");
+        assert!(output["stats"]["bytes_by_drive"]["drive"].as_u64() > Some(0));
+    }
+}
+
 /// They were taken from a mirror, whose record is kept whatever the times of its files.
 #[test]
 fn the_first_format_of_checksums_taken_in_reading_still_holds() {

@@ -121,3 +121,14 @@ fn the_models_control_characters_reach_a_pipe_but_not_a_terminal() {
     let screen = Terminal::open(run(model.path(), words)).last_screen();
     assert_eq!(screen.matches('?').count(), piped.matches('?').count() + piped.chars().filter(is_command).count());
 }
+
+#[test]
+fn a_file_that_cannot_be_read_or_written_ends_no_chat() {
+    let mut command = crate::harness::moonwell();
+    command.args(["chat", "--no-history"]);
+    let mut terminal = Terminal::open(command);
+    terminal.wait_for("> ");
+    terminal.ask("/image missing.png\r", "missing.png");
+    terminal.ask("/save /no/such/folder/chat.md\r", "cannot write");
+    terminal.ask("/think\r", "thinking is max");
+}

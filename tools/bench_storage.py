@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Measure streaming and mirrors on loopback: bench_storage.py --model DIR --scratch DIR
+"""Measure streaming, mirrors and `share` on loopback: bench_storage.py --model DIR --scratch DIR
 
-Each measurement is `moonwell run` on one token with no weight kept in memory, so that storage is all that it waits for.
+Each but the last is `moonwell run` on one token with no weight kept in memory, so that storage is all that it waits for.
 Needs nginx and curl, and room in the scratch folder for a copy of the model.
 """
 
@@ -142,6 +142,30 @@ class Bench:
         copies = ["--model", a, "--mirror", b, "--mirror", c, *KEEP_NOTHING]
         self.report("Three copies, against their sum", lambda: self.streamed(*copies), lambda: 600 * MB)
 
+    def pulled(self, address: str) -> float:
+        """A whole pull, with the model in no cache, as the real one would not fit there."""
+        self.clear()
+        for path in self.model.iterdir():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        start = time.perf_counter()
+        self.moonwell("pull", "--full", "--spine", "bf16", "--drafter", "none", "--model", address)
+        seconds = time.perf_counter() - start
+        self.moonwell("verify")
+        return sum(path.stat().st_size for path in self.model.iterdir()) / seconds
+
+    def share(self) -> None:
+        command = [self.program, "share", "--port", "0", "--model", str(self.model)]
+        (home := self.scratch / "sharer").mkdir()
+        environment = os.environ | {"MOONWELL_HOME": str(home)}
+        with nginx(self.model, self.scratch) as theirs:
+            server = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+            try:
+                ours = next(line.split()[-1] for line in server.stderr or [] if "http://" in line)
+                self.report("A pull from share, against nginx", lambda: self.pulled(ours), lambda: self.pulled(theirs))
+            finally:
+                server.terminate()
+
     def latency(self) -> None:
         address = emulated_server(self.model, 200 * MB, 0.05)
         self.report(
@@ -152,7 +176,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["streaming", "mirrors", "latency"]
+    parts = ["streaming", "mirrors", "latency", "share"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--scratch", type=Path, required=True)
