@@ -3,6 +3,7 @@
 mod batch;
 mod chats;
 mod demo;
+mod doctor;
 mod drafts;
 mod formats;
 mod fuzz;

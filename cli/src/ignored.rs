@@ -16,6 +16,7 @@ const NEVER: &[(&str, &str, &str)] = &[
     ("bench", "draft", "it has drafts only with --acceptance"),
     ("verify remove tokenize convert share", "drafter", "give it to the commands that run or pull the model"),
     ("bench", "drafter", "only the synthetic model's own can be measured, with --acceptance"),
+    ("doctor", "drafter", "it checks the model alone"),
     ("plan", "approx", "its speeds are for exact arithmetic"),
 ];
 
@@ -34,6 +35,7 @@ const WHEN: &[(&str, &str, Condition, &str)] = &[
         "no state goes to disk",
     ),
     ("run chat serve batch score bench plan", "gpu_memory", |given| is(given, "device", "cpu"), "no GPU is used"),
+    ("doctor", "mirror cache_size keep_free limit_rate", |given| !is_flag(given, "model"), "add --model"),
     ("plan", "device threads to", |given| is_flag(given, "ram"), "--ram describes another machine"),
     (
         "bench",

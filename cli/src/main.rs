@@ -9,6 +9,7 @@ mod closed;
 mod convert;
 mod defaults;
 mod deltafin;
+mod doctor;
 mod ignored;
 mod input;
 mod listen;
@@ -16,6 +17,7 @@ mod meter;
 mod models;
 mod options;
 mod plan;
+mod process;
 mod progress;
 mod pull;
 mod remove;
@@ -83,6 +85,8 @@ enum Command {
     Plan(plan::Plan),
     /// Measure speed against this machine's limits
     Bench(bench::Bench),
+    /// Check that this machine runs the model rightly, and print a report to pass on
+    Doctor(doctor::Doctor),
     /// Print a script that completes moonwell's commands and options in a shell
     #[command(after_help = "Example, for ~/.bashrc: source <(moonwell completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -143,6 +147,7 @@ fn dispatch() -> Result<ExitCode> {
     let matches = matches.unwrap_or_else(|error| exit_without_secrets(error));
     match Command::from_arg_matches(&matches)? {
         Command::Run(run) => return run.execute(),
+        Command::Doctor(command) => return command.execute(matches.subcommand().expect("it is `doctor`").1),
         Command::Chat(command) => command.execute(matches.subcommand().expect("it is `chat`").1),
         Command::Serve(command) => command.execute(),
         Command::Batch(command) => command.execute(),
@@ -163,6 +168,7 @@ fn dispatch() -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
+    process::prepare();
     dispatch().unwrap_or_else(|error| {
         // Whoever was reading, such as `head`, has all that they wanted, and needs no message.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {

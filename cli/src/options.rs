@@ -11,7 +11,7 @@ use clap::{ArgAction, Args, FromArgMatches, ValueEnum};
 use moonwell_engine::{Device, Settings, SpineForm};
 
 const DEVICES: &[(&str, Device, &str)] = &[
-    ("auto", Device::Auto, "A real GPU if there is one, else the CPU"),
+    ("auto", Device::Auto, "A real GPU, unless the CPU is quicker"),
     ("gpu", Device::Gpu, "Any GPU, even a software one"),
     ("cpu", Device::Cpu, "The CPU, even beside a GPU"),
 ];

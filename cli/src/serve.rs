@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::defaults::RequestDefaults;
 use crate::listen::ListenOptions;
 use crate::options::between;
-use crate::start::{StartOptions, announce, raise_file_limit};
+use crate::start::{StartOptions, announce};
 use crate::{INTERRUPTED, say};
 
 #[derive(clap::Args)]
@@ -59,7 +59,6 @@ impl Serve {
         };
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let shutdown = on_signal()?;
-        raise_file_limit();
         runtime.block_on(async {
             say(format_args!("serving {}, with a page at / and the API at http://{address}/v1", engine.model().name()));
             let listener = tokio::net::TcpListener::from_std(listener)?;

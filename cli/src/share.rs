@@ -49,7 +49,6 @@ impl Share {
         }
         let bytes = size(files.values().map(|(size, _)| size).sum());
         let login = if options.api_key.is_some() { "key:KEY@" } else { "" };
-        crate::start::raise_file_limit();
         tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
             say(format_args!(
                 "sharing {bytes} of {}; to get it: moonwell pull --model http://{login}{address}",

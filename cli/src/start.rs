@@ -3,7 +3,6 @@
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use moonwell_engine::{Model, Settings, Setup};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::models::RunModelOptions;
 use crate::options::{Diagnostics, EngineOptions, parse_size};
@@ -76,14 +75,4 @@ impl StartOptions {
 pub fn announce(setup: &Setup, more: &str) {
     say(format_args!("{}{more}", setup.summary));
     setup.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-}
-
-/// Each request has a journal open, and macOS starts programs with room for 256 files.
-pub fn raise_file_limit() {
-    const WANTED: u64 = 10_240;
-    let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < WANTED) {
-        let _ =
-            setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(WANTED).min(WANTED)), ..limit });
-    }
 }

@@ -23,6 +23,8 @@ mod backend;
 #[doc(hidden)]
 pub mod bench;
 mod checkpoint;
+#[doc(hidden)]
+pub mod doctor;
 mod error;
 mod image;
 #[doc(hidden)]

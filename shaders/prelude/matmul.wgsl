@@ -8,7 +8,7 @@ const LANES = 32u;
 
 const NO_TABLE = 0xffffffffu;
 
-struct Params { only_job: Job, x: View, y: View, outputs: u32, depth: u32, first_job: u32 }
+struct Params { only_job: Job, x: View, y: View, outputs: u32, depth: u32, first_job: u32, first_group: u32 }
 
 // `rows` rows of x meet the matrix at `weights`, counted in 16 bytes.
 struct Job { weights: u32, x_row: u32, y_row: u32, rows: u32 }
@@ -26,7 +26,7 @@ fn job_of(group: vec3u) -> Job {
     return jobs[p.first_job + group.x];
 }
 
-fn output_group(group: vec3u, groups: vec3u) -> u32 { return unfold(group.yzx, groups.yzx); }
+fn output_group(group: vec3u, groups: vec3u) -> u32 { return p.first_group + unfold(group.yzx, groups.yzx); }
 
 // 1, which the compiler cannot see. Metal may reorder plain sums, and would make one of an fma with a literal 1.
 fn opaque_one() -> f32 { return f32(min(p.outputs, 1u)); }

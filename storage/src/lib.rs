@@ -37,15 +37,19 @@ pub use {
     copied::address_of_copy,
     mirrors::Mirrors,
     secrets::without_secrets,
+    store::sync,
     text::decode_file,
     uncached::keep_out_of_cache,
     variables::expand_home,
     wrappers::{retrying, throttled},
 };
 
-/// A read needs no copying when its buffer's address and its file offset are equal modulo this.
+/// A read needs no copying when its buffer's address and its file offset are equal modulo this. This crate's own
+/// tests take Apple's, wherever they run.
 #[doc(hidden)]
-pub const BLOCK: usize = 4096;
+pub const BLOCK: usize = if cfg!(any(target_vendor = "apple", test)) { 16 << 10 } else { STORED_BLOCK };
+/// What the store's format aligns to, on any system.
+const STORED_BLOCK: usize = 4096;
 
 /// What a [`Source`] knows of one file.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -216,3 +216,8 @@ fn the_wrong_protocol_is_not_waited_out() {
     let said = user.run(&format!("--model {}", user.hub.plain().replace("http:", "https:"))).with_input(b"").err;
     assert!(said.contains("try http://") && !said.contains("try again"), "{said}");
 }
+
+#[test]
+fn doctor_downloads_no_weight_unasked() {
+    User::new().command("doctor --model owner/model").fails_with(&["the known prompts will download", "--yes"]);
+}

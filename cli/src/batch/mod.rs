@@ -25,7 +25,7 @@ use crate::defaults::RequestDefaults;
 use crate::meter::Meter;
 use crate::options::{between, path};
 use crate::say;
-use crate::start::{StartOptions, announce, raise_file_limit};
+use crate::start::{StartOptions, announce};
 
 /// The input's table, and its longest line, may each take a part in so many of `--memory`.
 const INPUT_SHARE: u64 = 16;
@@ -83,7 +83,6 @@ impl Batch {
             settings.expect_batch(replies);
             let engine = Arc::new(Engine::start(model, &settings)?);
             announce(engine.setup(), &format!("; {left} of {total} lines to do"));
-            raise_file_limit();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
             runtime.block_on(self.answer_all(engine, &mut work, left as u64))?;
         }

@@ -148,7 +148,7 @@ impl Results {
             Ok(old.iter().try_for_each(|mut old| writeln!(old, "{text}"))?)
         })?;
         let file = kept.into_inner().map_err(std::io::IntoInnerError::into_error)?;
-        old.iter().chain([&file]).try_for_each(File::sync_all)?;
+        old.iter().chain([&file]).try_for_each(moonwell_storage::sync)?;
         fs::rename(draft, path)?;
         // Some drives have no permissions.
         let _ = file.set_permissions(self.file.metadata()?.permissions());

@@ -70,7 +70,8 @@ impl Logits {
 
     pub fn finish(&self) -> Result<()> {
         self.check()?;
-        let renamed = self.file.as_file().sync_all().and_then(|()| std::fs::rename(self.file.path(), &self.path));
+        let renamed =
+            moonwell_storage::sync(self.file.as_file()).and_then(|()| std::fs::rename(self.file.path(), &self.path));
         renamed.with_context(|| format!("cannot write {}", self.path.display()))
     }
 }

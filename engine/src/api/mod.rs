@@ -2,6 +2,7 @@
 
 mod archive;
 mod awake;
+mod device;
 mod engine;
 mod journal;
 mod planning;

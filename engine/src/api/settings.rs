@@ -56,6 +56,8 @@ pub struct Settings {
     pub profile: bool,
     /// Receives a line of JSON for each sweep and MoE layer. So that every token has its routes, no state is reused.
     pub trace: Option<Arc<File>>,
+    /// Which GPU, the most promising being 0.
+    pub(crate) adapter: usize,
     pub(crate) workload: Workload,
     pub(crate) recorder: Option<std::sync::mpsc::Sender<Record>>,
     /// For benchmarks: the rates at which a trained drafter's drafts are made to be right.
@@ -86,6 +88,7 @@ impl Default for Settings {
             state_size: 20_000_000_000,
             profile: false,
             trace: None,
+            adapter: 0,
             workload: Workload::default(),
             recorder: None,
             acceptance: None,

@@ -7,12 +7,12 @@ use moonwell_storage::hexadecimal;
 use moonwell_storage::store::Home;
 use sha2::{Digest, Sha256};
 
+use super::device::choose_backend;
 use super::{Device, Settings};
-use crate::backend::gpu::Gpu;
-use crate::backend::{Backend, Tier, cpu};
-use crate::error::{Error, Result, size};
+use crate::backend::{Backend, Tier};
+use crate::error::{Result, size};
 use crate::install::Model;
-use crate::runner::{ModelRunner, Saved, shapes};
+use crate::runner::{ModelRunner, Saved};
 use crate::scheduler::Scheduler;
 use crate::weights::{Executor, Machine, Plan, RequestMemory, SpineForm};
 
@@ -119,25 +119,6 @@ pub fn open_backend(model: &Model, settings: &Settings, warnings: &mut Vec<Strin
         warnings.push("--approx changes nothing here, as this device has no matrix units that moonwell can use".into());
     }
     Ok(backend)
-}
-
-fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
-    if settings.device != Device::Cpu {
-        let shapes = shapes(&model.config, &model.catalog, settings.page);
-        match (Gpu::start(settings.device == Device::Gpu, settings.approximates, &shapes), settings.device) {
-            (Ok(Some((gpu, warning))), _) => {
-                warnings.extend(warning);
-                return Ok(Rc::new(gpu));
-            }
-            (Ok(None), Device::Gpu) => {
-                return Err(Error::Device("no GPU was found; install its Vulkan driver, or use --device cpu".into()));
-            }
-            (Err(error), Device::Gpu) => return Err(error),
-            (Err(error), _) => warnings.push(format!("running on the CPU, because {error}")),
-            (Ok(None), _) => {}
-        }
-    }
-    Ok(cpu::open(settings.thread_count())?.into())
 }
 
 fn summary(model: &Model, device: &str, plan: &Plan, settings: &Settings) -> String {

@@ -41,6 +41,12 @@ impl HostMemory {
         Self { start, len, loans: Mutex::default(), _owner: owner }
     }
 
+    /// With something else that is to last as long as it does.
+    #[cfg(target_vendor = "apple")]
+    pub fn keeping(self, more: impl Any + Send + Sync) -> Self {
+        Self { _owner: Box::new((more, self._owner)), ..self }
+    }
+
     pub fn read<T>(&self, ranges: &[Range<usize>], reader: impl FnOnce(&[&[u8]]) -> T) -> T {
         let _loans: Vec<_> = ranges.iter().map(|range| self.lend(range.clone(), false)).collect();
         // SAFETY: each range is inside the memory, and its loan keeps writers out until we return.

@@ -47,6 +47,10 @@ pub struct Info {
     /// Kernels need weights to start at a multiple of this many bytes.
     pub alignment: usize,
     pub memory: Memory,
+    /// Whether a GPU's buffers on the host are ordinary memory, and not its driver's.
+    pub imports: bool,
+    /// A GPU's operations a second, by a short timing at its start.
+    pub peak: Option<f64>,
     /// How long it took to pass.
     pub self_check: std::time::Duration,
 }

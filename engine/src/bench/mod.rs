@@ -17,7 +17,8 @@ pub use probe::Bandwidths;
 pub use crate::weights::USUAL_ACCEPTANCE;
 
 use self::limit::{Demand, Replay, Sizes};
-use self::probe::{Probe, storage_rate};
+pub(crate) use self::probe::Probe;
+use self::probe::storage_rate;
 use crate::api::{Engine, Settings, open_backend};
 use crate::error::Result;
 use crate::install::Model;

@@ -12,6 +12,9 @@ use crate::checkpoint::files;
 use crate::error::{Error, Result};
 use crate::install::Model;
 
+/// Not worth more than one request, and one file.
+const TINY: u64 = 1 << 20;
+
 type Files = Vec<(String, FileInfo)>;
 
 /// Bytes of weights.
@@ -39,12 +42,18 @@ impl Selection {
         part.is_used() && part.layer.is_none_or(has_layer) && (self.has_experts || !part.is_expert())
     }
 
-    /// The header, then an expert to a range, with the spine between them joined.
+    /// The header, then an expert to a range unless they are tiny, with the spine between them joined.
     fn ranges(&self, parts: &[Part]) -> Vec<Range<u64>> {
         let mut ranges = vec![(0..parts[0].range.start, false)];
         for part in parts.iter().filter(|part| self.takes(part)) {
             match ranges.last_mut() {
-                Some((last, false)) if last.end == part.range.start && !part.is_expert() => last.end = part.range.end,
+                Some((last, is_expert))
+                    if last.end == part.range.start
+                        && *is_expert == part.is_expert()
+                        && (!*is_expert || part.range.end - last.start <= TINY) =>
+                {
+                    last.end = part.range.end
+                }
                 _ => ranges.push((part.range.clone(), part.is_expert())),
             }
         }

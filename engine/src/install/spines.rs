@@ -278,6 +278,11 @@ impl Source for WithSpine {
         self.rest.read_hot(file, offset, into)
     }
 
+    fn method(&self) -> Option<String> {
+        let own = self.blob_store.method().map(|method| format!("{method} of the spine"));
+        self.rest.method().into_iter().chain(own).reduce(|rest, own| format!("{rest}, but {own}"))
+    }
+
     fn inner(&self) -> Option<&dyn Source> {
         Some(&*self.rest)
     }

@@ -90,6 +90,11 @@ pub fn alone(ex: &mut Executor, model: &Model, tokens: &[u32]) -> Result<Vec<u32
     Ok(bits(&complete(ex, model, batch, usize::MAX)?[0].1))
 }
 
+pub fn last_logits(ex: &mut Executor, model: &Model, tokens: &[u32]) -> Result<Vec<f32>> {
+    let batch = Batch::start(ex, &model.network, vec![chunk(KvCache::default(), tokens)], Vec::new())?;
+    Ok(complete(ex, model, batch, 1)?.remove(0).1)
+}
+
 fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }

@@ -79,6 +79,15 @@ impl SweepCost {
             + runs.iter().sum::<usize>() as f64 * self.token
     }
 
+    /// For a token of a reply and one of a prompt, on a chip of that peak, half of which is reached. It leaves out the
+    /// reading of memory, for comparing chips that share theirs.
+    pub fn on_shared_memory(&self, plan: &Plan, catalog: &Catalog, peak: f64) -> f64 {
+        let experts = self.chosen * (1.0 - share_hit(self.cached, 1.0)) * self.stored_experts;
+        let arithmetic = 4.0 * catalog.weights_of_a_row() as f64 / peak;
+        // A reply's token also decodes each weight, which costs several times its one multiplication.
+        plan.spine_in(None) as f64 / STORAGE + experts + (1.0 + 3.0) * arithmetic
+    }
+
     /// Of so many replies together, with the best number of up to so many drafts, if those are kept as is usual.
     pub fn seconds_a_token(&self, replies: usize, most_drafts: usize) -> f64 {
         let with_drafts = |drafts: usize| {

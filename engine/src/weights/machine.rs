@@ -10,7 +10,7 @@ use crate::backend::Info;
 #[derive(Clone, Debug)]
 pub struct Machine {
     pub ram: u64,
-    /// What other programs leave, where the system's figure means that.
+    /// What other programs leave, if that is known.
     pub available: Option<u64>,
     /// The container's limit.
     pub cgroup: Option<u64>,
@@ -33,8 +33,7 @@ impl Machine {
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         Self {
             ram: system.total_memory(),
-            // macOS fills its memory with what it will compress or drop as soon as it is asked to.
-            available: cfg!(target_os = "linux").then(|| system.available_memory() + in_use),
+            available: Some(left_by_others(&system) + in_use),
             cgroup: cgroup_limit(Path::new("/sys/fs/cgroup"), &memberships),
             in_use,
             threads,
@@ -48,6 +47,15 @@ impl Machine {
         let for_the_system = (self.ram / 10 * 3).min(30_000_000_000);
         let limits = [self.available.map(|bytes| bytes / 10 * 9), self.cgroup];
         limits.into_iter().flatten().fold(self.ram - for_the_system, u64::min)
+    }
+}
+
+/// What macOS calls available includes their active memory. Its figure of use is theirs, wired and compressed.
+fn left_by_others(system: &System) -> u64 {
+    if cfg!(target_vendor = "apple") {
+        system.total_memory().saturating_sub(system.used_memory())
+    } else {
+        system.available_memory()
     }
 }
 

@@ -8,7 +8,7 @@ use super::catalog::{Matrix, Owner};
 use super::io::Priority;
 use super::plan::{Plan, SpineTile};
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile};
-use crate::backend::{Format, Tier, WeightSlice};
+use crate::backend::{Format, Memory, Tier, WeightSlice};
 use crate::error::Result;
 
 /// Resident neighbours are used as one tile up to this size: fewer dispatches, yet none long enough to look hung.
@@ -53,6 +53,12 @@ impl Spine {
             }
         }
         let staging = streamer.staging(plan.spine_staging, plan.tile_bytes)?;
+        let head = tiles.iter().rfind(|tile| tile.owner == Owner::Spine).map(|tile| &tile.row_block);
+        if let Some(head) =
+            head.filter(|head| head.format != Format::Bf16 || streamer.backend.info().memory != Memory::Host)
+        {
+            streamer.try_reading(&head.span, &staging);
+        }
         let is_loaded = vec![false; tiles.len()];
         let window = plan.spine_staging.host.max(plan.spine_staging.device);
         Ok(Self {

@@ -120,6 +120,15 @@ impl Streamer {
         Ok(StagingBuffers { host: ring(counts.host, Tier::Host)?, device: ring(counts.device, Tier::Device)? })
     }
 
+    /// So that the source can say how it reads: a driver's memory, or another drive, may refuse what worked so far.
+    pub fn try_reading(&self, span: &Span, staging: &StagingBuffers) {
+        let start = span.part(0..span.len.min(1 << 20));
+        if start.is_held_by(&*self.source) {
+            // A failure shows when the weights are needed.
+            let _ = self.fetch(&[start], None, staging, Priority::Now, false).map(|pending| self.receive(pending));
+        }
+    }
+
     /// The first offset from `free` on that suits a span. In host memory that is the span's own place in a block, so
     /// that a direct read needs no copy, unless kernels need a coarser alignment.
     pub fn align(&self, free: usize, span: &Span, tier: Tier) -> usize {

@@ -17,6 +17,8 @@ fn machine(gib: u64, memory: Memory) -> Machine {
         arithmetic: String::new(),
         largest_buffer: (1 << 31) - 8192,
         alignment: 16,
+        imports: false,
+        peak: None,
         self_check: Default::default(),
         memory,
     };

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 pub use shares::{are_unequal, seconds, share_out, share_spine};
 pub use strips::Strip;
-pub(crate) use timing::time;
+pub use timing::{reads_directly, time};
 use twox_hash::XxHash3_64;
 
 use crate::ranges::len;

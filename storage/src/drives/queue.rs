@@ -146,6 +146,10 @@ mod tests {
         drop(requests);
         // Neither step can end until the other drive has begun its own.
         let both = Barrier::new(2);
-        read_copies(&[&busy, &idle], 0, &mut bytes[..2 * STEP], |_, _, _| Ok(drop(both.wait()))).unwrap();
+        read_copies(&[&busy, &idle], 0, &mut bytes[..2 * STEP], |_, _, _| {
+            both.wait();
+            Ok(())
+        })
+        .unwrap();
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::{Drive, hashed};
-use crate::BLOCK;
+use crate::STORED_BLOCK;
 use crate::ranges::len;
 use crate::store::CHECKED;
 
@@ -41,7 +41,7 @@ impl Strip {
 
     /// A small file has smaller blocks, so that it still has many stripes.
     pub fn block(&self) -> u64 {
-        (self.size / (32 * STRIPE)).next_power_of_two().clamp(BLOCK as u64, CHECKED)
+        (self.size / (32 * STRIPE)).next_power_of_two().clamp(STORED_BLOCK as u64, CHECKED)
     }
 
     /// How many of its bytes lie before an offset of the file.
@@ -101,7 +101,7 @@ mod tests {
             for (_, strip) in &strips {
                 let mut at = strip.before(start);
                 for range in strip.ranges(start..end) {
-                    prop_assert!(strip.before(range.start) == at && at % BLOCK as u64 == range.start % BLOCK as u64);
+                    prop_assert!(strip.before(range.start) == at && at % STORED_BLOCK as u64 == range.start % STORED_BLOCK as u64);
                     at += len(&range);
                     ranges.push(range);
                 }

@@ -22,8 +22,7 @@ pub fn time(folder: &Path, file: Option<&Path>, most: u64) -> Result<u64> {
         return File::open(path).and_then(|file| rate(&file, uncached::open(path).ok())).map_err(Error::reading(path));
     }
     let write_and_time = || {
-        let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
-        let (mut file, path) = tempfile::NamedTempFile::new_in(existing)?.into_parts();
+        let (mut file, path) = sample_in(folder)?.into_parts();
         let direct = uncached::open(&path).ok();
         // With no name, it cannot be left behind.
         drop(path);
@@ -34,10 +33,29 @@ pub fn time(folder: &Path, file: Option<&Path>, most: u64) -> Result<u64> {
             let noise = (first..words.min(first + (1 << 17))).map(|word| XxHash3_64::oneshot(&word.to_le_bytes()));
             file.write_all(noise.map(u64::to_le_bytes).collect::<Vec<_>>().as_flattened())?;
         }
-        file.sync_all()?;
+        crate::sync(&file)?;
         rate(&file, direct)
     };
     write_and_time().map_err(Error::writing(folder))
+}
+
+/// Whether a direct read from this folder's drive lands in that memory. It writes a file there for a moment.
+pub fn reads_directly(folder: &Path, into: &mut [u8]) -> Result<bool> {
+    let written: Vec<_> = (0..into.len()).map(|index| (index % 251) as u8).collect();
+    let mut write_and_read = || {
+        let mut file = sample_in(folder)?;
+        file.write_all(&written)?;
+        let is_direct = uncached::read_path(file.path(), 0, into)?;
+        if *into == written { Ok(is_direct) } else { Err(io::Error::other("other bytes came back than were written")) }
+    };
+    write_and_read().map_err(Error::writing(folder))
+}
+
+/// The folder itself need not exist yet.
+fn sample_in(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
+    // Without the file's name, which would only be noise in a message.
+    tempfile::NamedTempFile::new_in(existing).map_err(|error| error.kind().into())
 }
 
 fn rate(file: &File, direct: Option<File>) -> io::Result<u64> {

@@ -84,7 +84,7 @@ impl BlobStore {
     pub(super) fn read_any_copy(&self, name: &str, offset: u64, into: &mut [u8]) -> Result<()> {
         let read = |piece: &Piece, offset, into: &mut [u8]| {
             FileInfo::new(piece.range.end).range(name, offset, into.len())?;
-            piece.read(name, offset, into).map(drop)
+            piece.read(name, offset, into).map(|is_direct| self.method.note(is_direct))
         };
         let copies = self.copies(name)?;
         let drives: Vec<_> = copies.iter().map(|(drive, _)| drive).collect();

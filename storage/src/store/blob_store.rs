@@ -5,6 +5,7 @@ use std::fmt;
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::Serialize;
@@ -25,6 +26,7 @@ const LABEL: &str = "label.json";
 pub struct BlobStore {
     home: Home,
     pub(super) folder: PathBuf,
+    pub(super) method: Arc<uncached::Method>,
 }
 
 pub type Stamp = (u64, u64, Option<SystemTime>);
@@ -43,7 +45,7 @@ pub(super) fn is_blob(name: &str) -> bool {
 
 impl BlobStore {
     pub(super) fn new(home: Home, folder: PathBuf) -> Self {
-        Self { home, folder }
+        Self { home, folder, method: Arc::default() }
     }
 
     fn path(&self, name: &str) -> Result<PathBuf> {
@@ -193,6 +195,11 @@ impl Source for BlobStore {
 
     fn parallelism(&self) -> usize {
         uncached::READERS
+    }
+
+    /// Only if its reads are not direct.
+    fn method(&self) -> Option<String> {
+        self.method.has_fallen_back().then(|| self.method.name().into())
     }
 
     fn is_local(&self) -> bool {

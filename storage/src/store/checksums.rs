@@ -13,7 +13,7 @@ use super::blocks::{Blocks, CHECKED};
 use super::{CACHE, CHECKPOINT, PIECES, STRIPS, SUMS};
 use crate::drives::Strip;
 use crate::ranges::{self, len, steps};
-use crate::{BLOCK, Error, Result, Source, hexadecimal, uncached};
+use crate::{Error, Result, STORED_BLOCK, Source, hexadecimal, uncached};
 
 pub const SUM: u64 = 8;
 /// Whole blocks, of a size that is quick to read.
@@ -26,7 +26,7 @@ pub fn sums(file: &str, offset: u64, bytes: &[u8]) -> Vec<u8> {
 
 /// Before a piece's bytes, so that they lie in a disk block as they do in their file, and a direct read needs no copy.
 pub fn padding(range: &Range<u64>) -> u64 {
-    range.start % BLOCK as u64
+    range.start % STORED_BLOCK as u64
 }
 
 /// The size of a piece's file: its padding, its bytes, and their sums.

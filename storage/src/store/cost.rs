@@ -10,7 +10,7 @@ use super::pull::cut;
 use super::{Stored, Want};
 use crate::drives::Drive;
 use crate::ranges::len;
-use crate::{BLOCK, Result, Source};
+use crate::{Result, STORED_BLOCK, Source};
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -55,7 +55,7 @@ impl Stored {
             for range in want.iter().flat_map(|want| &want.ranges) {
                 let gaps = extents.gaps(range.clone());
                 let missing: u64 = gaps.iter().map(len).sum();
-                rounding += gaps.iter().cloned().flat_map(cut).count() as u64 * (cluster + BLOCK as u64);
+                rounding += gaps.iter().cloned().flat_map(cut).count() as u64 * (cluster + STORED_BLOCK as u64);
                 cost.wanted += len(range);
                 cost.missing += missing;
                 cost.download += gaps.iter().filter(|gap| !from.holds(&file, (*gap).clone())).map(len).sum::<u64>();

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 const VERSION: u32 = 1;
 const TEMP: &str = "tmp";
 const TEMP_PREFIX: &str = "moonwell-";
+/// The first release left it in each folder.
 const UNINDEXED: &str = ".metadata_never_index";
 pub const LOCK: &str = "lock";
 /// Permissions, where the drive has them.
@@ -48,7 +49,7 @@ impl TempFile {
 
     /// For what could not be fetched again cheaply, were the power to fail.
     pub fn flush(self) -> Result<Self> {
-        self.0.as_file().sync_all().map_err(Error::writing(self.0.path()))?;
+        sync(self.0.as_file()).map_err(Error::writing(self.0.path()))?;
         Ok(self)
     }
 
@@ -67,7 +68,7 @@ pub fn write(root: &Path, path: &Path, mode: u32, bytes: &[u8]) -> Result<()> {
 /// A rename must be on the disk before what it replaces leaves it. Not every file system can promise that.
 pub fn sync_folders(path: &Path, root: &Path) {
     for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(root)) {
-        let _ = File::open(folder).and_then(|folder| folder.sync_all());
+        let _ = File::open(folder).and_then(|folder| sync(&folder));
     }
 }
 
@@ -82,11 +83,32 @@ pub fn sizes_under(folder: &Path) -> impl Iterator<Item = (PathBuf, u64)> {
     paths.filter_map(|path| path.metadata().ok().map(|metadata| (path, metadata.len())))
 }
 
-/// Where downloads will go. Without the mark, macOS would read every shard to index it.
+/// On macOS the usual call also empties the drive's own cache, which a network's share refuses to do.
+pub fn sync(file: &File) -> io::Result<()> {
+    or_plainly(file.sync_all(), || Ok(rustix::fs::fsync(file)?))
+}
+
+fn or_plainly(fully: io::Result<()>, plainly: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    if fully.as_ref().is_err_and(crate::uncached::is_refusal) { plainly() } else { fully }
+}
+
+/// Where downloads will go. Time Machine would copy them all, and its snapshots would keep what has been evicted.
 pub fn create_unindexed(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(Error::writing(folder))?;
-    let _ = fs::write(folder.join(UNINDEXED), "");
+    #[cfg(target_vendor = "apple")]
+    {
+        // What `tmutil addexclusion` sets: the string `com.apple.backupd`, as a binary property list.
+        const NAME: &str = "com.apple.metadata:com_apple_backup_excludeItem";
+        const VALUE: &[u8; 61] = b"bplist00_\x10\x11com.apple.backupd\x08\0\0\0\0\0\0\x01\x01\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x1c";
+        let _ = rustix::fs::setxattr(folder, NAME, VALUE, rustix::fs::XattrFlags::empty());
+    }
     Ok(())
+}
+
+/// A model's folder as it is, or else as it is to be made. Spotlight leaves out a folder only for its name.
+pub fn unindexed(folder: PathBuf, has_spotlight: bool) -> PathBuf {
+    let marked = folder.with_added_extension("noindex");
+    if !folder.exists() && (has_spotlight || marked.exists()) { marked } else { folder }
 }
 
 /// Whether a name is two numbers with a hyphen between them, the second in this radix.
@@ -253,5 +275,29 @@ impl Volume {
             Ok(Self { id: existing.metadata()?.dev(), size, free, cluster })
         };
         measure().map_err(Error::reading(existing))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_full_sync_that_is_refused_is_made_plainly_and_one_that_fails_is_not() {
+        let after = |errno: Errno| or_plainly(Err(errno.into()), || Ok(())).is_ok();
+        assert_eq!([Errno::NOTSUP, Errno::INVAL, Errno::IO, Errno::NOSPC].map(after), [true, true, false, false]);
+    }
+
+    #[test]
+    fn only_a_new_folder_is_named_for_spotlight() {
+        let home = tempfile::tempdir().unwrap();
+        let [old, marked, new] = ["old", "marked.noindex", "new"].map(|name| home.path().join(name));
+        [&old, &marked].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
+        let found =
+            |has_spotlight| ["old", "marked", "new"].map(|name| unindexed(home.path().join(name), has_spotlight));
+        assert_eq!(found(false), [old.clone(), marked.clone(), new]);
+        assert_eq!(found(true), [old, marked, home.path().join("new.noindex")]);
     }
 }

@@ -11,7 +11,7 @@ use super::{CACHE, PIECES, STRIPS, Store, cache, drive_of};
 use crate::drives::{Strip, queue};
 use crate::ranges::{self, cover, len};
 use crate::uncached::Method;
-use crate::{BLOCK, Error, Result, Source, lock};
+use crate::{Error, Result, STORED_BLOCK, Source, lock};
 
 /// A file's pieces when they were last looked for. They may overlap, if two processes fetched at once, or while the
 /// file is being moved.
@@ -156,7 +156,7 @@ impl Store {
     pub(super) fn put(&self, root: &Path, kind: Kind, file: &str, offset: u64, bytes: &[u8]) -> Result<Piece> {
         let piece = Piece::new(&root.into(), file, ranges::of(offset, bytes), kind);
         let mut temp = TempFile::new(root, FOR_ALL)?;
-        let padding = &[0; BLOCK][..checksums::padding(&piece.range) as usize];
+        let padding = &[0; STORED_BLOCK][..checksums::padding(&piece.range) as usize];
         [padding, bytes, &checksums::sums(file, offset, bytes)].iter().try_for_each(|part| temp.write(part))?;
         temp.publish(&piece.path)?;
         self.forget(file);

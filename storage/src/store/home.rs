@@ -86,7 +86,11 @@ impl Home {
 
     /// The blob store for one model, among those of a kind.
     pub fn blob_store_for(&self, kind: &str, identity: &str) -> BlobStore {
-        self.blob_store(&format!("{kind}/{}", key(identity)))
+        BlobStore::new(self.clone(), self.folder_for(kind, identity))
+    }
+
+    fn folder_for(&self, kind: &str, identity: &str) -> PathBuf {
+        disk::unindexed(self.0.join(kind).join(key(identity)), cfg!(target_vendor = "apple"))
     }
 
     pub fn blob_stores(&self, kind: &str) -> Vec<BlobStore> {
@@ -157,7 +161,7 @@ impl Home {
         let pinned = if pinned.is_some() { pinned } else { source.pinned()? };
         let model =
             Model { is_pinned: pinned.is_some(), identity: pinned.unwrap_or(address.clone()), ..Model::default() };
-        let folder = self.0.join(MODELS).join(key(&model.identity));
+        let folder = self.folder_for(MODELS, &model.identity);
         self.create()?;
         disk::create_unindexed(&folder)?;
         // If another address has led here, the update starts from the description that it left.

@@ -244,7 +244,7 @@ impl Log {
     /// Makes it safe from a failure of the power too.
     pub fn flush(&self) -> Result<()> {
         match &self.backing {
-            Backing::File(file, path) => file.sync_data().map_err(Error::writing(path)),
+            Backing::File(file, path) => super::sync(file).map_err(Error::writing(path)),
             Backing::Memory(_) => Ok(()),
         }
     }

@@ -39,7 +39,7 @@ pub use cache::Limits;
 pub use checked::Checked;
 pub use checksums::sha256_of;
 pub use cost::Cost;
-pub use disk::free_space;
+pub use disk::{free_space, sync};
 pub use home::{Choice, Home};
 pub use ledger::Ledger;
 pub use logs::{Lines, Log, Logs, Retention};

@@ -113,7 +113,7 @@ impl Stored {
         let mut is_replaced = true;
         for range in piece.ranges(piece.range.clone()) {
             let copy = self.store.fetch(&self.root_for_now(file, &range, drives)?, file, &range, self)?;
-            File::open(&copy.path).and_then(|copy| copy.sync_all()).map_err(Error::writing(&copy.path))?;
+            File::open(&copy.path).and_then(|copy| disk::sync(&copy)).map_err(Error::writing(&copy.path))?;
             disk::sync_folders(&copy.path, &copy.root);
             is_replaced &= copy.path != piece.path;
         }

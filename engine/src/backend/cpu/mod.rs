@@ -110,6 +110,8 @@ impl<S: Simd, const R: usize> Cpu<S, R> {
             largest_buffer: 1 << 32,
             alignment: 1,
             memory: Memory::Host,
+            imports: false,
+            peak: None,
             self_check: Default::default(),
         };
         Box::new(Self { simd, pool: pool.clone(), info })

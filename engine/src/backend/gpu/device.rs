@@ -7,10 +7,13 @@ use moonwell_shaders::{APPROXIMATE_8, APPROXIMATE_16, Shader};
 use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::{BufferUsages, DeviceType, Features};
 
-#[cfg(not(target_vendor = "apple"))]
-use super::copy_queue::CopyQueue;
 use super::native::{self, Mapping};
+use super::pace::Pace;
 use super::pipelines::Compiled;
+#[cfg(not(target_vendor = "apple"))]
+use super::vulkan::{self, Native};
+#[cfg(target_vendor = "apple")]
+use super::{metal, residency::Residency};
 use crate::backend::{Info, Memory, Tier};
 use crate::error::{Error, Result};
 
@@ -24,37 +27,65 @@ pub struct Device {
     /// The kernel for its matrix units, if it was opened with them.
     pub approximation: Option<&'static Shader>,
     #[cfg(not(target_vendor = "apple"))]
-    copy_queue: Option<Arc<CopyQueue>>,
+    native: Option<Arc<Native>>,
+    #[cfg(target_vendor = "apple")]
+    pub residency: Arc<Residency<metal::MetalSet>>,
+    pub pace: Pace,
     pub compiled: Arc<Compiled>,
     /// The first thing that went wrong. Nothing computed after it can be trusted.
     failure: Arc<OnceLock<String>>,
 }
 
-/// The most promising adapter. A software one is slower than our own CPU kernels, so it is taken only when asked for.
-pub fn find_adapter(allow_software: bool) -> Option<wgpu::Adapter> {
+/// A GPU, for people.
+pub struct Adapter {
+    pub name: String,
+    pub driver: String,
+    pub is_software: bool,
+}
+
+/// In the order of [`find_adapter`].
+pub fn adapters() -> Vec<Adapter> {
+    let about = ranked().into_iter().map(|adapter| adapter.get_info());
+    let adapter = |about: wgpu::AdapterInfo| Adapter {
+        name: format!("{} ({:?})", about.name, about.backend),
+        driver: format!("{} {}", about.driver, about.driver_info).trim().into(),
+        is_software: about.device_type == DeviceType::Cpu,
+    };
+    about.map(adapter).collect()
+}
+
+/// The most promising adapter after so many others. A software one is slower than our own CPU kernels, so it is taken
+/// only when asked for.
+pub fn find_adapter(allow_software: bool, skipped: usize) -> Option<wgpu::Adapter> {
+    ranked()
+        .into_iter()
+        .nth(skipped)
+        .filter(|adapter| allow_software || adapter.get_info().device_type != DeviceType::Cpu)
+}
+
+fn ranked() -> Vec<wgpu::Adapter> {
     let descriptor = wgpu::InstanceDescriptor {
         backends: native::BACKENDS,
         flags: wgpu::InstanceFlags::empty().with_env(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
-    let adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(native::BACKENDS));
-    let rank = |adapter: &wgpu::Adapter| match adapter.get_info().device_type {
-        DeviceType::DiscreteGpu => Some(0),
-        DeviceType::IntegratedGpu => Some(1),
-        DeviceType::VirtualGpu | DeviceType::Other => Some(2),
-        DeviceType::Cpu => allow_software.then_some(3),
-    };
-    adapters.into_iter().filter(|adapter| rank(adapter).is_some()).min_by_key(rank)
+    let mut adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(native::BACKENDS));
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    adapters
 }
 
-pub fn describe(adapter: &wgpu::Adapter) -> Info {
+pub fn describe(adapter: &wgpu::Adapter, device: &Device) -> Info {
     let about = adapter.get_info();
     let limits = adapter.limits();
-    let [own, mappable] = [Tier::Device, Tier::Host].map(|tier| native::memory_budget(adapter, tier));
-    let memory = match (about.device_type, own) {
-        (DeviceType::DiscreteGpu, Some(free)) => Memory::Discrete { free, mappable },
+    let memory = match (about.device_type, device.budgets(adapter)) {
+        (DeviceType::DiscreteGpu, [Some(free), mappable]) => Memory::Discrete { free, mappable },
         (DeviceType::Cpu, _) => Memory::Unified(None),
-        _ => Memory::Unified(mappable),
+        (_, [_, mappable]) => Memory::Unified(mappable),
     };
     // Metal names no driver, and its compiler changes with the system.
     let system = cfg!(target_vendor = "apple").then(sysinfo::System::kernel_version).flatten().unwrap_or_default();
@@ -67,6 +98,8 @@ pub fn describe(adapter: &wgpu::Adapter) -> Info {
         largest_buffer: (largest as usize - moonwell_storage::BLOCK) / 16 * 16,
         alignment: 16,
         memory,
+        imports: device.imports(),
+        peak: None,
         self_check: Default::default(),
     }
 }
@@ -89,7 +122,7 @@ fn failure(cause: &str) -> Error {
 }
 
 impl Device {
-    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool, _wants_copy_queue: bool) -> Result<Self> {
+    pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool, _wants_native_memory: bool) -> Result<Self> {
         let approximation = approximation(adapter).filter(|_| wants_matrix_units);
         let more = if approximation.is_some() { MATRIX_UNITS } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
@@ -100,18 +133,20 @@ impl Device {
             ..Default::default()
         };
         #[cfg(not(target_vendor = "apple"))]
-        if _wants_copy_queue
-            && adapter.get_info().device_type == DeviceType::DiscreteGpu
-            && let Some((raw, queue, copy_queue)) = CopyQueue::open(adapter, &descriptor)
-        {
-            return Ok(Self { copy_queue: Some(Arc::new(copy_queue)), ..Self::watching(raw, queue, approximation) });
+        if _wants_native_memory && let Some((raw, queue, native)) = Native::open(adapter, &descriptor) {
+            return Ok(Self { native: Some(Arc::new(native)), ..Self::watching(adapter, raw, queue, approximation) });
         }
         let (raw, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", adapter.get_info().name)))?;
-        Ok(Self::watching(raw, queue, approximation))
+        Ok(Self::watching(adapter, raw, queue, approximation))
     }
 
-    fn watching(raw: wgpu::Device, queue: wgpu::Queue, approximation: Option<&'static Shader>) -> Self {
+    fn watching(
+        _adapter: &wgpu::Adapter,
+        raw: wgpu::Device,
+        queue: wgpu::Queue,
+        approximation: Option<&'static Shader>,
+    ) -> Self {
         let failure = Arc::new(OnceLock::new());
         let on_error = failure.clone();
         let on_loss = failure.clone();
@@ -125,14 +160,40 @@ impl Device {
             on_loss.get_or_init(|| format!("it was lost ({message})"));
         });
         Self {
+            #[cfg(target_vendor = "apple")]
+            residency: metal::residency(_adapter, &raw).into(),
+            pace: Pace::ASSUMED,
             raw,
             queue,
             approximation,
             #[cfg(not(target_vendor = "apple"))]
-            copy_queue: None,
+            native: None,
             compiled: Arc::default(),
             failure,
         }
+    }
+
+    /// How much of its own memory, and of the host's, it may be given.
+    #[cfg(target_vendor = "apple")]
+    fn budgets(&self, adapter: &wgpu::Adapter) -> [Option<u64>; 2] {
+        [metal::working_set(adapter); 2]
+    }
+
+    #[cfg(not(target_vendor = "apple"))]
+    fn budgets(&self, adapter: &wgpu::Adapter) -> [Option<u64>; 2] {
+        let about = adapter.get_info();
+        let imported = || vulkan::import_limit("/sys/class/drm".as_ref(), [about.vendor, about.device]);
+        [
+            vulkan::heap_budget(adapter, Tier::Device),
+            if self.imports() { imported() } else { vulkan::heap_budget(adapter, Tier::Host) },
+        ]
+    }
+
+    fn imports(&self) -> bool {
+        #[cfg(not(target_vendor = "apple"))]
+        return self.native.as_ref().is_some_and(|native| native.imports());
+        #[cfg(target_vendor = "apple")]
+        false
     }
 
     pub fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
@@ -144,10 +205,10 @@ impl Device {
     pub fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<(wgpu::Buffer, Option<Mapping>)> {
         let bytes = bytes + if tier == Tier::Host { moonwell_storage::BLOCK } else { 0 };
         #[cfg(not(target_vendor = "apple"))]
-        if let Some(copy_queue) = &self.copy_queue {
-            return copy_queue
-                .buffer(bytes.max(1).next_multiple_of(16) as u64, tier)
-                .map_err(|_| failure(OUT_OF_MEMORY));
+        if let Some(native) =
+            self.native.as_ref().filter(|own| own.copy_queue.is_some() || (own.imports() && tier == Tier::Host))
+        {
+            return native.buffer(bytes.max(1).next_multiple_of(16) as u64, tier).map_err(|_| failure(OUT_OF_MEMORY));
         }
         // MAP_READ is cached host memory everywhere. MAP_WRITE may be the device's, which refuses direct reads.
         let mappable = if tier == Tier::Host { BufferUsages::MAP_READ } else { BufferUsages::empty() };
@@ -160,7 +221,7 @@ impl Device {
     /// Copies from a host buffer, and waits.
     pub fn upload(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> Result<()> {
         #[cfg(not(target_vendor = "apple"))]
-        if let Some(copy_queue) = &self.copy_queue {
+        if let Some(copy_queue) = self.native.as_ref().and_then(|native| native.copy_queue.as_ref()) {
             copy_queue.copy(from, to, bytes).unwrap_or_else(|cause| self.fail(cause));
             return self.check();
         }

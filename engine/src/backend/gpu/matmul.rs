@@ -2,14 +2,13 @@
 
 use moonwell_shaders as shaders;
 
+use super::pace::{arithmetic, traffic};
 use super::{Gpu, MOST_GROUPS, THREADS, buffer, parameters, weights};
 use crate::backend::{Format, Job, Tensor, WeightBuffer};
 
 pub const TILE: usize = 128;
 /// More rows than this are worth a tile of 64.
 const FEW: usize = 24;
-/// In weights, summed over its tiles of rows. macOS kills work that holds up the screen for seconds.
-const LONGEST_DISPATCH: usize = 1 << 31;
 /// In place of an index into the table: the one job is among the parameters, which spares an upload and a load.
 const NO_TABLE: usize = u32::MAX as usize;
 
@@ -36,14 +35,19 @@ impl Gpu {
         let mut recorder = self.recorder.borrow_mut();
         for (height, pieces) in by_height.iter().filter(|(_, pieces)| !pieces.is_empty()) {
             let (shader, overrides, group_outputs) = self.kernel(format, *height, x.width);
-            for pieces in pieces.chunks((LONGEST_DISPATCH / (x.width * y.width)).clamp(1, MOST_GROUPS)) {
-                let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
-                let parameters = [&pieces[0][..], &parameters![x, y, y.width, x.width, first]].concat();
-                let inputs = [buffer(x), raw, raw, raw, &recorder.table_buffer.clone()];
-                let [along, across] = self.fold(y.width.div_ceil(group_outputs));
-                let groups = [pieces.len(), along, across];
-                recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, groups);
-                recorder.count_work(pieces.len() * x.width * y.width);
+            let each_group = group_outputs * x.width * traffic(2).max(arithmetic(2 * height));
+            let groups = y.width.div_ceil(group_outputs);
+            let pace = self.pace_for(groups * each_group);
+            for pieces in pieces.chunks(self.device.pace.most(groups * each_group).min(MOST_GROUPS)) {
+                for (groups, work) in pace.parts(groups, each_group) {
+                    let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
+                    let parameters =
+                        [&pieces[0][..], &parameters![x, y, y.width, x.width, first, groups.start]].concat();
+                    let inputs = [buffer(x), raw, raw, raw, &recorder.table_buffer.clone()];
+                    let [along, across] = self.fold(groups.len());
+                    let size = ([pieces.len(), along, across], pieces.len() * work);
+                    recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, size);
+                }
             }
         }
     }

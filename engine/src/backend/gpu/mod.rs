@@ -3,23 +3,37 @@
 #[cfg(not(target_vendor = "apple"))]
 mod copy_queue;
 mod device;
+#[cfg(test)]
+pub mod dry;
 mod matmul;
+#[cfg(target_vendor = "apple")]
+mod metal;
+#[cfg(all(test, not(target_vendor = "apple")))]
+mod msl;
 mod native;
+mod pace;
 mod pipelines;
 mod pool;
 mod read_back;
 mod recorder;
+#[cfg(any(target_vendor = "apple", test))]
+mod residency;
 mod start;
 #[cfg(test)]
 mod tests;
+#[cfg(not(target_vendor = "apple"))]
+mod vulkan;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use moonwell_shaders as shaders;
 
 use self::device::Device;
+pub use self::device::adapters;
 use self::matmul::TILE;
+use self::pace::{Pace, arithmetic, traffic};
 use self::pipelines::Kernel;
 use self::pool::{Pool, Pooled};
 use self::recorder::Recorder;
@@ -34,7 +48,8 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
-    /// Uses both axes even for a short list of workgroups, so that the self-check covers what long ones need.
+    /// Uses both axes and several dispatches even for a short list of workgroups, so that the self-check covers what
+    /// long ones need.
     always_folds: bool,
     pool: Pool,
     recorder: RefCell<Recorder>,
@@ -47,7 +62,8 @@ struct Paths {
     matrix_units: bool,
     f16_subnormals: bool,
     many_rows: bool,
-    copy_queue: bool,
+    /// Imports host memory, and copies on a queue of its own.
+    native_memory: bool,
 }
 
 /// A field of a kernel's `Params`.
@@ -104,11 +120,38 @@ impl Gpu {
         [groups.div_ceil(across), across]
     }
 
-    /// Runs a kernel whose workgroups form one list.
-    fn run(&self, kernel: Kernel, inputs: &[&wgpu::Buffer], outputs: &[&Tensor], parameters: &[u32], groups: usize) {
+    /// For so much work in all.
+    fn pace_for(&self, work: usize) -> Pace {
+        let pace = self.device.pace;
+        if self.always_folds { pace.within(work / 4 * 3) } else { pace }
+    }
+
+    /// Cuts rows, each of which moves so many f32, into dispatches.
+    fn parts(&self, count: usize, floats: usize) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
+        let each = traffic(4 * floats.max(THREADS));
+        self.pace_for(count * each).parts(count, each)
+    }
+
+    /// Runs a kernel whose workgroups form one list, and do so much work.
+    fn run(
+        &self,
+        kernel: Kernel,
+        inputs: &[&wgpu::Buffer],
+        outputs: &[&Tensor],
+        parameters: &[u32],
+        (groups, work): (usize, usize),
+    ) {
         let [along, across] = self.fold(groups);
         let outputs: Vec<_> = outputs.iter().copied().map(buffer).collect();
-        self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, [along, across, 1]);
+        self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, ([along, across, 1], work));
+    }
+
+    /// Multiplies and adds in registers, and returns how many operations that was.
+    fn spin(&self, groups: usize) -> usize {
+        let rounds = 256;
+        let operations = 2 * 256 * groups * THREADS * rounds;
+        self.run((&shaders::PEAK, &[]), &[], &[&self.tensor(1, 1)], &parameters![rounds], (groups, operations));
+        operations
     }
 }
 
@@ -159,6 +202,8 @@ impl Backend for Gpu {
                 "the GPU cannot share memory with the host; --device cpu runs without it".into(),
             )
         })?;
+        #[cfg(target_vendor = "apple")]
+        let host = host.keeping(self.device.residency.add(metal::allocation(&buffer), bytes as u64));
         Ok(WeightBuffer { host: Some(Arc::new(host)), handle: Box::new((buffer, origin)) })
     }
 
@@ -194,22 +239,45 @@ impl Backend for Gpu {
         let overrides = [("BF16", is_bf16.into()), ("TRANSPOSED", transposed.into()), ("TALL", tall.into())];
         let Groups { count, x_step, w_step, y_step } = groups;
         let accumulate = usize::from(accumulate);
-        let parameters =
-            parameters![x, offset, stride, y, x_step, w_step, y_step, x.count, y.width, x.width, accumulate];
-        let groups = [x.count.div_ceil(if tall { TILE } else { TILE / 2 }), y.width.div_ceil(TILE), count];
-        let mut recorder = self.recorder.borrow_mut();
-        recorder.dispatch((&shaders::PRODUCT, &overrides), &[buffer(x), w], &[buffer(y)], &parameters, groups);
-        recorder.count_work(count * groups[0] * y.width * x.width);
+        let height = if tall { TILE } else { TILE / 2 };
+        let across = y.width.div_ceil(TILE);
+        let each = arithmetic(2 * height * across * TILE * x.width * count);
+        let tiles = x.count.div_ceil(height);
+        for (tiles, work) in self.pace_for(tiles * each).parts(tiles, each) {
+            let [x, y] = &[x, y].map(|all| all.rows(tiles.start * height..x.count.min(tiles.end * height)));
+            let parameters =
+                parameters![x, offset, stride, y, x_step, w_step, y_step, x.count, y.width, x.width, accumulate];
+            let size = ([tiles.len(), across, count], work);
+            self.recorder.borrow_mut().dispatch(
+                (&shaders::PRODUCT, &overrides),
+                &[buffer(x), w],
+                &[buffer(y)],
+                &parameters,
+                size,
+            );
+        }
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor) {
-        let parameters = parameters![x, weight, y, y.count, epsilon];
-        self.run((&shaders::NORM, &[("WIDTH", y.width)]), &[x, weight].map(buffer), &[y], &parameters, y.count);
+        for (rows, work) in self.parts(y.count, 2 * y.width) {
+            let [x, y] = &[x, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![x, weight, y, y.count, epsilon];
+            self.run(
+                (&shaders::NORM, &[("WIDTH", y.width)]),
+                &[x, weight].map(buffer),
+                &[y],
+                &parameters,
+                (y.count, work),
+            );
+        }
     }
 
     fn layer_norm(&self, x: &Tensor, affine: &Tensor, epsilon: f32, y: &Tensor) {
-        let parameters = parameters![x, affine, y, y.count, y.width, epsilon];
-        self.run((&shaders::LAYER_NORM, &[]), &[x, affine].map(buffer), &[y], &parameters, y.count);
+        for (rows, work) in self.parts(y.count, 2 * y.width) {
+            let [x, y] = &[x, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![x, affine, y, y.count, y.width, epsilon];
+            self.run((&shaders::LAYER_NORM, &[]), &[x, affine].map(buffer), &[y], &parameters, (y.count, work));
+        }
     }
 
     fn elementwise(&self, function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor) {
@@ -223,44 +291,53 @@ impl Backend for Gpu {
             Elementwise::Gelu => (6, 1.0, 1.0),
             Elementwise::Rotate => (7, 1.0, 1.0),
         };
-        let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
-        self.run(
-            (&shaders::ELEMENTWISE, &[]),
-            &[a, b].map(buffer),
-            &[y],
-            &parameters,
-            (y.count * y.width).div_ceil(THREADS),
-        );
+        for (rows, work) in self.parts(y.count, 3 * y.width) {
+            let [a, b, y] = &[a, b, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
+            let groups = (y.count * y.width).div_ceil(THREADS);
+            self.run((&shaders::ELEMENTWISE, &[]), &[a, b].map(buffer), &[y], &parameters, (groups, work));
+        }
     }
 
     fn gather(&self, x: &Tensor, picks: &[Pick], y: &Tensor) {
-        let first = self.recorder.borrow_mut().table(picks);
-        let parameters = parameters![x, y, y.count, y.width, picks.len() / y.count, first];
-        let table = self.recorder.borrow().table_buffer.clone();
-        self.run(
-            (&shaders::GATHER, &[]),
-            &[buffer(x), &table],
-            &[y],
-            &parameters,
-            (y.count * y.width).div_ceil(THREADS),
-        );
+        let each = picks.len() / y.count;
+        for (rows, work) in self.parts(y.count, (each + 1) * y.width) {
+            let first = self.recorder.borrow_mut().table(&picks[rows.start * each..rows.end * each]);
+            let y = &y.rows(rows);
+            let parameters = parameters![x, y, y.count, y.width, each, first];
+            let table = self.recorder.borrow().table_buffer.clone();
+            let groups = (y.count * y.width).div_ceil(THREADS);
+            self.run((&shaders::GATHER, &[]), &[buffer(x), &table], &[y], &parameters, (groups, work));
+        }
     }
 
     fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor) {
-        let parameters = parameters![blocks, running, scorer, y, y.count, blocks.width / y.width, epsilon];
-        self.run(
-            (&shaders::MIX_RESIDUALS, &[("WIDTH", y.width)]),
-            &[blocks, running, scorer].map(buffer),
-            &[y],
-            &parameters,
-            y.count,
-        );
+        for (rows, work) in self.parts(y.count, 2 * blocks.width + 3 * y.width) {
+            let [blocks, running, y] = &[blocks, running, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![blocks, running, scorer, y, y.count, blocks.width / y.width, epsilon];
+            let inputs = [blocks, running, scorer].map(buffer);
+            self.run((&shaders::MIX_RESIDUALS, &[("WIDTH", y.width)]), &inputs, &[y], &parameters, (y.count, work));
+        }
     }
 
     fn convolve(&self, Convolution { x, history, taps, y, next_history }: Convolution) {
-        let parameters = parameters![x, history, taps, y, next_history, y.count, y.width, history.count];
-        let groups = ((y.count + history.count) * y.width).div_ceil(THREADS);
-        self.run((&shaders::CONVOLVE, &[]), &[x, history, taps].map(buffer), &[y, next_history], &parameters, groups);
+        // In steps of the history's length, so that a later part finds all of its own in `x`.
+        let kept = history.count;
+        let step = kept.max(1);
+        for (steps, work) in self.parts(y.count.div_ceil(step), 2 * step * y.width) {
+            let rows = steps.start * step..y.count.min(steps.end * step);
+            let history = &if rows.start == 0 { history.clone() } else { x.rows(rows.start - kept..rows.start) };
+            let [x, y] = &[x, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![x, history, taps, y, next_history, y.count, y.width, kept];
+            let groups = ((y.count + kept) * y.width).div_ceil(THREADS);
+            self.run(
+                (&shaders::CONVOLVE, &[]),
+                &[x, history, taps].map(buffer),
+                &[y, next_history],
+                &parameters,
+                (groups, work),
+            );
+        }
     }
 
     fn delta_rule(&self, rule: DeltaRule) {
@@ -268,7 +345,9 @@ impl Backend for Gpu {
         let dim = rule.state.width;
         let heads = rule.beta.width;
         // Software Vulkan silently ends a thread's loops after 65,535 rounds in all.
-        let most_rows = 24_000 / dim;
+        // And each row waits for the last, with a thread for each column, which leaves most of a GPU idle.
+        let each = 6 * arithmetic(8 * heads * dim * dim);
+        let most_rows = self.device.pace.most(each).min(24_000 / dim);
         let mut state = rule.state.clone();
         for first in (0..count).step_by(most_rows) {
             let end = count.min(first + most_rows);
@@ -278,63 +357,84 @@ impl Backend for Gpu {
             let lower_bound = rule.lower_bound.unwrap_or(0.0);
             parameters.extend(parameters![state.offset, next.offset, y.count, heads, lower_bound, rule.epsilon]);
             let inputs = [&qkv, &forget, &beta, rule.bias, rule.log_rate, &state];
-            self.run((&shaders::DELTA_RULE, &[("DIM", dim)]), &inputs.map(buffer), &[&y, &next], &parameters, heads);
+            self.run(
+                (&shaders::DELTA_RULE, &[("DIM", dim)]),
+                &inputs.map(buffer),
+                &[&y, &next],
+                &parameters,
+                (heads, y.count * each),
+            );
             state = next;
         }
     }
 
     fn softmax_page(&self, SoftmaxPage { scores, running, context, heads, visible, is_first, scale }: SoftmaxPage) {
-        let mut parameters = parameters![scores, running, context, scores.count, scores.width, context.width];
-        parameters.extend(parameters![heads, visible, usize::from(is_first), scale]);
-        self.run((&shaders::SOFTMAX_PAGE, &[]), &[], &[scores, running, context], &parameters, scores.count);
+        for (queries, work) in self.parts(scores.count.div_ceil(heads), heads * (4 * scores.width + 2 * context.width))
+        {
+            let rows = queries.start * heads..scores.count.min(queries.end * heads);
+            let [scores, running, context] = &[scores, running, context].map(|all| all.rows(rows.clone()));
+            let mut parameters = parameters![scores, running, context, scores.count, scores.width, context.width];
+            parameters.extend(parameters![heads, visible + queries.start, usize::from(is_first), scale]);
+            self.run(
+                (&shaders::SOFTMAX_PAGE, &[]),
+                &[],
+                &[scores, running, context],
+                &parameters,
+                (scores.count, work),
+            );
+        }
     }
 
     fn route(&self, logits: &Tensor, bias: &Tensor, scale: f32, y: &Tensor) {
-        let parameters = parameters![logits, bias, y, y.count, y.width / 2, scale];
-        self.run(
-            (&shaders::ROUTE, &[("EXPERTS", logits.width)]),
-            &[logits, bias].map(buffer),
-            &[y],
-            &parameters,
-            y.count,
-        );
+        for (rows, work) in self.parts(y.count, logits.width * y.width / 2) {
+            let [logits, y] = &[logits, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![logits, bias, y, y.count, y.width / 2, scale];
+            let kernel = (&shaders::ROUTE, &[("EXPERTS", logits.width)][..]);
+            self.run(kernel, &[logits, bias].map(buffer), &[y], &parameters, (y.count, work));
+        }
     }
 
     fn index_scores(&self, queries: &Tensor, weights: &Tensor, keys: &Tensor, y: &Tensor) {
-        let parameters = parameters![queries, weights, keys, y, y.count, y.width, weights.width, keys.width];
-        let groups = y.count * y.width.div_ceil(32);
-        self.run((&shaders::INDEX_SCORES, &[]), &[queries, weights, keys].map(buffer), &[y], &parameters, groups);
-        self.recorder.borrow_mut().count_work(y.width * queries.width);
+        for (rows, work) in self.parts(y.count, 2 * y.width * keys.width) {
+            let [queries, weights, y] = &[queries, weights, y].map(|all| all.rows(rows.clone()));
+            let parameters = parameters![queries, weights, keys, y, y.count, y.width, weights.width, keys.width];
+            let groups = y.count * y.width.div_ceil(32);
+            self.run(
+                (&shaders::INDEX_SCORES, &[]),
+                &[queries, weights, keys].map(buffer),
+                &[y],
+                &parameters,
+                (groups, work),
+            );
+        }
     }
 
     fn top_k(&self, scores: &Tensor, y: &Tensor) {
         let parameters = parameters![scores, y, y.count, scores.width + 1 - y.count, y.width];
-        self.run((&shaders::TOP_K, &[]), &[buffer(scores)], &[y], &parameters, y.count);
+        let work = traffic(32 * y.count * scores.width);
+        self.run((&shaders::TOP_K, &[]), &[buffer(scores)], &[y], &parameters, (y.count, work));
     }
 
     fn take_rows(&self, page: &Tensor, first: usize, positions: &Tensor, y: &Tensor) {
         let parameters = parameters![page, y, positions.offset, y.count, y.width, first, page.count];
-        self.run((&shaders::TAKE_ROWS, &[]), &[page, positions].map(buffer), &[y], &parameters, y.count.div_ceil(8));
+        let size = (y.count.div_ceil(8), traffic(8 * y.count.min(page.count * positions.count) * y.width));
+        self.run((&shaders::TAKE_ROWS, &[]), &[page, positions].map(buffer), &[y], &parameters, size);
     }
 
     fn plain_read(&self, slice: &WeightSlice, bytes: usize) {
         let (buffer, origin) = weights(&slice.buffer);
         let first = (origin + slice.offset) / 16;
-        let sink = self.tensor(1, 1);
+        let size = (bytes.div_ceil(16 << 10), traffic(bytes));
         self.run(
             (&shaders::PLAIN_READ, &[]),
             &[buffer],
-            &[&sink],
+            &[&self.tensor(1, 1)],
             &parameters![first, first + bytes / 16],
-            bytes.div_ceil(16 << 10),
+            size,
         );
-        self.recorder.borrow_mut().count_work(bytes / 2);
     }
 
     fn peak(&self) -> u64 {
-        let groups = 8192;
-        let rounds = 256;
-        self.run((&shaders::PEAK, &[]), &[], &[&self.tensor(1, 1)], &parameters![rounds], groups);
-        2 * 256 * (groups * THREADS * rounds) as u64
+        self.spin(self.device.pace.most(1 << 25).min(8192)) as u64
     }
 }

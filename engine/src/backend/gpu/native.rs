@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use moonwell_storage::BLOCK;
 use wgpu::hal::Device as _;
 
-use crate::backend::{HostMemory, Tier};
+use crate::backend::HostMemory;
 
 #[cfg(target_vendor = "apple")]
 type Api = wgpu::hal::api::Metal;
@@ -66,41 +66,4 @@ pub fn map(device: &wgpu::Device, buffer: &wgpu::Buffer, mapping: Option<Mapping
     // SAFETY: the range is inside the buffer, which the clone keeps alive, and only kernels and copies read it.
     let memory = unsafe { HostMemory::adopt(start.add(origin), len, Box::new(buffer.clone())) };
     origin.is_multiple_of(16).then_some((memory, origin))
-}
-
-/// How much memory the GPU should be given.
-#[cfg(target_vendor = "apple")]
-pub fn memory_budget(adapter: &wgpu::Adapter, _: Tier) -> Option<u64> {
-    use objc2_metal::MTLDevice;
-    // SAFETY: the handle is only queried.
-    Some(unsafe { adapter.as_hal::<Api>() }?.raw_device().recommendedMaxWorkingSetSize())
-}
-
-/// How much is free in the heap that a tier's weights will go to.
-#[cfg(not(target_vendor = "apple"))]
-pub fn memory_budget(adapter: &wgpu::Adapter, tier: Tier) -> Option<u64> {
-    use ash::vk;
-    // SAFETY: the handle is only queried.
-    let raw = unsafe { adapter.as_hal::<Api>() }?;
-    let instance = raw.shared_instance();
-    let physical = raw.raw_physical_device();
-    // SAFETY: the physical device belongs to the instance.
-    let memory = unsafe { instance.raw_instance().get_physical_device_memory_properties(physical) };
-    let wanted = match tier {
-        Tier::Device => vk::MemoryPropertyFlags::DEVICE_LOCAL,
-        Tier::Host => vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_CACHED,
-    };
-    let heap =
-        memory.memory_types_as_slice().iter().find(|kind| kind.property_flags.contains(wanted))?.heap_index as usize;
-
-    let capabilities = raw.physical_device_capabilities();
-    let version = instance.instance_api_version().min(capabilities.properties().api_version);
-    if version < vk::API_VERSION_1_1 || !capabilities.supports_extension(ash::ext::memory_budget::NAME) {
-        return Some(memory.memory_heaps[heap].size);
-    }
-    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-    let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-    // SAFETY: Vulkan 1.1 has this call, and the device has the extension that the chained structure belongs to.
-    unsafe { instance.raw_instance().get_physical_device_memory_properties2(physical, &mut properties) };
-    Some(budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]))
 }

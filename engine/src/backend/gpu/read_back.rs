@@ -50,7 +50,7 @@ impl ReadBack {
             self.buffer.unmap();
             self.spare.set(Some(self.buffer));
             if values.pop().map(f32::to_bits) != Some(count) {
-                self.device.fail("it abandoned some of its work, as an overloaded one does, so lower --gpu-memory");
+                self.device.fail("it abandoned some of its work, for lack of memory or to free the screen; close other programs, or lower --memory");
             }
             self.device.check().map(|()| values)
         }

@@ -12,9 +12,14 @@ use super::read_back::{ReadBack, Spare};
 use crate::backend::{Fence, Pending};
 
 const TABLE_BYTES: usize = 1 << 20;
-/// The work, in weights, that is worth a submission to an idle GPU, and to a busy one.
-const FIRST_BATCH: usize = 1 << 25;
-const LARGEST_BATCH: usize = 1 << 31;
+/// The work that is worth a submission to an idle GPU, and to a busy one.
+const FIRST_BATCH: usize = 3_300_000_000;
+const LARGEST_BATCH: usize = 64 * FIRST_BATCH;
+/// Each pass takes two of Metal's 4,096 command buffers until it is submitted, and so may the copy that ends it.
+pub const MOST_PASSES: u32 = 256;
+
+/// The workgroups on each axis, and their [work](super::pace) in all.
+pub type Size = ([usize; 3], usize);
 
 pub struct Recorder {
     device: Device,
@@ -27,6 +32,7 @@ pub struct Recorder {
     read_back: Spare,
     tally: Buffer,
     passes: u32,
+    unsubmitted: u32,
     last_submission: Option<wgpu::SubmissionIndex>,
     recorded_work: usize,
     batch: usize,
@@ -46,6 +52,7 @@ impl Recorder {
             read_back: Spare::default(),
             tally: device.buffer(4, BufferUsages::STORAGE | BufferUsages::COPY_SRC),
             passes: 0,
+            unsubmitted: 0,
             last_submission: None,
             recorded_work: 0,
             batch: FIRST_BATCH,
@@ -68,8 +75,30 @@ impl Recorder {
         first
     }
 
-    /// The inputs are bound first, and then the outputs.
+    /// The inputs are bound first, and then the outputs. It submits once enough work is recorded, so that the GPU runs
+    /// while the rest is being recorded.
     pub fn dispatch(
+        &mut self,
+        kernel: Kernel,
+        inputs: &[&Buffer],
+        outputs: &[&Buffer],
+        parameters: &[u32],
+        size: Size,
+    ) {
+        #[cfg(test)]
+        if super::dry::intercepts(kernel, [inputs.len(), outputs.len()], parameters, size) {
+            return self.table.clear();
+        }
+        let (groups, work) = size;
+        self.record(kernel, inputs, outputs, parameters, groups);
+        self.recorded_work += work;
+        if self.recorded_work >= self.batch.min(self.device.pace.longest()) {
+            self.submit();
+            self.batch = LARGEST_BATCH.min(2 * self.batch);
+        }
+    }
+
+    fn record(
         &mut self,
         kernel: Kernel,
         inputs: &[&Buffer],
@@ -91,19 +120,13 @@ impl Recorder {
         self.pass = Some(pass);
     }
 
-    /// Submits once enough work is recorded, so that the GPU runs while the rest is being recorded.
-    pub fn count_work(&mut self, weights: usize) {
-        self.recorded_work += weights;
-        if self.recorded_work >= self.batch {
-            self.submit();
-            self.batch = LARGEST_BATCH.min(2 * self.batch);
-        }
-    }
-
     /// For commands other than dispatches.
     pub fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
         if self.pass.is_some() {
             self.end_pass();
+            if self.unsubmitted >= MOST_PASSES {
+                self.finish_encoder();
+            }
         }
         self.encoder.get_or_insert_with(|| self.device.raw.create_command_encoder(&Default::default()))
     }
@@ -147,7 +170,8 @@ impl Recorder {
     /// Each pass is a command buffer of its own, which Metal may abandon in silence. So each ends by counting itself.
     fn end_pass(&mut self) {
         self.passes = self.passes.wrapping_add(1);
-        self.dispatch((&TALLY, &[]), &[], &[&self.tally.clone()], &[], [1; 3]);
+        self.unsubmitted += 1;
+        self.record((&TALLY, &[]), &[], &[&self.tally.clone()], &[], [1; 3]);
         self.pass = None;
     }
 
@@ -158,5 +182,13 @@ impl Recorder {
         }
         self.last_submission = self.device.queue.submit(self.encoder.take().map(wgpu::CommandEncoder::finish));
         self.recorded_work = 0;
+        self.unsubmitted = 0;
+        #[cfg(target_vendor = "apple")]
+        self.device.residency.note_work();
+    }
+
+    #[cfg(test)]
+    pub fn unsubmitted(&self) -> u32 {
+        self.unsubmitted
     }
 }

@@ -7,24 +7,27 @@ use std::time::Instant;
 use moonwell_storage::parallel;
 
 use super::device::{self, Device};
+use super::pace::Pace;
 use super::pool::Pool;
 use super::recorder::Recorder;
 use super::{Gpu, Paths};
-use crate::backend::{APPROXIMATE, Info, Shapes, cpu};
+use crate::backend::{APPROXIMATE, Backend, Info, Shapes, cpu};
 use crate::error::{Error, Result};
 
 /// Most of the check is compiling, which drivers do on the calling thread.
 const MOST_THREADS: usize = 16;
+/// Seconds, beside which a submission takes no time. The last timing is up to four times as long.
+const LONG_ENOUGH: f64 = 0.01;
 
 impl Paths {
     pub(super) const EXACT: Self =
-        Self { matrix_units: false, f16_subnormals: true, many_rows: true, copy_queue: true };
+        Self { matrix_units: false, f16_subnormals: true, many_rows: true, native_memory: true };
 
     /// From the fastest to the safest.
     pub(super) fn fallbacks() -> impl DoubleEndedIterator<Item = Self> {
         (0..8).map(|off| Self {
             f16_subnormals: off & 1 == 0,
-            copy_queue: off & 2 == 0,
+            native_memory: off & 2 == 0,
             many_rows: off & 4 == 0,
             ..Self::EXACT
         })
@@ -35,7 +38,7 @@ impl Paths {
         let costs = [
             (self.f16_subnormals, "decoding experts by slower arithmetic"),
             (self.many_rows, "using only the one-row kernels, which read prompts slowly"),
-            (self.copy_queue, "copying weights in turn with the kernels"),
+            (self.native_memory, "using only the driver's own memory and one queue"),
         ];
         costs.iter().filter(|(is_on, _)| !is_on).map(|(_, cost)| *cost).collect::<Vec<_>>().join(", and ")
     }
@@ -43,17 +46,22 @@ impl Paths {
 
 impl Gpu {
     /// With the fastest paths that pass, and a warning if those are not the fastest exact ones. `None` if there is no GPU.
-    pub fn start(allow_software: bool, approximates: bool, shapes: &Shapes) -> Result<Option<(Self, Option<String>)>> {
-        let Some(adapter) = device::find_adapter(allow_software) else { return Ok(None) };
-        let has_card = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
+    pub fn start(
+        (allow_software, skipped): (bool, usize),
+        approximates: bool,
+        shapes: &Shapes,
+    ) -> Result<Option<(Self, Option<String>)>> {
+        let Some(adapter) = device::find_adapter(allow_software, skipped) else { return Ok(None) };
+        let is_vulkan = adapter.get_info().backend == wgpu::Backend::Vulkan;
         let approximate = Paths { matrix_units: true, ..Paths::EXACT };
         let first = Some(approximate).filter(|_| approximates && device::approximation(&adapter).is_some());
         let mut first_fault = None;
-        for paths in first.into_iter().chain(Paths::fallbacks().filter(|paths| has_card || paths.copy_queue)) {
+        for paths in first.into_iter().chain(Paths::fallbacks().filter(|paths| is_vulkan || paths.native_memory)) {
             // Afresh each time, as nothing can be trusted of a device that has had an error.
             let mut gpu = Self::open(&adapter, paths)?;
             let began = Instant::now();
             let Err(fault) = gpu.self_check(shapes) else {
+                gpu = gpu.paced()?;
                 gpu.info.self_check = began.elapsed();
                 let warning = first_fault
                     .map(|fault| format!("{fault}; {}. Results stay exact; please report this", paths.cost()));
@@ -71,10 +79,33 @@ impl Gpu {
 
     /// Nothing has been checked yet.
     pub(super) fn open(adapter: &wgpu::Adapter, paths: Paths) -> Result<Self> {
-        let device = Device::open(adapter, paths.matrix_units, paths.copy_queue)?;
-        let mut info = device::describe(adapter);
+        let device = Device::open(adapter, paths.matrix_units, paths.native_memory)?;
+        let mut info = device::describe(adapter, &device);
         info.arithmetic += if paths.matrix_units { APPROXIMATE } else { "" };
         Ok(Self::on(device, info, paths))
+    }
+
+    /// With its dispatches sized by its own speed. One that is still speeding up only gets smaller ones.
+    fn paced(self) -> Result<Self> {
+        let backend: &dyn Backend = &self;
+        let time = |groups| {
+            let began = Instant::now();
+            let operations = self.spin(groups);
+            backend.finish().map(|()| (operations as f64, began.elapsed().as_secs_f64()))
+        };
+        // The first compiles the kernel.
+        time(1)?;
+        let mut peak = 0f64;
+        for groups in (0..8).map(|step| 1 << (2 * step)) {
+            let (operations, seconds) = time(groups)?;
+            peak = peak.max(operations / seconds);
+            if seconds > LONG_ENOUGH {
+                break;
+            }
+        }
+        let mut device = self.device;
+        device.pace = Pace { peak };
+        Ok(Self::on(device, Info { peak: Some(peak), ..self.info }, self.paths))
     }
 
     fn on(device: Device, info: Info, paths: Paths) -> Self {

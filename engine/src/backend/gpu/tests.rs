@@ -3,11 +3,13 @@ use std::rc::Rc;
 use std::sync::Mutex;
 
 use moonwell_shaders::Shader;
+use moonwell_storage::{FileInfo, Source};
 
 use super::pipelines::Key;
 use super::*;
-use crate::runner::tests::{alone, matches_the_reference};
+use crate::runner::tests::{alone, last_logits, matches_the_reference};
 use crate::support::{copy_of, fixture, skip};
+use crate::weights::{Executor, Machine};
 use crate::{Install, Location, Model, Settings, SpineForm};
 
 type Edit = Arc<dyn Fn(&Key, &str) -> Option<String> + Send + Sync>;
@@ -33,12 +35,12 @@ impl Fault {
 impl Gpu {
     /// Any GPU, unchecked.
     pub fn any() -> Option<Self> {
-        let adapter = device::find_adapter(true).or_else(|| skip("there is no GPU, and no software Vulkan"))?;
+        let adapter = device::find_adapter(true, 0).or_else(|| skip("there is no GPU, and no software Vulkan"))?;
         Some(Self::open(&adapter, Paths::EXACT).unwrap())
     }
 
     pub fn with_matrix_units() -> Option<Self> {
-        let adapter = device::find_adapter(true).filter(|adapter| device::approximation(adapter).is_some());
+        let adapter = device::find_adapter(true, 0).filter(|adapter| device::approximation(adapter).is_some());
         let adapter = adapter.or_else(|| skip("there is no GPU with matrix units"))?;
         Some(Self::open(&adapter, Paths { matrix_units: true, ..Paths::EXACT }).unwrap())
     }
@@ -55,7 +57,7 @@ impl Gpu {
 
     /// Runs `test` with each choice of kernels.
     pub fn with_each_path(&mut self, mut test: impl FnMut(&Self)) {
-        for paths in Paths::fallbacks().rev().filter(|paths| paths.copy_queue) {
+        for paths in Paths::fallbacks().rev().filter(|paths| paths.native_memory) {
             self.paths = paths;
             test(self);
         }
@@ -157,7 +159,7 @@ fn a_kernel_that_is_wrong_or_does_not_compile_is_given_up_and_no_other() {
     let shapes = Shapes { matrices: vec![(Format::Bf16, 64), (Format::Mxfp4, 64)], page: 8, ..shapes };
     let start = |is_broken: fn(&Key) -> bool, edit: fn(&Key, &str) -> String| {
         NEXT_FAULT.set(Some(Arc::new(move |key, source| is_broken(key).then(|| edit(key, source)))));
-        let started = Gpu::start(true, true, &shapes).map(Option::unwrap);
+        let started = Gpu::start((true, 0), true, &shapes).map(Option::unwrap);
         started.map(|(gpu, warning)| (gpu.paths, warning.unwrap_or_default()))
     };
     let garble = |_: &Key, source: &str| source.replace("fn main", "fn (");
@@ -172,4 +174,83 @@ fn a_kernel_that_is_wrong_or_does_not_compile_is_given_up_and_no_other() {
     assert!(warning.contains("MXFP4 product of depth 64 differs from the CPU's); decoding experts"), "{warning}");
 
     assert!(start(|(name, _)| *name == "DELTA_RULE", garble).unwrap_err().to_string().contains("--device cpu"));
+}
+
+/// Has another's files, and leaves the memory that it reads into as it was.
+struct Blank(Arc<dyn Source>);
+
+impl std::fmt::Display for Blank {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Source for Blank {
+    fn describe(&self, file: &str) -> moonwell_storage::Result<FileInfo> {
+        self.0.describe(file)
+    }
+
+    fn read(&self, _: &str, _: u64, _: &mut [u8]) -> moonwell_storage::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn no_dispatch_of_a_long_prefill_of_k3_holds_a_small_gpu_for_100_ms() {
+    for address in ["synthetic:k3", "synthetic:k3.1"] {
+        let Some(gpu) = Gpu::any() else { return };
+        assert_eq!(gpu.device.pace.peak, 2.6e12);
+        let backend = Rc::new(dry::Dry::new(gpu.pretend(Memory::Unified(None))));
+        let model = Model::open(crate::registry().open(address).unwrap()).unwrap();
+        let ram = 512 << 30;
+        let machine = Machine { ram, available: None, cgroup: None, ..Machine::here(backend.info(), 2) };
+        let settings = Settings { weight_memory: Some(0), sweep_rows: Some(16_000), ..Settings::default() };
+        let plan = model.plan(&machine, &settings.expecting(16_000, 1, 1)).unwrap();
+        let source = Arc::new(Blank(model.source.clone()));
+        let mut ex = Executor::new(backend, source, model.catalog.clone(), model.config.clone(), &plan).unwrap();
+        let dispatches = dry::dispatches(|| drop(last_logits(&mut ex, &model, &[0; 16_000]).unwrap()));
+
+        let seconds = |dispatch: &dry::Dispatch| dispatch.work as f64 / 2.6e12;
+        let longest = dispatches.iter().max_by_key(|dispatch| dispatch.work).unwrap();
+        println!(
+            "{address}: {} dispatches, the longest {} at {} s",
+            dispatches.len(),
+            longest.shader.name,
+            seconds(longest)
+        );
+        assert!(seconds(longest) <= 0.1, "{} takes {} s", longest.shader.name, seconds(longest));
+        // The forecasts cover the matrix products' arithmetic, at under the peak, and KDA's.
+        let least = 2.0 * 16_000.0 * model.catalog.weights_of_a_row() as f64 / 2.6e12;
+        assert!(dispatches.iter().map(seconds).sum::<f64>() > 2.0 * least);
+        assert!(dispatches.iter().any(|dispatch| dispatch.shader.name == "DELTA_RULE" && seconds(dispatch) > 0.01));
+    }
+}
+
+#[test]
+fn many_new_sequences_stay_within_metals_command_buffers() {
+    let Some(gpu) = Gpu::any() else { return };
+    let backend: &dyn Backend = &gpu;
+    let mut sum = backend.upload(&[1.0], 1);
+    for _ in 0..3 * recorder::MOST_PASSES {
+        let next = backend.tensor(1, 1);
+        backend.elementwise(Elementwise::Add, &sum, &backend.zeros(1, 1), &next);
+        sum = next;
+        assert!(gpu.recorder.borrow().unsubmitted() <= recorder::MOST_PASSES);
+    }
+    assert_eq!(backend.read(&sum).unwrap(), [1.0]);
+}
+
+#[cfg(not(target_vendor = "apple"))]
+#[test]
+fn amds_limit_on_imports_is_that_of_the_same_card() {
+    let cards = tempfile::tempdir().unwrap();
+    for (card, device, total) in [("card0", "0x744c", "8000"), ("card1", "0x1586", "64000")] {
+        let folder = cards.path().join(card).join("device");
+        std::fs::create_dir_all(&folder).unwrap();
+        let files =
+            [("vendor", "0x1002"), ("device", device), ("mem_info_gtt_total", total), ("mem_info_gtt_used", "1000")];
+        files.iter().for_each(|(name, text)| std::fs::write(folder.join(name), format!("{text}\n")).unwrap());
+    }
+    assert_eq!(vulkan::import_limit(cards.path(), [0x1002, 0x1586]), Some(63_000));
+    assert_eq!(vulkan::import_limit(cards.path(), [0x8086, 0x1586]), None);
 }

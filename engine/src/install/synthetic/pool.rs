@@ -184,5 +184,5 @@ fn write_copies(path: &Path, bytes: &[u8], copies: usize) -> io::Result<()> {
     let mut file = File::create(path)?;
     moonwell_storage::keep_out_of_cache(&file);
     (0..copies).try_for_each(|_| file.write_all(bytes))?;
-    file.sync_all()
+    moonwell_storage::sync(&file)
 }
