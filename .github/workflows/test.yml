@@ -31,9 +31,9 @@ jobs:
       - name: Doctor, which must have tried a GPU
         run: cargo run --locked -- doctor | tee doctor.txt && grep -q '^GPU 0' doctor.txt
       - run: cargo test --locked --workspace --no-fail-fast 2>&1 | tee tests.txt
-      - name: Nothing was skipped, but what needs Linux or files that are not ours to publish
+      - name: Nothing was skipped, but what needs Linux, a real GPU's matrix units, or Moonshot's files
         if: runner.os == 'macOS'
-        run: "! grep SKIPPED tests.txt | grep -Ev 'only Linux|unshare|dbus-daemon|MOONWELL_K3_DATA'"
+        run: "! grep SKIPPED tests.txt | grep -Ev 'only Linux|unshare|dbus-daemon|MOONWELL_K3_DATA|matrix units'"
       - if: github.ref_type == 'tag'
         run: tools/archive.sh
       - if: github.ref_type == 'tag'

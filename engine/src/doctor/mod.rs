@@ -11,6 +11,7 @@ use sysinfo::{CpuRefreshKind, System};
 
 pub use self::devices::devices;
 pub use self::known::{known_outputs, known_rows};
+use crate::api::Settings;
 use crate::backend::cpu;
 use crate::error::{Result, size};
 use crate::scheduler::{Event, Reply, Request, Token};
@@ -66,7 +67,7 @@ pub fn machine(report: Report) -> Result<()> {
     let mut system = System::new();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
     let chip = system.cpus().first().map_or("", |cpu| cpu.brand().trim());
-    let threads = crate::Settings::default().thread_count();
+    let threads = Settings::default().thread_count();
     let machine = Machine::here(cpu::open(1)?.info(), threads);
     let name = System::long_os_version().unwrap_or_default();
     let facts = [

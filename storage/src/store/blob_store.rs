@@ -53,7 +53,7 @@ impl BlobStore {
     }
 
     pub(super) fn create(&self) -> Result<&Path> {
-        if !self.folder.is_dir() {
+        if !self.folder.join(FILES).is_dir() {
             self.home.create()?;
             disk::create_unindexed(&self.folder)?;
         }

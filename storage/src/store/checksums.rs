@@ -25,6 +25,7 @@ pub fn sums(file: &str, offset: u64, bytes: &[u8]) -> Vec<u8> {
 }
 
 /// Before a piece's bytes, so that they lie in a disk block as they do in their file, and a direct read needs no copy.
+/// With Apple's larger blocks it may need one, in memory.
 pub fn padding(range: &Range<u64>) -> u64 {
     range.start % STORED_BLOCK as u64
 }

@@ -3,6 +3,7 @@
 //! The order of each sum: the depth is cut into chunks. Within a chunk, each vector lane is one chain of fused
 //! multiply-adds from 0; then the lanes are added, and then the chunks, in order. Both kernels keep to it.
 
+use std::array::from_fn;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -17,8 +18,8 @@ use super::simd::{BLOCK, Simd};
 const CHUNK: usize = 32;
 /// Outputs in a task: a chunk of their weights, as f32, stays in the second-level cache.
 const PANEL: usize = 48;
-/// From this many rows on, decoding the weights once beats decoding them in registers for each row.
-const MANY: usize = 3;
+/// From this many rows on, decoding the weights once beats decoding them in registers for every three rows.
+const MANY: usize = 9;
 /// Rows, and bytes of arranged rows, that are taken at a time, so that they stay in the last-level cache.
 const STRIP_ROWS: usize = 192;
 const BATCH_BYTES: usize = 8 << 20;
@@ -125,43 +126,50 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
 
     /// Memory is the limit: the panel's quarters are read side by side, as four long streams, and decoded in registers.
     fn few_rows(&self, x: &[S::Vector], sums: &mut [[f32; PANEL]]) {
-        let simd = self.simd;
-        let blocks = self.blocks;
+        let x: &[S::Block] = cast_slice(x);
         let quarter = self.outputs.len().div_ceil(4);
-        let rows = cast_slice::<_, S::Block>(x).chunks(self.blocks);
+        for first in 0..quarter {
+            let outputs = [0, 1, 2, 3].map(|stream| first + stream * quarter);
+            for (x, sums) in x.chunks(3 * self.blocks).zip(sums.chunks_mut(3)) {
+                match x.len() / self.blocks {
+                    1 => self.four_outputs::<1>(outputs, x, sums),
+                    2 => self.four_outputs::<2>(outputs, x, sums),
+                    _ => self.four_outputs::<3>(outputs, x, sums),
+                }
+            }
+        }
+    }
+
+    /// For `N` rows, which share the decoding.
+    fn four_outputs<const N: usize>(&self, outputs: [usize; 4], x: &[S::Block], sums: &mut [[f32; PANEL]]) {
+        let Self { simd, blocks, .. } = *self;
         simd.enter(
             #[inline(always)]
             || {
-                for first in 0..quarter {
-                    let decoder = |stream| self.matrix.decoder(simd, self.row_of(first + stream * quarter), 0..blocks);
-                    let a = decoder(0);
-                    let b = decoder(1);
-                    let c = decoder(2);
-                    let d = decoder(3);
-                    for (x, sums) in rows.clone().zip(&mut *sums) {
-                        let x = &x[..blocks];
-                        let mut totals = [0.0; 4];
-                        let mut i = 0;
-                        while i < blocks {
-                            let end = blocks.min(i + CHUNK);
-                            let mut lanes = [S::Vector::zeroed(); 4];
-                            loop {
-                                lanes[0] = chain(simd, lanes[0], &a(i), &x[i]);
-                                lanes[1] = chain(simd, lanes[1], &b(i), &x[i]);
-                                lanes[2] = chain(simd, lanes[2], &c(i), &x[i]);
-                                lanes[3] = chain(simd, lanes[3], &d(i), &x[i]);
-                                i += 1;
-                                if i >= end {
-                                    break;
-                                }
-                            }
-                            add_lanes(simd, lanes, &mut totals);
+                let decoder = |stream: usize| self.matrix.decoder(simd, self.row_of(outputs[stream]), 0..blocks);
+                let (a, b, c, d) = (decoder(0), decoder(1), decoder(2), decoder(3));
+                let x: [_; N] = from_fn(|row| &x[row * blocks..][..blocks]);
+                let mut totals = [[0.0; 4]; N];
+                let mut i = 0;
+                while i < blocks {
+                    let end = blocks.min(i + CHUNK);
+                    let mut lanes = [[S::Vector::zeroed(); N]; 4];
+                    loop {
+                        chain(simd, &mut lanes[0], &a(i), &x, i);
+                        chain(simd, &mut lanes[1], &b(i), &x, i);
+                        chain(simd, &mut lanes[2], &c(i), &x, i);
+                        chain(simd, &mut lanes[3], &d(i), &x, i);
+                        i += 1;
+                        if i >= end {
+                            break;
                         }
-                        totals
-                            .into_iter()
-                            .enumerate()
-                            .for_each(|(stream, total)| sums[first + stream * quarter] = total);
                     }
+                    for (row, totals) in totals.iter_mut().enumerate() {
+                        add_lanes(simd, [lanes[0][row], lanes[1][row], lanes[2][row], lanes[3][row]], totals);
+                    }
+                }
+                for (sums, totals) in sums.iter_mut().zip(totals) {
+                    outputs.into_iter().zip(totals).for_each(|(output, total)| sums[output] = total);
                 }
             },
         );
@@ -209,13 +217,14 @@ impl<S: Simd, W: Matrix> Task<'_, S, W> {
 }
 
 #[inline(always)]
-fn chain<S: Simd>(simd: S, mut lanes: S::Vector, w: &S::Block, x: &S::Block) -> S::Vector {
-    for (w, x) in w.as_ref().iter().zip(x.as_ref()) {
-        lanes = simd.fma(*w, *x, lanes);
+fn chain<S: Simd, const N: usize>(simd: S, lanes: &mut [S::Vector; N], w: &S::Block, x: &[&[S::Block]; N], i: usize) {
+    for (vector, w) in w.as_ref().iter().enumerate() {
+        for row in 0..N {
+            lanes[row] = simd.fma(*w, x[row][i].as_ref()[vector], lanes[row]);
+        }
     }
     // Stops the compiler from decoding all four streams at once, which would spill registers.
     compiler_fence(Ordering::SeqCst);
-    lanes
 }
 
 #[inline(always)]

@@ -89,9 +89,9 @@ impl Matrix for Converted<Packed<'_>> {
         let mantissas = self.run(packed.mantissas, row, &blocks);
         let offsets = self.run(packed.offsets, row, &blocks);
         #[inline(always)]
-        move |i| match simd.unpack(&mantissas[i], &offsets[i], packed.base) {
-            Some(bf16) => simd.bf16(&bf16),
-            None => simd.bf16(&escaping(&packed, first + i)),
+        move |i| match cast::<_, [u32; BLOCK / 8]>(offsets[i]) {
+            [0, _, _, _] | [_, 0, _, _] | [_, _, 0, _] | [_, _, _, 0] => simd.bf16(&escaping(&packed, first + i)),
+            _ => simd.packed(&mantissas[i], &offsets[i], packed.base),
         }
     }
 

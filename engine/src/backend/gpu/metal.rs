@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use objc2::rc::{Retained, autoreleasepool};
-use objc2::runtime::{NSObjectProtocol, ProtocolObject};
-use objc2::{Message, sel};
+use objc2::runtime::ProtocolObject;
+use objc2::{Message, available};
 use objc2_metal::{MTLAllocation, MTLDevice, MTLGPUFamily, MTLResidencySet, MTLResidencySetDescriptor};
 use wgpu::hal::api::Metal;
 
@@ -52,7 +52,7 @@ pub fn residency(adapter: &wgpu::Adapter, device: &wgpu::Device) -> Residency<Me
     let raw = unsafe { device.as_hal::<Metal>() }.map(|device| device.raw_device().clone());
     // They came with macOS 15, and a virtual machine's GPU has none.
     let has_sets = |raw: &Retained<ProtocolObject<dyn MTLDevice>>| {
-        raw.respondsToSelector(sel!(newResidencySetWithDescriptor:error:)) && raw.supportsFamily(MTLGPUFamily::Apple6)
+        available!(macos = 15.0) && raw.supportsFamily(MTLGPUFamily::Apple6)
     };
     let raw = raw.filter(has_sets);
     Residency::new(working_set(adapter).unwrap_or(0), KEEP_ALIVE, move || {

@@ -9,6 +9,7 @@ mod matmul;
 #[cfg(target_vendor = "apple")]
 mod metal;
 #[cfg(all(test, not(target_vendor = "apple")))]
+#[path = "msl/tests.rs"]
 mod msl;
 mod native;
 mod pace;

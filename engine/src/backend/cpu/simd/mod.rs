@@ -33,19 +33,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block;
 
-    /// Packed weights as BF16, unless a unit of them escapes.
-    #[inline(always)]
-    fn unpack(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Option<[u8; 2 * BLOCK]> {
-        let mut weights = [0u16; BLOCK];
-        for (weight, byte) in weights.iter_mut().zip(mantissas) {
-            *weight = i16::from(byte.cast_signed()).cast_unsigned() & 0x807f;
-        }
-        let mut pairs: [u32; BLOCK / 2] = cast(weights);
-        for (pair, both) in pairs.iter_mut().zip(offsets) {
-            *pair += ((u32::from(*both) * 0x0008_0080) & 0x0780_0780) + base;
-        }
-        (!cast::<_, [u32; BLOCK / 8]>(*offsets).contains(&0)).then_some(cast(pairs))
-    }
+    /// As [`bf16`](Self::bf16) would give the same weights, if no unit of them escapes.
+    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block;
 
     /// In the order of the columns. Compilers make good vector code of this.
     #[inline(always)]

@@ -63,6 +63,27 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
+        // SAFETY: `self` proves NEON.
+        unsafe {
+            let offsets = cast(*offsets);
+            let [even, odd] = [vandq_u8(offsets, vdupq_n_u8(15)), vshrq_n_u8::<4>(offsets)];
+            let base = vdupq_n_u8((base >> 7) as u8);
+            let [first, second]: [uint8x16_t; 2] = cast(*mantissas);
+            let mut block = [[[vdupq_n_f32(0.0); 2]; 2]; 2];
+            for (half, (mantissas, offsets)) in
+                [(first, vzip1q_u8(even, odd)), (second, vzip2q_u8(even, odd))].into_iter().enumerate()
+            {
+                // The exponent's last bit goes over the mantissa, and the rest under the sign.
+                let exponents = vaddq_u8(offsets, base);
+                let (low, high) = (vsliq_n_u8::<7>(mantissas, exponents), vsriq_n_u8::<1>(mantissas, exponents));
+                block[half] = [self.widen(vzip1q_u8(low, high)), self.widen(vzip2q_u8(low, high))];
+            }
+            cast(block)
+        }
+    }
+
+    #[inline(always)]
     fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block {
         let table = cast(MXFP4_BYTES[usize::from(scale)]);
         let codes = cast(*codes);

@@ -29,6 +29,14 @@ impl Simd for Scalar {
         from_fn(|i| f32::from_le_bytes([0, 0, bytes[2 * i], bytes[2 * i + 1]]))
     }
 
+    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
+        from_fn(|i| {
+            let byte = u32::from(mantissas[i]);
+            let offset = u32::from(offsets[i / 2] >> (i % 2 * 4) & 15);
+            f32::from_bits((((byte & 0x80) << 8 | byte & 0x7f) + (base & 0xffff) + (offset << 7)) << 16)
+        })
+    }
+
     fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block {
         from_fn(|i| MXFP4[usize::from(scale)][usize::from(codes[i / 2] >> (i % 2 * 4) & 15)])
     }

@@ -23,6 +23,26 @@ impl Avx2 {
         // SAFETY: `self` proves AVX2.
         unsafe { [cast(_mm256_slli_epi32::<16>(pairs)), cast(_mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)))] }
     }
+
+    /// Packed weights as BF16, sixteen to a vector.
+    #[inline(always)]
+    fn unpack(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> [__m256i; 2] {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let offsets = _mm256_broadcastsi128_si256(cast(*offsets));
+            let mut halves = [_mm256_set1_epi32(base.cast_signed()); 2];
+            for (half, mantissas) in cast::<_, [__m128i; 2]>(*mantissas).into_iter().enumerate() {
+                // Both weights of a pair get its byte, and a product moves each one's four bits to the exponent.
+                let places: [u32; 8] = std::array::from_fn(|pair| 0x8000_8000 + 0x0001_0001 * (8 * half + pair) as u32);
+                let moved =
+                    _mm256_mullo_epi16(_mm256_shuffle_epi8(offsets, cast(places)), _mm256_set1_epi32(0x0008_0080));
+                let exponents = _mm256_add_epi16(_mm256_and_si256(moved, _mm256_set1_epi16(0x0780)), halves[half]);
+                let signed = _mm256_and_si256(_mm256_cvtepi8_epi16(mantissas), _mm256_set1_epi16(!0x7f80));
+                halves[half] = _mm256_or_si256(signed, exponents);
+            }
+            halves
+        }
+    }
 }
 
 impl Avx512 {
@@ -67,6 +87,11 @@ impl Simd for Avx2 {
     fn bf16(self, bytes: &[u8; 2 * BLOCK]) -> Self::Block {
         let [first, second]: [__m256i; 2] = cast(*bytes);
         cast([self.widen(first), self.widen(second)])
+    }
+
+    #[inline(always)]
+    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
+        self.bf16(&cast(self.unpack(mantissas, offsets, base)))
     }
 
     #[inline(always)]
@@ -125,6 +150,13 @@ impl Simd for Avx512 {
         let pairs: __m512i = cast(*bytes);
         // SAFETY: `self` proves AVX-512F.
         unsafe { [cast(_mm512_slli_epi32::<16>(pairs)), cast(_mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)))] }
+    }
+
+    #[inline(always)]
+    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
+        let [first, second] = self.0.unpack(mantissas, offsets, base);
+        // SAFETY: `self` proves AVX-512F.
+        self.bf16(&cast(unsafe { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second) }))
     }
 
     #[inline(always)]
