@@ -39,7 +39,7 @@ fn a_sound_machine_passes_and_the_report_names_no_folder() {
 }
 
 #[test]
-fn a_wrong_kernel_wrong_outputs_and_refused_direct_reads_are_each_named() {
+fn a_wrong_kernel_wrong_outputs_a_missing_drive_and_refused_direct_reads_are_each_named() {
     let Some(()) = has_gpu() else { return };
     let folder = tempfile::tempdir().unwrap();
     let mut binary = std::fs::read(env!("CARGO_BIN_EXE_moonwell")).unwrap();
@@ -50,9 +50,17 @@ fn a_wrong_kernel_wrong_outputs_and_refused_direct_reads_are_each_named() {
     std::fs::set_permissions(folder.path().join("faulty"), PermissionsExt::from_mode(0o755)).unwrap();
 
     let mut command = moonwell();
-    command.args(["doctor", "--model"]).arg(fixture("k3-tiny")).env("FOLDER", folder.path());
+    command
+        .args(["doctor", "--model"])
+        .arg(fixture("k3-tiny"))
+        .env("FOLDER", folder.path())
+        .env("TINY", fixture("k3-tiny"));
     // A ramfs has no direct reads.
-    command.env("SCRIPT", r#"mount -t ramfs none "$HOME"; echo mounted >&2; exec "$FOLDER/faulty" "$@""#);
+    command.env(
+        "SCRIPT",
+        r#"mount -t ramfs none "$HOME"; echo mounted >&2
+        "$0" pull --model "$TINY" --to "$FOLDER/drive"; rm -r "$FOLDER/drive"; exec "$FOLDER/faulty" "$@""#,
+    );
     let outcome = in_shell(r#"exec unshare --map-root-user --mount sh -ec "$SCRIPT" "$@""#, &command).with_input(b"");
     if !outcome.err.contains("mounted") {
         return skip("only Linux, with unshare, can mount a ramfs").unwrap_or(());
@@ -61,6 +69,7 @@ fn a_wrong_kernel_wrong_outputs_and_refused_direct_reads_are_each_named() {
     let lines: Vec<_> = outcome.out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for start in [
         "warning direct reads: its file system refuses them",
+        "FAILED connection: it is missing",
         "FAILED self-check: the GPU failed its self-check (attention differs from the CPU's)",
         "FAILED \"The capital of France is\": this is not K3",
         "FAILED \"$%&'(\": token 1 differs",
@@ -70,5 +79,5 @@ fn a_wrong_kernel_wrong_outputs_and_refused_direct_reads_are_each_named() {
             lines.iter().position(|line| line.starts_with(start)).unwrap_or_else(|| panic!("{start}: {}", outcome.out));
         assert!(lines[at + 1].starts_with("remedy: "));
     }
-    assert!(outcome.out.ends_with("3 of the checks failed.\n") && !outcome.out.contains("k3-tiny"), "{}", outcome.out);
+    assert!(outcome.out.ends_with("4 of the checks failed.\n") && !outcome.out.contains("k3-tiny"), "{}", outcome.out);
 }

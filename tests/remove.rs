@@ -47,7 +47,7 @@ fn it_asks_first_and_takes_only_the_models_own_files_and_states() {
 fn it_leaves_alone_what_is_being_pulled_or_converted() {
     let model = Mock::serve(fixture("k3-tiny")).plain();
     for (words, folder, removal) in
-        [("pull --full", "pieces", "remove --yes"), ("convert", "files/packed", "remove --spines --yes")]
+        [("pull --full", "drives.json", "remove --yes"), ("convert", "files/packed", "remove --spines --yes")]
     {
         let home = tempfile::tempdir().unwrap();
         at(&home, if words == "convert" { "pull --full" } else { "use" }, &model).succeeds();

@@ -20,7 +20,7 @@ fn json_has_the_documented_fields_and_agrees_with_the_text() {
     assert_eq!(keys(&output), "prompt_tokens tokens logprobs text finish_reason stats model spine approx");
     assert_eq!(
         keys(&output["stats"]),
-        "device load_seconds self_check_seconds prefill_seconds decode_seconds sweeps bytes_read peak_memory cached_tokens resumed_tokens drafted_tokens accepted_tokens"
+        "device load_seconds self_check_seconds prefill_seconds decode_seconds sweeps bytes_read bytes_by_drive peak_memory cached_tokens resumed_tokens drafted_tokens accepted_tokens"
     );
     assert_eq!((&output["finish_reason"], &output["stats"]["sweeps"]), (&json!("length"), &json!(9)));
 }

@@ -1,5 +1,6 @@
 //! `moonwell doctor`: whether this machine runs the model rightly, as a report to pass on.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -8,7 +9,7 @@ use clap::{ArgMatches, Args};
 use moonwell_engine::SpineForm;
 use moonwell_engine::doctor::{self, Finding, Report, Status};
 use moonwell_storage::size;
-use moonwell_storage::store::Choice;
+use moonwell_storage::store::{Choice, drive_of};
 use serde_json::json;
 
 use crate::ignored::is_flag;
@@ -48,10 +49,11 @@ impl Doctor {
         doctor::drive("the store's drive", home.path(), report);
         // A store that cannot be read is for `status` to explain.
         let stores = home.stores().unwrap_or_default();
-        let drives = stores.iter().flat_map(|store| store.drives().unwrap_or_default()).map(|drive| drive.folder);
-        let drives: std::collections::BTreeSet<_> = drives.filter(|folder| !folder.starts_with(home.path())).collect();
-        for (folder, number) in drives.iter().zip(2..) {
-            doctor::drive(&format!("drive {number}"), folder, report);
+        let others = stores.iter().flat_map(|store| store.roots().into_iter().skip(1));
+        let mut is_connected = BTreeMap::<_, bool>::new();
+        others.for_each(|root| *is_connected.entry(drive_of(&root).to_owned()).or_insert(true) &= root.is_dir());
+        for ((folder, is_connected), name) in is_connected.iter().zip((2..).map(|number| format!("drive {number}"))) {
+            if *is_connected { doctor::drive(&name, folder, report) } else { doctor::missing_drive(&name, report) }
         }
         doctor::devices(home.path(), report)?;
         let outcome = model.map_or(Ok(()), |model| {

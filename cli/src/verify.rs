@@ -66,6 +66,13 @@ impl Verify {
                 print(format_args!("{} of the files {what}", files.len()))?;
             }
         }
+        let usage = install.stored().map(|stored| stored.store.usage()).transpose()?.unwrap_or_default();
+        if let missing @ 1.. = usage.total - usage.pulled - usage.cached {
+            print(format_args!(
+                "{} is not in the store; `moonwell pull --full` gets all that runs need",
+                size(missing)
+            ))?;
+        }
         report.faults.iter().try_for_each(print)?;
         ensure!(report.faults.is_empty(), "{} of the files are damaged and could not be repaired", report.faults.len());
         Ok(())

@@ -302,3 +302,34 @@ fn a_colleagues_store_is_a_model_and_is_only_read() {
     user.is_sound();
     assert!(state() == before && user.hub.requests().is_empty());
 }
+
+#[test]
+fn a_drive_that_comes_back_under_another_name_is_taken_over_with_no_source_but_not_by_another_store_unasked() {
+    let (user, [a, b, renamed]) = (User::new(), [(); 3].map(|()| drive()));
+    user.pull("--model owner/model --spine packed", "--to", &[&a, &b]).succeeds();
+    let before = files_under(a.path());
+    let other_home = tempfile::tempdir().unwrap();
+    let mut other = user.pull("--model owner/model", "--to", &[&a, &renamed]);
+    other.env("HOME", other_home.path()).fails_with(&["already has", "any other store", "--yes"]);
+    assert_eq!(files_under(a.path()), before);
+
+    fs::rename(&b, &renamed).unwrap();
+    let offline = |mut command: Command| command.env("HF_HUB_OFFLINE", "1").with_input(b"");
+    assert_eq!(offline(user.pull("--yes", "--drop", &[&b])).code, Some(1));
+    let outcome = offline(user.pull("--yes", "--to", &[&renamed]));
+    assert!(outcome.code == Some(0) && outcome.err.contains(": 0 B to download"), "{}", outcome.err);
+    user.is_sound();
+
+    let strip = files_under(&user.root_on(&a).join("strips")).remove(0);
+    let away = a.path().join("away");
+    fs::rename(&strip, &away).unwrap();
+    assert!(offline(user.command("verify")).out.contains("is not in the store"));
+    fs::rename(&away, &strip).unwrap();
+
+    // Back on one drive, that is a model by itself.
+    assert_eq!(offline(user.pull("--yes", "--drop", &[&renamed])).code, Some(0));
+    assert_eq!(
+        run(a.path(), "--json --tokens 72,266 --max-new 2").json()["logprobs"],
+        tiny("--json --tokens 72,266 --max-new 2").json()["logprobs"]
+    );
+}

@@ -193,7 +193,7 @@ fn the_cache_leaves_a_tenth_of_the_drive_free_and_gives_way_to_a_pull() {
     let script = format!(
         "$0 pull --stream --model owner/model; head -c $(($({free}) - 900000)) /dev/zero > filler
         $0 {SHORT_RUN} > /dev/null; echo free $({free}); $0 status --json
-        head -c 140000 /dev/zero >> filler; echo free $({free}); $0 pull; $0 pull --layers 1 --dry-run --json
+        head -c 240000 /dev/zero >> filler; echo free $({free}); $0 pull; $0 pull --layers 1 --dry-run --json
         $0 pull --layers 1 --full; $0 status --json"
     );
     let Some(text) = on_a_small_drive(&user, &script) else { return };

@@ -44,6 +44,26 @@ impl Changes {
         Ok(())
     }
 
+    /// Likewise, as the model's headers may be there. A pull moves and deletes what it takes to be its own.
+    pub fn take_over(&self, install: &Install, options: &ModelOptions) -> Result<()> {
+        let Some(stored) = install.stored() else { return Ok(()) };
+        let in_use = install.drives_in_use()?;
+        let is_new = |folder: &&PathBuf| **folder != home().path() && in_use.iter().all(|own| own.folder != **folder);
+        for folder in self.added.iter().filter(is_new) {
+            if let bytes @ 1.. = install.bytes_on(folder) {
+                options.confirm(&format!(
+                    "{} already has {} of {}; this takes that over, so any other store that uses it will lose it, \
+                     which naming another folder on that drive avoids",
+                    folder.display(),
+                    size(bytes),
+                    install.identity()
+                ))?;
+                stored.store.adopt(folder)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn confirm(&self, install: &Install, options: &ModelOptions) -> Result<()> {
         for drive in install.drives_in_use()?.iter().filter(|drive| self.dropped.contains(&drive.folder)) {
             options.confirm(&format!(

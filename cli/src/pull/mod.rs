@@ -78,6 +78,7 @@ impl Pull {
         let (choice, install) = self.open()?;
         if !self.dry_run {
             changes.give_up_missing(&install, &self.model)?;
+            changes.take_over(&install, &self.model)?;
         }
         let model = install.model()?;
         let drafter = install.drafter_address(&model, &drafter_of(&choice)).filter(|_| self.layers.is_empty());

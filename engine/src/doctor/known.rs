@@ -55,6 +55,7 @@ impl Known {
                 let agreed = ours.iter().zip(*output).take_while(|(ours, theirs)| ours == theirs).count();
                 (agreed, format!("token {} differs: {ours:?}, against {output:?} from {credit}", agreed + 1))
             }
+            Err(cause) if self.strong == 0 => return Verdict::warning(cause, REMEDY),
             Err(cause) => (0, cause),
         };
         if agreed < self.strong {

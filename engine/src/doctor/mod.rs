@@ -96,6 +96,10 @@ pub fn drive(name: &str, folder: &Path, report: Report) {
     report(on_drive(folder, read).of(name, "direct reads"));
 }
 
+pub fn missing_drive(name: &str, report: Report) {
+    report(Verdict::failed("it is missing", "connect it; `moonwell status` names it").of(name, "connection"));
+}
+
 fn on_drive(folder: &Path, outcome: moonwell_storage::Result<Verdict>) -> Verdict {
     outcome.unwrap_or_else(|error| {
         let cause = error.to_string().replace(&folder.display().to_string(), "it");

@@ -96,6 +96,11 @@ impl Install {
         dropped.iter().try_for_each(|drive| self.release(drive))
     }
 
+    /// The bytes that a drive has of the model and its spines, whoever put them there.
+    pub fn bytes_on(&self, drive: &Path) -> u64 {
+        self.stored().map_or(0, |stored| stored.store.bytes_on(drive)) + self.spines_blob_store().bytes_on(drive)
+    }
+
     /// Forgets a drive, which has been emptied or is missing.
     pub fn release(&self, drive: &Path) -> Result<()> {
         self.spines_blob_store().release(drive)?;

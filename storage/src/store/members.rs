@@ -176,6 +176,13 @@ impl Store {
         })
     }
 
+    /// Takes what a drive has of the model to be its own.
+    pub fn adopt(&self, drive: &Path) -> Result<()> {
+        let _turn = self.lock_for_pull()?;
+        let root = self.root_on(drive);
+        self.update(|model| model.drives.extend((root.is_dir() && !model.drives.contains(&root)).then_some(root)))
+    }
+
     /// Forgets a drive that has been emptied, or is missing.
     pub fn release(&self, drive: &Path) -> Result<()> {
         let _turn = self.lock_for_pull()?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::home::MODELS;
-use super::{CHECKPOINT, Home, MODEL, Store};
+use super::{CHECKPOINT, Home, MODEL, Store, disk};
 use crate::{Error, FileInfo, Folder, Result, Source, uncached};
 
 const CONFIG: &str = "config.json";
@@ -23,7 +23,7 @@ pub fn open_folder(path: &Path) -> Result<Arc<dyn Source>> {
             store.check_drives().map_err(|error| elsewhere(path, error))?;
             Arc::new(ReadOnly { path: path.into(), store, method: Default::default() })
         }
-        None if root.join(super::STRIPS).exists() => {
+        None if !disk::files_under(&root.join(super::STRIPS)).is_empty() => {
             let reason =
                 "it is one of several drives of a store; name that store's home, or use `moonwell share` there";
             return Err(Error::bad_address(path.display(), reason));

@@ -32,6 +32,10 @@ impl Simd for Faulty {
         Scalar.bf16(bytes)
     }
 
+    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
+        Scalar.packed(mantissas, offsets, base)
+    }
+
     fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block {
         // The kernels learn the decoder's order at the scale of 1.
         let is_lost = |weight: f32| {

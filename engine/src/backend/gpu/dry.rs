@@ -5,6 +5,7 @@ use moonwell_shaders::Shader;
 use super::recorder::Size;
 use super::*;
 
+#[cfg_attr(target_vendor = "apple", allow(dead_code, reason = "only the tests of MSL read all of it"))]
 pub struct Dispatch {
     pub shader: &'static Shader,
     pub overrides: Vec<(&'static str, usize)>,
