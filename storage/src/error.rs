@@ -44,7 +44,7 @@ pub enum Error {
     #[error(
         "part of the store is missing: {}; connect its drive, or to fetch its share again, run `moonwell pull --drop {}`",
         root.display(),
-        crate::quoted(crate::store::drive_of(root))
+        crate::quoted(crate::drives::drive_of(root))
     )]
     MissingDrive { root: PathBuf },
     /// The store cannot be used as it is. The message names the remedy.

@@ -18,6 +18,8 @@ const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::In
 const GPU_LAYER: f64 = 4e-4;
 /// What a layer adds when its experts cross a link: waking the I/O threads, and running the last to arrive.
 const HANDOVER: f64 = 6e-4;
+/// And when they come from several drives, as each read waits for its slowest part.
+const STRIPED: f64 = 1.1e-3;
 /// The share of a token's reads of experts that guessing makes early.
 const GUESSED: f64 = 0.2;
 /// A sweep of more rows than this is a prompt's, which wants most of the next layer's experts anyway.
@@ -282,7 +284,8 @@ impl Hardware {
             + (unguessed * experts_read).max(experts_sent).max(expert_work)
             + experts_sent.min(layers * HANDOVER);
         let seconds = in_turn.max(spine_read + experts_read).max(spine_sent + experts_sent);
-        (streamed + missed(plan.experts()), seconds)
+        let striped = if self.drives.len() > 1 { experts_read.min(layers * STRIPED) } else { 0.0 };
+        (streamed + missed(plan.experts()), seconds + striped)
     }
 
     /// With the shares that a pull would give them.

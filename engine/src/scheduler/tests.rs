@@ -183,7 +183,11 @@ fn relatives(plain: &mut Rig, dice: &mut Seeded, count: usize) -> Vec<(Request, 
 fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>, lives: usize) {
     // Cached tokens, accepted and rejected drafts, cancellations, requests that gave way, and prefills taken up again.
     let mut seen = [0; 6];
-    for seed in seeds {
+    for seed in seeds.start..8 * seeds.end {
+        // Giving way is rare, and depends on how long sweeps take.
+        if seed >= seeds.end && !seen.contains(&0) {
+            break;
+        }
         let preset = ["k3-tiny", "linear-tiny", "k31-tiny"][seed as usize % 3];
         let (model, home, dice) = (model(preset), tempfile::tempdir().unwrap(), &mut Seeded::new(seed));
         let drafted = (preset != "linear-tiny").then(|| with_drafter(preset, &support::fixture("dspark-tiny")));

@@ -158,11 +158,8 @@ impl IoThreads {
         let state = Mutex::new(State { transfers, issued: 0, counters, counted: Instant::now(), is_closed: false });
         let io = Self(Arc::new(Shared { state, work: Default::default(), done: Condvar::new() }));
         let readers = source.parallelism().max(1);
-        let (more, most_reads) = match source.drives().len() {
-            0 | 1 => (0, [readers, readers, readers.div_ceil(4)]),
-            // Each read takes all the drives, so one prefetch delays all that comes after it.
-            _ => (AHEAD_THREADS, [readers, AHEAD_THREADS, 1]),
-        };
+        let (more, ahead) = if source.drives().len() > 1 { (AHEAD_THREADS, AHEAD_THREADS) } else { (0, readers) };
+        let most_reads = [readers, ahead, readers.div_ceil(4)];
         let copiers = if is_discrete { COPY_THREADS } else { 0 };
         for (queue, name, threads, most) in [
             (Queue::Storage, "reader", readers + more, most_reads),

@@ -6,10 +6,11 @@ mod strips;
 mod timing;
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 pub use shares::{are_unequal, seconds, share_out, share_spine};
+pub use strips::CHECKED;
 pub use strips::Strip;
 pub use timing::{reads_directly, time};
 use twox_hash::XxHash3_64;
@@ -86,6 +87,11 @@ pub(crate) fn pick(weights: impl Iterator<Item = f64> + Clone, position: f64) ->
         left < 0.0
     };
     weights.clone().position(is_reached).unwrap_or(0)
+}
+
+/// From a model's folder on a drive, `DRIVE/KIND/KEY`.
+pub fn drive_of(root: &Path) -> &Path {
+    root.ancestors().nth(2).unwrap_or(root)
 }
 
 /// How many reads at once keep so many drives busy. Each read takes them all, but ends only with its slowest part.

@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::{Drive, hashed};
 use crate::STORED_BLOCK;
 use crate::ranges::len;
-use crate::store::CHECKED;
 
+/// A read takes in whole blocks, which at this size adds at most 3% to an expert.
+pub const CHECKED: u64 = 256 << 10;
 const STRIPE: u64 = 64;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,8 +7,7 @@ use twox_hash::XxHash3_64;
 use crate::Result;
 use crate::ranges::{len, part};
 
-/// A read takes in whole blocks, which at this size adds at most 3% to an expert.
-pub const CHECKED: u64 = 256 << 10;
+pub use crate::drives::CHECKED;
 
 /// Consecutive runs of equal blocks. The last block of a run may be shorter.
 #[derive(Debug)]

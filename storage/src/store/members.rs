@@ -8,13 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::cache::Ranking;
 use super::disk::{self, FOR_ALL, Volume};
 use super::{CACHE, CHECKPOINT, DRIVES, Home, Store, home};
+pub use crate::drives::drive_of;
 use crate::drives::{self, Drive};
 use crate::{Error, Result};
-
-/// From a model's folder on a drive, `DRIVE/KIND/KEY`.
-pub fn drive_of(root: &Path) -> &Path {
-    root.ancestors().nth(2).unwrap_or(root)
-}
 
 /// The folder on a drive that stands for one in the home.
 pub(super) fn root_on(drive: &Path, folder: &Path) -> PathBuf {

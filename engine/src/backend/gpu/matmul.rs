@@ -37,9 +37,8 @@ impl Gpu {
             let (shader, overrides, group_outputs) = self.kernel(format, *height, x.width);
             let each_group = group_outputs * x.width * traffic(2).max(arithmetic(2 * height));
             let groups = y.width.div_ceil(group_outputs);
-            let pace = self.pace_for(groups * each_group);
             for pieces in pieces.chunks(self.device.pace.most(groups * each_group).min(MOST_GROUPS)) {
-                for (groups, work) in pace.parts(groups, each_group) {
+                for (groups, work) in self.cut(groups, each_group) {
                     let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
                     let parameters =
                         [&pieces[0][..], &parameters![x, y, y.width, x.width, first, groups.start]].concat();

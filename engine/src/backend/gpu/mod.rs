@@ -34,7 +34,7 @@ use moonwell_shaders as shaders;
 use self::device::Device;
 pub use self::device::adapters;
 use self::matmul::TILE;
-use self::pace::{Pace, arithmetic, traffic};
+use self::pace::{arithmetic, traffic};
 use self::pipelines::Kernel;
 use self::pool::{Pool, Pooled};
 use self::recorder::Recorder;
@@ -121,16 +121,16 @@ impl Gpu {
         [groups.div_ceil(across), across]
     }
 
-    /// For so much work in all.
-    fn pace_for(&self, work: usize) -> Pace {
+    /// Cuts a list of things, each of which is so much work, into dispatches.
+    fn cut(&self, count: usize, each: usize) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
+        // Parts of one would leave a dispatch's later workgroups unchecked.
         let pace = self.device.pace;
-        if self.always_folds { pace.within(work / 4 * 3) } else { pace }
+        if self.always_folds && count > 2 { pace.within(count * each / 4 * 3) } else { pace }.parts(count, each)
     }
 
     /// Cuts rows, each of which moves so many f32, into dispatches.
     fn parts(&self, count: usize, floats: usize) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
-        let each = traffic(4 * floats.max(THREADS));
-        self.pace_for(count * each).parts(count, each)
+        self.cut(count, traffic(4 * floats.max(THREADS)))
     }
 
     /// Runs a kernel whose workgroups form one list, and do so much work.
@@ -244,7 +244,7 @@ impl Backend for Gpu {
         let across = y.width.div_ceil(TILE);
         let each = arithmetic(2 * height * across * TILE * x.width * count);
         let tiles = x.count.div_ceil(height);
-        for (tiles, work) in self.pace_for(tiles * each).parts(tiles, each) {
+        for (tiles, work) in self.cut(tiles, each) {
             let [x, y] = &[x, y].map(|all| all.rows(tiles.start * height..x.count.min(tiles.end * height)));
             let parameters =
                 parameters![x, offset, stride, y, x_step, w_step, y_step, x.count, y.width, x.width, accumulate];
