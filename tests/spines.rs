@@ -139,7 +139,7 @@ fn a_described_machine_is_forecast_with_no_network() {
     }
     assert_eq!(laptop["upgrade"]["spine"], "packed");
 
-    let large = plan("--ram 128GiB");
+    let large = plan("--ram 128GiB --disk-rate 3GB/s");
     assert_eq!(column(&large, "resident_bytes")[1..], [packed, int8]);
     assert!(large["upgrade"]["what"].as_str().unwrap().contains("one more drive"));
     assert!(moonwell().args("plan --ram 64GiB --memory 62GiB".split(' ')).succeeds().err.contains("warning: --memory"));

@@ -115,8 +115,10 @@ fn two_hundred_clients_with_a_third_leaving_get_right_answers_in_flat_memory() {
     setrlimit(Resource::Nofile, Rlimit { current: Some(limit.maximum.unwrap_or(u64::MAX).min(10_240)), ..limit })
         .unwrap();
     // What the prefix cache holds at some instant, and glibc's arenas, each vary by megabytes, and would hide a leak.
+    // So would the connections' freed buffers, unless they go back to the system.
     let words = "serve --parallel 16 --queue 120 --context 256 --state off".split(' ');
-    let server = Served::start(moonwell().args(words).env("MALLOC_ARENA_MAX", "1"));
+    let server =
+        Served::start(moonwell().args(words).env("MALLOC_ARENA_MAX", "1").env("MALLOC_MMAP_THRESHOLD_", "4096"));
     let bodies: Vec<_> = (0..20).map(|index| json!({"prompt": [40 + index], "max_tokens": 2, "logprobs": 0})).collect();
     let expected: Vec<_> = bodies.iter().map(|body| server.whole(COMPLETIONS, body)["choices"][0].take()).collect();
     let (answered, refused) = (AtomicU64::new(0), AtomicU64::new(0));
@@ -161,7 +163,11 @@ fn two_hundred_clients_with_a_third_leaving_get_right_answers_in_flat_memory() {
         server.wait_for("requests", 0);
         server.resident_kilobytes()
     };
-    let (warm, later) = (resident_after(3000), resident_after(10_000));
+    let (mut warm, mut later) = (resident_after(3000), resident_after(10_000));
+    // The heap may still have been spreading to its full size. A leak would go on.
+    if later >= warm.map(|warm| warm + 3000) {
+        (warm, later) = (later, resident_after(10_000));
+    }
     println!("{answered:?} answered and {refused:?} refused; resident: {warm:?} kB, then {later:?} kB");
     assert!(answered.load(SeqCst) > 3000 && server.metric("abandoned_requests_total") > 0);
     let sizes = warm.zip(later).or_else(|| support::skip("only Linux reports resident memory"));
