@@ -66,7 +66,7 @@ impl Local {
         let home = home();
         let added = to.iter().map(|folder| home.drive_named(folder)).collect::<Result<Vec<_>, _>>()?;
         let Some(choice) = published else {
-            let is_built_in = install.stored().is_none() && install.own_folders().is_empty();
+            let is_built_in = install.is_built_in();
             let missing = install.coverage(model).map_or(0, |coverage| coverage.missing);
             let stays = install.stored().is_none() && (added.is_empty() || is_built_in);
             return Ok(Self {

@@ -20,7 +20,7 @@ pub fn pull(target: &Install, model: &Model, address: &str, changes: &Changes, l
     let (drafter, from) = install.drafter(model)?;
     let from = limit_rate.into_iter().fold(from, throttled);
 
-    let models = target.stored().map_or(Ok(Vec::new()), |stored| stored.store.drives())?;
+    let models = target.stored_drives()?;
     let added = models.iter().map(|drive| drive.folder.clone()).collect::<Vec<_>>();
     let mut drives = install.drives(&added, &changes.dropped)?;
     for drive in &mut drives {

@@ -18,10 +18,9 @@ pub fn best(
     limit_rate: Option<u64>,
 ) -> SpineForm {
     let mut choose = || -> Result<_> {
-        let is_built_in = install.stored().is_none() && install.own_folders().is_empty();
         if install.built_spines(model)?.iter().any(|(form, _)| *form == SpineForm::Packed) {
             return Ok(SpineForm::Packed);
-        } else if is_built_in || model.is_small() {
+        } else if install.is_built_in() || model.is_small() {
             return Ok(SpineForm::Bf16);
         }
         say("timing this machine, to see whether packing the spine pays");

@@ -141,7 +141,8 @@ impl Install {
         Ok(Model { source: self.with_whole_embedding(source, &*model.origin, table)?, ..model })
     }
 
-    fn is_built_in(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_built_in(&self) -> bool {
         self.copies.local.is_empty() && self.copies.stored.is_none()
     }
 

@@ -26,16 +26,20 @@ impl Install {
         self.copies.local.iter().flat_map(|copy| &copy.folder).map(|folder| folder.path()).collect()
     }
 
+    /// The drives that its shards have been pulled to.
+    pub fn stored_drives(&self) -> Result<Vec<Drive>> {
+        Ok(self.stored().map_or(Ok(Vec::new()), |stored| stored.store.drives())?)
+    }
+
     /// Those that hold any of it, or of its converted spines.
     pub fn drives_in_use(&self) -> Result<Vec<Drive>> {
-        self.spine_drives(&self.stored().map_or(Ok(Vec::new()), |stored| stored.store.drives())?, &[])
+        self.spine_drives(&self.stored_drives()?, &[])
     }
 
     /// The drives that a pull would use, with their room.
     pub fn drives(&self, added: &[PathBuf], dropped: &[PathBuf]) -> Result<Vec<Drive>> {
         let store = self.stored().map(|stored| &stored.store);
-        let mut drives =
-            self.home.drives_after(store.map_or(Ok(Vec::new()), |store| store.drives())?, added, dropped)?;
+        let mut drives = self.home.drives_after(self.stored_drives()?, added, dropped)?;
         let own = [store.map_or(Vec::new(), |store| store.roots()), self.spines_blob_store().roots()?].concat();
         self.home.size_up(&mut drives, &own, self.location.keep_free)?;
         Ok(drives)

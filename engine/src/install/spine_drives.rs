@@ -43,7 +43,7 @@ impl Install {
     pub(super) fn lay_out_spines(&self, more: u64, dropped: &[PathBuf]) -> Result<()> {
         let blob_store = self.spines_blob_store();
         blob_store.check_drives()?;
-        let models = self.stored().map_or(Ok(Vec::new()), |stored| stored.store.drives())?;
+        let models = self.stored_drives()?;
         let mut drives = self.home.drives_after(self.spine_drives(&models, dropped)?, &[], dropped)?;
         // Asking for it sweeps away what killed writers left.
         blob_store.space()?;
