@@ -50,6 +50,11 @@ impl Calibration {
         self.block.iter().map(|&(token, confidence)| (token, self.corrected(confidence))).collect()
     }
 
+    /// The last block, if it follows so many tokens.
+    pub fn block_after(&mut self, tokens: usize) -> Option<&mut [Draft]> {
+        (self.position == tokens).then_some(&mut self.block)
+    }
+
     fn corrected(&self, confidence: f32) -> f32 {
         let odds = (confidence / (1.0 - confidence)).ln().clamp(-SUREST, SUREST);
         1.0 / (1.0 + (-(odds + self.offset).min(SUREST)).exp())

@@ -110,7 +110,12 @@ impl Scheduler {
         });
         let (mut drafts, probabilities): (Vec<Vec<u32>>, Vec<Vec<f32>>) = proposals.unzip();
         let lengths = policy::draft_lengths(&probabilities, tokens, |runs| self.plan.cost.seconds(runs), room);
-        drafts.iter_mut().zip(lengths).for_each(|(drafts, len)| drafts.truncate(len));
+        for ((sequence, drafts), len) in self.idle.iter_mut().zip(&mut drafts).zip(lengths) {
+            if !drafts.is_empty() {
+                drafts.truncate(len);
+                sequence.deal(drafts, context);
+            }
+        }
         drafts
     }
 

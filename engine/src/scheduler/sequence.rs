@@ -233,7 +233,7 @@ impl Sequence {
     /// Drafts of the next tokens, given a trained drafter's block or none. What a grammar forces is certain.
     pub fn draft(&mut self, most: usize, mut block: Vec<Draft>) -> Vec<Draft> {
         if !block.is_empty() {
-            block = self.dealer.as_mut().map_or(block, |dealer| dealer.deal(&self.tokens));
+            block = self.dealer.as_ref().map_or(block, Dealer::block);
             block = self.calibration.correct(&self.tokens, block);
         }
         let copied = self.drafter.as_mut().map(|drafter| drafter.draft(&self.tokens, most)).unwrap_or_default();
@@ -241,6 +241,16 @@ impl Sequence {
         let mut drafts = merge(forced.into_iter().map(|token| (token, 1.0)).collect(), merge(block, copied));
         drafts.truncate(most);
         drafts
+    }
+
+    /// Under emulated acceptance, makes the drafts that are to be checked right or wrong.
+    pub fn deal(&mut self, drafts: &mut [u32], context: usize) {
+        let left = self.room_left(context);
+        if let Some((dealer, block)) = self.dealer.as_mut().zip(self.calibration.block_after(self.tokens.len())) {
+            let dealt = dealer.deal(&self.tokens, drafts.len(), left);
+            block.iter_mut().zip(&dealt).for_each(|((draft, _), dealt)| *draft = *dealt);
+            drafts.iter_mut().zip(dealt).for_each(|(draft, dealt)| *draft = dealt);
+        }
     }
 
     /// Takes the score of the prompt's next token.
