@@ -4,7 +4,7 @@ use crate::random::noise;
 use crate::runner::Draft;
 
 /// Over the last so many tokens of a reply, evening out the total comes to count for more than each draft's own rate.
-const ENDING: f32 = 24.0;
+const ENDING: f32 = 12.0;
 
 /// Replaces a reply's drafts by right and wrong ones, dealt so that even a short reply keeps close to the rates.
 #[derive(Clone)]
