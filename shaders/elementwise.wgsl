@@ -1,13 +1,16 @@
 // y = f(a, b), element by element.
 
-struct Params { a: View, b: View, y: View, rows: u32, width: u32, function: u32, gate_limit: f32, up_limit: f32 }
+// With its reciprocal, as a division is not the same on every chip.
+struct Limit { value: f32, reciprocal: f32 }
+
+struct Params { a: View, b: View, y: View, rows: u32, width: u32, function: u32, gate_limit: Limit, up_limit: Limit }
 
 var<immediate> p: Params;
 @group(0) @binding(0) var<storage, read> a: array<f32>;
 @group(0) @binding(1) var<storage, read> b: array<f32>;
 @group(0) @binding(2) var<storage, read_write> y: array<f32>;
 
-fn saturated(x: f32, limit: f32) -> f32 { return limit * safe_tanh(x / limit); }
+fn saturated(x: f32, limit: Limit) -> f32 { return limit.value * safe_tanh(x * limit.reciprocal); }
 
 // By formula 26.2.17 of Abramowitz and Stegun.
 fn normal_cdf(x: f32) -> f32 {
@@ -23,7 +26,7 @@ fn rotated(row: u32, column: u32) -> f32 {
     return a[at(p.a, row, column)] * b[turn] + select(other, -other, column % 2u == 0u) * b[turn + 1u];
 }
 
-// The cases are `Pairwise`'s, in order.
+// The cases are `Elementwise`'s, in order.
 fn apply(row: u32, column: u32, a: f32, b: f32) -> f32 {
     switch p.function {
         case 0u: { return a; }

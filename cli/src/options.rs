@@ -62,6 +62,10 @@ pub struct EngineOptions {
     #[arg(long, env = "MOONWELL_PREFETCH", value_name = "on|off", default_value = "on")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     prefetch: bool,
+    /// Let the CPU multiply weights that lie in RAM, when it would finish before a discrete GPU; it changes only the speed
+    #[arg(long, env = "MOONWELL_CPU_HELP", value_name = "on|off", default_value = "on")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    cpu_help: bool,
     /// Guess the next tokens, to check several in one sweep; it changes only the speed
     #[arg(long, env = "MOONWELL_DRAFT", default_value = "auto", ignore_case = true)]
     draft: Draft,
@@ -98,6 +102,7 @@ impl EngineOptions {
         settings.read_ahead = self.read_ahead;
         settings.drafts = self.draft != Draft::Off;
         settings.guesses = self.prefetch;
+        settings.cpu_helps = self.cpu_help;
         settings.approximates = self.approx;
         settings.context = self.context;
         settings.sweep_rows = self.sweep_rows;

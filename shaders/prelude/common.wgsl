@@ -15,13 +15,32 @@ const LOWEST = -1e30;
 
 fn safe_exp(x: f32) -> f32 { return exp(clamp(x, -80.0, 80.0)); }
 
-fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + safe_exp(-x)); }
+// The next three are only multiply-adds and bits, which the CPU repeats exactly: see `engine/src/backend/cpu/math.rs`.
 
-// Metal's own tanh gives NaN for large arguments. The series keeps small ones accurate.
+// 1 / (1 + exp(x))
+fn falling(argument: f32) -> f32 {
+    let x = clamp(argument, -80.0, 80.0);
+    let power = bitcast<u32>(fma(x, 1.442695, 12582912.0)) - 0x4b400000u;
+    let steps = f32(bitcast<i32>(power));
+    let r = fma(steps, 2.1219444e-4, fma(steps, -0.693359375, x));
+    let tail = fma(r, fma(r, fma(r, 1.984127e-4, 1.3888889e-3), 8.333334e-3), 4.1666668e-2);
+    let series = fma(r, fma(r, fma(r, fma(r, tail, 0.16666667), 0.5), 1.0), 1.0);
+    let divisor = 1.0 + bitcast<f32>(bitcast<u32>(series) + (power << 23u));
+    var y = bitcast<f32>(0x7ef311c7u - bitcast<u32>(divisor));
+    for (var i = 0u; i < 2u; i++) {
+        let error = fma(-divisor, y, 1.0);
+        y = fma(y, fma(error, error, error), y);
+    }
+    return y;
+}
+
+fn sigmoid(x: f32) -> f32 { return falling(-x); }
+
+// The series keeps small arguments accurate.
 fn safe_tanh(x: f32) -> f32 {
     let s = min(x * x, 1.0);
-    let series = x + x * s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0))));
-    return select(1.0 - 2.0 / (1.0 + safe_exp(2.0 * x)), series, abs(x) < 0.25);
+    let series = fma(s, fma(s, fma(s, fma(s, 2.1869488e-2, -5.3968254e-2), 0.13333334), -0.33333334), 1.0);
+    return select(fma(-2.0, falling(x + x), 1.0), x * series, abs(x) < 0.25);
 }
 
 // log(1 + exp(x)). A GPU's log is coarse near 1, hence the series.

@@ -41,7 +41,7 @@ pub use {
     text::decode_file,
     uncached::keep_out_of_cache,
     variables::expand_home,
-    wrappers::{retrying, throttled},
+    wrappers::{Throttle, retrying, throttled},
 };
 
 /// A read needs no copying when its buffer's address and its file offset are equal modulo this. This crate's own

@@ -15,7 +15,7 @@ pub fn retrying(source: Arc<dyn Source>, first_pause: Duration) -> Arc<dyn Sourc
 
 /// Holds all reads together to a rate, as if they came one at a time through one pipe.
 pub fn throttled(source: Arc<dyn Source>, bytes_per_second: u64) -> Arc<dyn Source> {
-    Arc::new(Wrapped { source, policy: Throttle { rate: bytes_per_second.max(1), free_at: Instant::now().into() } })
+    Arc::new(Wrapped { source, policy: Throttle::new(bytes_per_second) })
 }
 
 trait Policy: Send + Sync {
@@ -57,25 +57,39 @@ impl Policy for Retry {
     }
 }
 
-struct Throttle {
+/// One pipe of some rate.
+#[doc(hidden)]
+pub struct Throttle {
     rate: u64,
     free_at: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub fn new(bytes_per_second: u64) -> Self {
+        Self { rate: bytes_per_second.max(1), free_at: Instant::now().into() }
+    }
+
+    /// When so many bytes will have passed, after all that came before them.
+    pub fn enter(&self, bytes: usize) -> Instant {
+        let mut free_at = lock(&self.free_at);
+        *free_at = Instant::now().max(*free_at) + Duration::from_secs_f64(bytes as f64 / self.rate as f64);
+        *free_at
+    }
+
+    /// Makes a call that moves so many bytes last until they have passed.
+    pub fn hold<T>(&self, bytes: usize, call: impl FnOnce() -> T) -> T {
+        let done = self.enter(bytes);
+        let outcome = call();
+        sleep(done.saturating_duration_since(Instant::now()));
+        outcome
+    }
 }
 
 impl Policy for Throttle {
     const LIMITS_RATE: bool = true;
 
     fn around<T>(&self, bytes: usize, mut call: impl FnMut() -> Result<T>) -> Result<T> {
-        if bytes == 0 {
-            return call();
-        }
-        let mut free_at = lock(&self.free_at);
-        let done = Instant::now().max(*free_at) + Duration::from_secs_f64(bytes as f64 / self.rate as f64);
-        *free_at = done;
-        drop(free_at);
-        let outcome = call();
-        sleep(done.saturating_duration_since(Instant::now()));
-        outcome
+        if bytes == 0 { call() } else { self.hold(bytes, call) }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::install::Model;
 use crate::scheduler::{Record, Request};
-use crate::weights::{Budget, OnlyRequest, TILE_BYTES, Workload};
+use crate::weights::{Budget, Help, OnlyRequest, TILE_BYTES, Workload};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -36,6 +36,11 @@ pub struct Settings {
     pub read_ahead: bool,
     /// Reads the experts that the next layer will probably want, when storage would otherwise idle.
     pub guesses: bool,
+    /// Lets the CPU multiply weights that lie in host memory, when it would finish before a discrete GPU could.
+    pub cpu_helps: bool,
+    /// For benchmarks: a cap on the link to a discrete GPU, in bytes a second.
+    #[doc(hidden)]
+    pub link_rate: Option<u64>,
     /// Lets a GPU multiply many rows at once in 16 bits. Results are then neither exact nor independent of the batch.
     pub approximates: bool,
     /// The tokens, prompt and reply together, that a request has room for.
@@ -58,6 +63,7 @@ pub struct Settings {
     pub trace: Option<Arc<File>>,
     /// Which GPU, the most promising being 0.
     pub(crate) adapter: usize,
+    pub(crate) help: Help,
     pub(crate) workload: Workload,
     pub(crate) recorder: Option<std::sync::mpsc::Sender<Record>>,
     /// For benchmarks: the rates at which a trained drafter's drafts are made to be right.
@@ -78,6 +84,9 @@ impl Default for Settings {
             pinned_layers: None,
             read_ahead: true,
             guesses: true,
+            cpu_helps: true,
+            link_rate: None,
+            help: Help::WhereQuicker,
             approximates: false,
             context: None,
             sweep_rows: None,
@@ -141,6 +150,8 @@ impl Settings {
             tile_bytes: self.tile_bytes,
             read_ahead: self.read_ahead,
             prefetches: self.guesses,
+            help: if self.cpu_helps { self.help } else { Help::Off },
+            link_rate: self.link_rate,
             context: self.context,
             batch_tokens: self.sweep_rows,
             sequences: self.sequences,

@@ -2,7 +2,7 @@
 //! A GPU must pass this at start-up, in the model's own shapes; the property tests run it with random ones.
 
 use super::trial::{Cut, Trial};
-use super::{Backend, Format};
+use super::{Backend, Format, cpu};
 use crate::error::Result;
 
 /// A GPU compiles a kernel anew for each depth and width, so each that a model has is listed.
@@ -38,10 +38,14 @@ pub struct IndexerShape {
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     Matmul(Format, usize),
-    ProductByHead { transposed: bool },
+    ProductByHead {
+        transposed: bool,
+    },
     Attention,
     Norm(usize),
     Elementwise,
+    /// An expert's, in the range where no number is tiny.
+    Activation,
     Rotate,
     Gather,
     MixResiduals,
@@ -73,6 +77,30 @@ impl Shapes {
             .chain(small)
             .collect()
     }
+
+    /// With each BF16 matrix packed too, as it may be when it loads.
+    pub fn with_packed(&self) -> Self {
+        let mut matrices = self.matrices.clone();
+        let packed = self.matrices.iter().filter(|(format, _)| *format == Format::Bf16);
+        let packed = packed.map(|&(_, depth)| (Format::Packed { escapes: 0 }, depth));
+        matrices.extend(packed.filter(|matrix| !self.matrices.contains(matrix)));
+        Self { matrices, ..self.clone() }
+    }
+
+    /// The arithmetic of the first of the CPU's back ends that gives the same bits in all that it may be given to do.
+    /// Nothing promises that a GPU fuses its multiply-adds, or keeps the order of a sum.
+    pub fn matching_cpu(&self, gpu: &dyn Backend) -> Result<Option<String>> {
+        let shapes = Self { pieces: vec![1, 3], outputs: 40, ..self.clone() };
+        let products = self.matrices.iter().map(|&(format, depth)| Operation::Matmul(format, depth));
+        let trials: Vec<_> = products.chain([Operation::Activation]).map(|it| Trial::new(it, &shapes, 1)).collect();
+        let bits = |backend: &dyn Backend| -> Result<Vec<u32>> {
+            let results = trials.iter().map(|trial| trial.run(backend, Cut::Pieces)).collect::<Result<Vec<_>>>()?;
+            Ok(results.into_iter().flatten().map(f32::to_bits).collect())
+        };
+        let expected = bits(gpu)?;
+        let is_match = |cpu: &&dyn Backend| bits(*cpu).is_ok_and(|ours| ours == expected);
+        Ok(cpu::open_each(1)?.iter().map(|cpu| &**cpu).find(is_match).map(|cpu| cpu.info().arithmetic.clone()))
+    }
 }
 
 impl Operation {
@@ -84,6 +112,7 @@ impl Operation {
             Self::ProductByHead { transposed: true } => "the transposed product by head",
             Self::Attention => "attention",
             Self::Elementwise => "an elementwise function",
+            Self::Activation => "the activation",
             Self::Rotate => "the rotation",
             Self::Gather => "the sum of experts",
             Self::MixResiduals => "the mixture of residuals",

@@ -22,6 +22,7 @@ pub use check::{IndexerShape, Shapes};
 pub use formats::Format;
 pub use host_memory::HostMemory;
 pub use operands::*;
+use serde::{Deserialize, Serialize};
 pub use tensor::Tensor;
 
 use crate::error::Result;
@@ -37,7 +38,7 @@ pub const MOST_RESIDUAL_BLOCKS: usize = 127;
 /// How [`Info::arithmetic`] ends when some of it is in 16 bits.
 const APPROXIMATE: &str = ", approximate";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Info {
     pub name: String,
     /// Back ends that say the same here give the same bits.
@@ -51,6 +52,8 @@ pub struct Info {
     pub imports: bool,
     /// A GPU's operations a second, by a short timing at its start.
     pub peak: Option<f64>,
+    /// For a discrete GPU: the [`arithmetic`](Self::arithmetic) of the CPU's kernels that give its products the same bits.
+    pub matching_cpu: Option<String>,
     /// How long it took to pass.
     pub self_check: std::time::Duration,
 }
@@ -61,9 +64,10 @@ impl Info {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Memory {
     /// The CPU's own.
+    #[default]
     Host,
     /// A GPU that works in host memory, up to a limit if it states one.
     Unified(Option<u64>),
@@ -99,6 +103,8 @@ pub trait Backend {
     fn zeros(&self, count: usize, width: usize) -> Tensor;
 
     fn upload(&self, values: &[f32], width: usize) -> Tensor;
+
+    fn write(&self, values: &[f32], rows: &Tensor);
 
     /// Starts all recorded work. More can be recorded before the result is waited for.
     fn read_later(&self, rows: &Tensor) -> Pending;

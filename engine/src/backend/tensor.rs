@@ -29,6 +29,11 @@ impl Tensor {
         Rc::as_ptr(&self.buffer).addr()
     }
 
+    pub fn is_same_view(&self, other: &Self) -> bool {
+        let place = |view: &Self| [view.address(), view.offset, view.stride, view.count, view.width];
+        place(self) == place(other)
+    }
+
     /// Whether a write would be seen through another handle.
     pub fn is_shared(&self) -> bool {
         Rc::strong_count(&self.buffer) > 1

@@ -7,9 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use sha2::Digest;
 
-use super::formats::int8::Int8;
 use super::gpu::Gpu;
-use super::seeded::{Seeded, slice};
+use super::seeded::slice;
 use super::*;
 use crate::support;
 
@@ -38,7 +37,7 @@ pub fn gpu() -> Option<Gpu> {
     Gpu::any()
 }
 
-fn scalar() -> Box<dyn Backend> {
+fn portable() -> Box<dyn Backend> {
     cpu::open_each(2).unwrap().pop().unwrap()
 }
 
@@ -72,7 +71,7 @@ fn shapes() -> impl Strategy<Value = Shapes> {
     )
 }
 
-fn hold_to_scalar(backend: &dyn Backend, cases: u32) {
+fn hold_to_portable(backend: &dyn Backend, cases: u32) {
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(7),
@@ -80,7 +79,7 @@ fn hold_to_scalar(backend: &dyn Backend, cases: u32) {
         failure_persistence: None,
         ..Config::default()
     };
-    let twin = scalar();
+    let twin = portable();
     let outcome = TestRunner::new(config).run(&(shapes(), any::<u64>()), |(shapes, seed)| {
         prop_assert_eq!(check(backend, &*twin, &shapes, seed).unwrap(), None, "{}", backend.info().name);
         Ok(())
@@ -91,79 +90,54 @@ fn hold_to_scalar(backend: &dyn Backend, cases: u32) {
 #[test]
 fn cpu_kernels_match_their_twins_in_any_company() {
     for backend in cpu::open_each(3).unwrap() {
-        hold_to_scalar(&*backend, 12);
+        hold_to_portable(&*backend, 12);
     }
 }
 
 #[test]
 fn weights_that_are_sent_to_a_card_multiply_as_their_twins_do() {
     let Some(gpu) = gpu() else { return };
-    hold_to_scalar(&gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }), 2);
+    hold_to_portable(&gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }), 2);
 }
 
 #[test]
 fn gpu_kernels_match_their_twins_in_any_company() {
     let Some(mut gpu) = gpu() else { return };
-    gpu.with_each_path(|gpu| hold_to_scalar(gpu, 2));
-    hold_to_scalar(&gpu, 12);
+    gpu.with_each_path(|gpu| hold_to_portable(gpu, 2));
+    hold_to_portable(&gpu, 12);
 }
 
 #[test]
 fn the_approximate_kernel_stays_near_its_twins() {
     let Some(gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());
-    hold_to_scalar(&gpu, 6);
+    hold_to_portable(&gpu, 6);
 }
 
 #[test]
 fn the_cpu_uses_its_vector_instructions() {
     #[cfg(target_arch = "x86_64")]
-    let expected = [("AVX-512", is_x86_feature_detected!("avx512f")), ("AVX2", is_x86_feature_detected!("avx2"))];
+    let expected = [("AVX-512", is_x86_feature_detected!("avx512bw")), ("AVX2", is_x86_feature_detected!("avx2"))];
     #[cfg(not(target_arch = "x86_64"))]
     let expected = [("NEON", cfg!(target_arch = "aarch64"))];
-    let expected = expected.iter().filter(|(_, is_present)| *is_present).map(|(name, _)| *name).chain(["scalar"]);
+    let expected = expected.iter().filter(|(_, is_present)| *is_present).map(|(name, _)| *name).chain(["portable"]);
     let names: Vec<_> = cpu::open_each(1).unwrap().iter().map(|backend| backend.info().name.clone()).collect();
     assert_eq!(names, expected.map(|name| format!("CPU ({name}, 1 thread)")).collect::<Vec<_>>());
 }
 
-fn multiply(
+pub fn multiply(
     backend: &dyn Backend,
     x: &[f32],
     weights: &[u8],
     format: Format,
-    outputs: usize,
+    [outputs, depth]: [usize; 2],
     height: usize,
 ) -> Vec<f32> {
-    let depth = (32..).step_by(8).find(|depth| format.bytes(outputs * depth) == weights.len()).unwrap();
     let (x, weights) = (backend.upload(x, depth), slice(backend, weights).unwrap());
     let y = backend.tensor(x.count, outputs);
     let job = |first| Job { weights: weights.offset, x_row: first, y_row: first, rows: height.min(x.count - first) };
     backend.matmul(&x, &weights.buffer, format, &(0..x.count).step_by(height).map(job).collect::<Vec<_>>(), &y);
     backend.read(&y).unwrap()
-}
-
-/// The scalar back end shares its loops with the vector kernels, so it is held to a sum that shares nothing.
-#[test]
-fn the_scalar_twin_matches_a_plain_sum() {
-    let mut data = Seeded::new(3);
-    for (rows, outputs, depth) in [(1, 5, 40), (2, 49, 1064), (200, 7, 2112)] {
-        let (x, w) = (data.floats(rows * depth, 1.0), data.matrix(Format::Bf16, outputs, depth));
-        let y = multiply(&*scalar(), &x, &w, Format::Bf16, outputs, rows);
-        for (index, y) in y.into_iter().enumerate() {
-            let (x, w) = (&x[index / outputs * depth..][..depth], &w.as_chunks().0[index % outputs * depth..]);
-            let sum: f64 = x.iter().zip(w).map(|(x, w)| f64::from(*x) * half::bf16::from_le_bytes(*w).to_f64()).sum();
-            assert!((f64::from(y) - sum).abs() < 1e-5, "{y} is not {sum}");
-        }
-    }
-}
-
-/// The scalar back end decodes whole blocks as the vector kernels do, so that is held to the plain decoder.
-#[test]
-fn the_scalar_twin_decodes_int8_as_it_is_defined() {
-    let (weights, depth) = (Seeded::new(3).matrix(Format::Int8, 5, 96), 96);
-    let identity: Vec<_> = (0..depth * depth).map(|i| f32::from(i / depth == i % depth)).collect();
-    let (y, plain) = (multiply(&*scalar(), &identity, &weights, Format::Int8, 5, 1), Int8::new(&weights, 5 * depth));
-    assert!((0..5 * depth).all(|index| y[index % depth * 5 + index / depth] == plain.weight(index)));
 }
 
 /// Multiplying by the identity gives back every weight, through the kernel that each height of job selects.
@@ -173,7 +147,7 @@ fn decodes_the_published_sample(backend: &dyn Backend, sample: &serde_json::Valu
     let (outputs, depth) = (64, 3584);
     let identity: Vec<_> = (0..depth * depth).map(|i| f32::from(i / depth == i % depth)).collect();
     for height in [1, 64, 128] {
-        let y = multiply(backend, &identity, &[&codes[..], &scales].concat(), Format::Mxfp4, outputs, height);
+        let y = multiply(backend, &identity, &[&codes[..], &scales].concat(), Format::Mxfp4, [outputs, depth], height);
         let mut digest = sha2::Sha256::new();
         for index in 0..outputs * depth {
             let weight = y[index % depth * outputs + index / depth];
@@ -209,7 +183,7 @@ fn a_failure_of_the_gpu_is_an_error() {
 
 #[test]
 fn the_earlier_position_wins_a_tie_and_zeros_of_both_signs_tie() {
-    for backend in [scalar()].into_iter().chain(gpu().map(|gpu| Box::new(gpu) as _)) {
+    for backend in [portable()].into_iter().chain(gpu().map(|gpu| Box::new(gpu) as _)) {
         let scores = backend.upload(&[-1.0, -0.0, 5.0, 0.0, 2.0, 9.0, -3.0, -2.0, -2.0, -2.0, -2.0, -1.0], 6);
         let chosen = backend.tensor(2, 3);
         backend.top_k(&scores, &chosen);

@@ -53,6 +53,8 @@ impl<'a> Trial<'a> {
     }
 
     pub fn run(&self, backend: &dyn Backend, cut: Cut) -> Result<Vec<f32>> {
+        use Elementwise::*;
+        const SITU: Elementwise = Situ { gate_limit: 4.0, up_limit: 25.0 };
         let shapes = self.shapes;
         let count = shapes.pieces.iter().sum();
         let pieces = if cut == Cut::Whole { &[count][..] } else { &shapes.pieces };
@@ -62,7 +64,9 @@ impl<'a> Trial<'a> {
             Operation::ProductByHead { transposed } => run.product_by_head(transposed),
             Operation::Attention => run.attention(),
             Operation::Norm(width) => run.norm(width),
-            Operation::Elementwise => run.elementwise(),
+            // Half of the arguments are large enough to break a careless tanh or exp.
+            Operation::Elementwise => run.elementwise(&[First, Add, Gate, Silu, SITU, GeluTanh, Gelu], 3000.0),
+            Operation::Activation => run.elementwise(&[Silu, SITU, Situ { gate_limit: 7.0, up_limit: 3.0 }], 40.0),
             Operation::Rotate => run.rotate(),
             Operation::Gather => run.gather(),
             Operation::MixResiduals => run.mix_residuals(),
@@ -174,12 +178,9 @@ impl Run<'_> {
         self.output(width, |rows, y| self.backend.norm(&x.rows(rows), &weight, 1e-5, y))
     }
 
-    /// Half of the arguments are large enough to break a careless tanh or exp.
-    fn elementwise(&mut self) -> Result<Tensor> {
-        use Elementwise::*;
-        let functions = [First, Add, Gate, Silu, Situ { gate_limit: 4.0, up_limit: 25.0 }, GeluTanh, Gelu];
+    fn elementwise(&mut self, functions: &[Elementwise], largest: f32) -> Result<Tensor> {
         let width = self.shapes.outputs;
-        let arguments = [3.0, 3000.0].map(|largest| [self.input(width, largest), self.input(width, largest)]);
+        let arguments = [3.0, largest].map(|largest| [self.input(width, largest), self.input(width, largest)]);
         self.output(2 * functions.len() * width, |rows, y| {
             let cases = functions.iter().flat_map(|function| arguments.iter().map(move |pair| (*function, pair)));
             for (index, (function, [a, b])) in cases.enumerate() {

@@ -103,9 +103,7 @@ impl Hardware {
             largest_buffer: (1 << 31) - 8192,
             alignment: 16,
             memory,
-            imports: false,
-            peak: None,
-            self_check: Default::default(),
+            ..Info::default()
         };
         let machine = Machine { ram, available: None, cgroup: None, in_use: 400_000_000, threads: 8, device };
         // The shares of their limits that our kernels reach on the one GPU that they have been measured on.

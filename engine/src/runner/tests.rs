@@ -7,6 +7,7 @@ use std::time::Duration;
 use moonwell_storage::{FileInfo, Folder, Source};
 
 use super::*;
+use crate::backend::gpu::Gpu;
 use crate::backend::seeded::Seeded;
 use crate::backend::tests::{gpu, peak_of_rows};
 use crate::backend::{Backend, Memory, Tier, cpu};
@@ -15,6 +16,7 @@ use crate::model::Chunk;
 use crate::random::noise;
 use crate::support::deadline::block_on;
 use crate::support::{self, Case, TOLERANCE};
+use crate::weights::Help;
 use crate::{Engine, Event, Finish, Model, Prompt, Reply, Request, Settings};
 
 /// A folder whose reads are logged, and can be slowed, so that they end out of order, or made to fail.
@@ -358,6 +360,28 @@ fn a_card_that_repeats_some_of_the_hosts_experts_gives_the_same_bits() {
     for delay in [0, 400] {
         meddler.longest_delay.store(delay, Relaxed);
         assert!(in_turmoil(ex, &model, &texts, &mut dice) == expected);
+    }
+}
+
+#[test]
+fn the_cpu_beside_a_card_changes_no_bit() {
+    let card = |gpu: Gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }));
+    let Some(gpu) = gpu().map(card) else { return };
+    for preset in TINY {
+        let (model, _) = open(&support::fixture(preset));
+        let plain = Settings { context: Some(256), sweep_rows: Some(1), tile_bytes: 20_000, ..Settings::default() };
+        let texts: Vec<_> = Case::all(preset).iter().map(Case::rows).collect();
+        let (ex, _) = &mut model.load(gpu.clone(), &Settings { cpu_helps: false, ..plain.clone() }).unwrap();
+        let expected: Vec<_> = texts.iter().map(|text| alone(ex, &model, text).unwrap()).collect();
+        for help in [Help::Off, Help::WhereQuicker, Help::AtRandom(1)] {
+            // The smallest card that will do, behind a slow link.
+            let on = |bytes| Settings { gpu_memory: Some(bytes), link_rate: Some(50_000_000), help, ..plain.clone() };
+            let mut loads = (0..).filter_map(|step| model.load(gpu.clone(), &on((256 << 20) + step * 100_000)).ok());
+            let (ex, plan) = &mut loads.next().unwrap();
+            assert!(plan.spine_in(Some(Tier::Host)) > 0 && plan.experts_on_host > 0 && plan.packs);
+            assert!(in_turmoil(ex, &model, &texts, &mut Seeded::new(14)) == expected, "{preset}, {help:?}");
+            assert_eq!(ex.now().counters.helped > 0, help != Help::Off, "{preset}, {help:?}");
+        }
     }
 }
 

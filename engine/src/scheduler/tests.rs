@@ -449,8 +449,8 @@ fn saved_state_is_private_capped_and_never_trusted_when_damaged_or_foreign() {
         assert_eq!([(); 2].map(|()| cached_after_a_restart()), [0, 40]);
     }
 
-    let scalar = cpu::open_each(1).unwrap().pop().unwrap().into();
-    for (model, backend) in [(&model("linear-tiny"), &backend), (&tiny, &scalar)] {
+    let portable = cpu::open_each(1).unwrap().pop().unwrap().into();
+    for (model, backend) in [(&model("linear-tiny"), &backend), (&tiny, &portable)] {
         assert_eq!(Rig::new(model, backend, &settings).answer(&asked).stats().cached_tokens, 0);
     }
     let mut rig = Rig::new(&tiny, &backend, &Settings { state_size: 5 * sound.len() as u64 / 2, ..settings });
@@ -458,20 +458,20 @@ fn saved_state_is_private_capped_and_never_trusted_when_damaged_or_foreign() {
     assert_eq!(files().len(), 2);
 }
 
-/// On the scalar kernels, which every machine has.
+/// It was saved on the portable kernels, which every machine has, when their sums had another order.
 #[test]
-fn the_first_format_of_saved_state_is_resumed() {
-    let (home, scalar) =
+fn saved_state_of_an_earlier_arithmetic_is_passed_over() {
+    let (home, portable) =
         (support::copy_of(&support::fixture("home-1")), cpu::open_each(1).unwrap().pop().unwrap().into());
     let location = Location { home: home.path().into(), ..Location::new("owner/model") };
     let offline = moonwell_storage::Registry::with_variables([("HF_HUB_OFFLINE", "1")]);
     let model = Arc::new(Install::open(&offline, &location).unwrap().model().unwrap());
     let (asked, settings) =
         (Request { scores_prompt: true, top_logprobs: 1, ..request(&text(1, 33), 1) }, settings(1, Some(home.path())));
-    let client = Rig::new(&model, &scalar, &Settings { page: Settings::default().page, ..settings }).answer(&asked);
+    let client = Rig::new(&model, &portable, &Settings { page: Settings::default().page, ..settings }).answer(&asked);
     let cold = Settings { keeps_state: false, ..Settings::default() };
     assert!(
-        client.stats().cached_tokens == 33 && client.output == Rig::new(&model, &scalar, &cold).answer(&asked).output
+        client.stats().cached_tokens == 0 && client.output == Rig::new(&model, &portable, &cold).answer(&asked).output
     );
 }
 

@@ -9,6 +9,9 @@ pub struct Budget {
     pub tile_bytes: usize,
     pub read_ahead: bool,
     pub prefetches: bool,
+    pub help: Help,
+    /// For benchmarks: a cap on the link to a discrete GPU, a second.
+    pub link_rate: Option<u64>,
     pub context: Option<usize>,
     pub batch_tokens: Option<usize>,
     pub sequences: Option<usize>,
@@ -17,6 +20,15 @@ pub struct Budget {
     pub keeps_state: bool,
     pub saves_state: bool,
     pub workload: Workload,
+}
+
+/// How the CPU works beside a discrete GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Help {
+    Off,
+    WhereQuicker,
+    /// For tests, with a seed.
+    AtRandom(u64),
 }
 
 /// What an engine will be given, so that it sets aside no more memory than that needs.

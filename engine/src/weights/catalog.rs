@@ -98,6 +98,7 @@ pub struct Catalog {
     pub gates: Vec<(Matrix, Vector)>,
     pub expert_bytes: usize,
     pub expert_weights: usize,
+    pub expert_format: Format,
     /// How many of a layer's experts a row wants.
     pub top_k: usize,
     /// The share of the experts that would have to be downloaded.
@@ -229,6 +230,7 @@ impl<'a> Loader<'a> {
         self.catalog.gates.push((gate, bias));
         self.catalog.expert_bytes = 3 * format.bytes(width * inner);
         self.catalog.expert_weights = 3 * width * inner;
+        self.catalog.expert_format = format;
         self.catalog.top_k = self.config.num_experts_per_token;
         Ok(ExpertSet(self.catalog.experts.len() - 1))
     }

@@ -28,7 +28,9 @@ pub struct Executor {
     pub(super) experts: Experts,
     pub(super) catalog: Arc<Catalog>,
     vectors: Vec<Tensor>,
-    streamer: Rc<Streamer>,
+    pub(super) streamer: Rc<Streamer>,
+    /// The last input that the CPU was given, and its copy there.
+    fetched: Option<(Tensor, Option<Tensor>)>,
 }
 
 #[derive(Clone)]
@@ -56,7 +58,7 @@ impl Executor {
         plan: &Plan,
     ) -> Result<Self> {
         backend.keep_spare(plan.workspace.spare_bytes);
-        let streamer = Rc::new(Streamer::new(backend.clone(), source.clone())?);
+        let streamer = Rc::new(Streamer::new(backend.clone(), source.clone(), plan)?);
         let mut vectors = Vec::new();
         for entries in catalog.vectors.chunks(256) {
             let values = parallel::map(source.parallelism(), entries, |entry| {
@@ -69,7 +71,8 @@ impl Executor {
         let spine = Spine::new(streamer.clone(), plan)?;
         let experts = Experts::new(streamer.clone(), catalog.clone(), plan)?;
         let page = plan.footprint.page;
-        Ok(Self { backend, config, page, spans: None, routes: None, spine, experts, catalog, vectors, streamer })
+        let (spans, routes, fetched) = Default::default();
+        Ok(Self { backend, config, page, spans, routes, spine, experts, catalog, vectors, streamer, fetched })
     }
 
     pub fn vector(&self, vector: Vector) -> &Tensor {
@@ -101,7 +104,20 @@ impl Executor {
     }
 
     pub fn linear_into(&mut self, x: &Tensor, matrix: Matrix, y: &Tensor) -> Result<()> {
-        self.spine.each_tile(matrix, multiplier(&*self.backend, x, y))
+        let Self { backend, streamer, fetched, .. } = self;
+        self.spine.each_tile(matrix, x.count, |tile, format, outputs| {
+            if streamer.is_usable(tile) {
+                multiplier(&**backend, x, y)(tile, format, outputs);
+                return Ok(true);
+            }
+            let Some(helper) = streamer.helper_for(x.count) else { return Ok(false) };
+            if fetched.as_ref().is_none_or(|(known, _)| !known.is_same_view(x)) {
+                *fetched = Some((x.clone(), helper.fetch(&**backend, x)?));
+            }
+            let Some((_, Some(x))) = fetched else { return Ok(false) };
+            backend.write(&helper.linear(x, tile, format, outputs.len())?, &y.columns(outputs));
+            Ok(true)
+        })
     }
 
     /// Matrices applied one after another.
@@ -117,18 +133,17 @@ impl Executor {
         most: usize,
         mut take: impl FnMut(usize, usize, &Tensor) -> Result<()>,
     ) -> Result<()> {
-        let mut outcome = Ok(());
-        self.spine.each_tile(matrix, |tile, format, outputs| {
+        self.spine.each_tile(matrix, x.count, |tile, format, outputs| {
+            let is_usable = self.streamer.is_usable(tile);
             let height = (most / outputs.len()).max(1);
-            let take_part = |first: usize| {
+            for first in (0..x.count).step_by(height).filter(|_| is_usable) {
                 let x = x.rows(first..x.count.min(first + height));
                 let y = self.backend.tensor(x.count, outputs.len());
                 multiplier(&*self.backend, &x, &y)(tile, format, 0..y.width);
-                take(first, outputs.start, &y)
-            };
-            outcome = outcome.clone().and_then(|()| (0..x.count).step_by(height).try_for_each(take_part));
-        })?;
-        outcome
+                take(first, outputs.start, &y)?;
+            }
+            Ok(is_usable)
+        })
     }
 
     /// Out of turn, and so only if the matrix is resident.
@@ -139,7 +154,10 @@ impl Executor {
 
     /// Lends the BF16 weights of a matrix that was loaded as [whole](super::Role::Whole).
     pub fn with_whole(&mut self, matrix: Matrix, mut f: impl FnMut(&dyn Backend, &WeightSlice)) -> Result<()> {
-        self.spine.each_tile(matrix, |weights, _, _| f(&*self.backend, weights))
+        self.spine.each_tile(matrix, self.spine.tokens, |weights, _, _| {
+            f(&*self.backend, weights);
+            Ok(true)
+        })
     }
 
     pub fn norm(&self, x: &Tensor, weight: Vector) -> Tensor {
@@ -160,15 +178,17 @@ impl Executor {
 
     /// Marks the end of a part of the model, for the profile.
     pub fn end_span(&mut self, part: &'static str) -> Result<()> {
-        if let Some(spans) = &mut self.spans {
+        if self.spans.is_some() {
             self.backend.finish()?;
-            spans.push(SpanEnd { part, ended: Instant::now(), counters: self.streamer.io.counters() });
+            let end = SpanEnd { part, ..self.now() };
+            self.spans.iter_mut().for_each(|spans| spans.push(end.clone()));
         }
         Ok(())
     }
 
     pub fn now(&self) -> SpanEnd {
-        SpanEnd { part: "", ended: Instant::now(), counters: self.streamer.io.counters() }
+        let helped = self.streamer.helper.as_ref().map_or(0, |helper| helper.bytes.get());
+        SpanEnd { part: "", ended: Instant::now(), counters: IoCounters { helped, ..self.streamer.io.counters() } }
     }
 
     /// The experts that are cached for the layer with so many sets of experts before it.

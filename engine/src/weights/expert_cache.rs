@@ -40,8 +40,15 @@ impl ExpertCache {
     }
 
     pub fn slot_on_the_host(&self, expert: usize) -> Option<&WeightSlice> {
-        let mut slots = self.0.iter().filter_map(|level| Some(&level.slots[level.eviction.slot_of(expert)?]));
-        slots.find(|slot| slot.tier() == Tier::Host)
+        self.slots_of(expert).find(|slot| slot.tier() == Tier::Host)
+    }
+
+    pub fn has_slot_on_the_device(&self, expert: usize) -> bool {
+        self.slots_of(expert).any(|slot| slot.tier() == Tier::Device)
+    }
+
+    fn slots_of(&self, expert: usize) -> impl Iterator<Item = &WeightSlice> {
+        self.0.iter().filter_map(move |level| Some(&level.slots[level.eviction.slot_of(expert)?]))
     }
 
     /// Fills the slots that an expert has been given.

@@ -1,11 +1,13 @@
 //! Routed experts: those in memory are ready at once, and the rest are read in parallel and handed over as they come.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use super::catalog::{Catalog, ExpertSet};
 use super::expert_cache::ExpertCache;
+use super::helper::{Work, may_be_tiny};
 use super::io::Priority;
 use super::plan::Plan;
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile, room_for};
@@ -16,12 +18,16 @@ use crate::error::Result;
 const CERTAIN: usize = 3;
 /// It takes this many experts at once to occupy a large GPU.
 const FULL_GROUP: usize = 32;
+/// The CPU takes no more at once, as nothing else is started meanwhile.
+const CPU_GROUP: usize = 4;
 
 pub struct Experts {
     streamer: Rc<Streamer>,
     catalog: Arc<Catalog>,
     staging: StagingBuffers,
     layers: Vec<ExpertCache>,
+    /// For each expert of each layer, once it has been looked at.
+    may_be_tiny: Vec<Vec<Cell<Option<bool>>>>,
     /// How many experts in staging buffers are worth waiting for, to run together.
     group: usize,
     prefetches: bool,
@@ -35,11 +41,14 @@ pub struct Experts {
 #[derive(Default)]
 pub struct PendingExperts {
     set: usize,
+    /// Of the batch. None, once the CPU has turned its experts down.
+    tokens: usize,
     unread: VecDeque<(usize, Priority)>,
     /// On the host, but wanted on the device.
     unsent: VecDeque<(usize, Tile)>,
     in_flight: Vec<(usize, PendingTile)>,
     ready: Vec<(usize, Tile)>,
+    for_cpu: Vec<(usize, Tile)>,
 }
 
 /// Experts that lie in one buffer, each with its byte offset.
@@ -69,16 +78,18 @@ impl Experts {
             Memory::Discrete { .. } => FULL_GROUP.min(plan.expert_staging.device / 2),
         };
         let (prefetched, unwanted) = Default::default();
-        Ok(Self { streamer, catalog, staging, layers, group, prefetches: plan.prefetches, prefetched, unwanted })
+        let may_be_tiny = catalog.experts.iter().map(|experts| vec![Cell::default(); experts.len()]).collect();
+        let prefetches = plan.prefetches;
+        Ok(Self { streamer, catalog, staging, layers, may_be_tiny, group, prefetches, prefetched, unwanted })
     }
 
     /// Starts reading. `wanted` has each expert's share of the rows.
     ///
     /// The routes that name these experts were read back, so no kernel can still be using a slot. A wrong prefetch may
     /// still be on its way from one to the device, but nothing reads that copy.
-    pub fn request(&mut self, set: ExpertSet, wanted: &[(usize, f32)]) -> PendingExperts {
+    pub fn request(&mut self, set: ExpertSet, wanted: &[(usize, f32)], tokens: usize) -> PendingExperts {
         self.layers[set.0].admit(wanted);
-        let mut pending = PendingExperts::of(set);
+        let mut pending = PendingExperts::of(set, tokens);
         let mut prefetched = std::mem::take(&mut self.prefetched);
         for &(expert, _) in wanted {
             match prefetched.in_flight.iter().position(|(prefetch, _)| (prefetched.set, *prefetch) == (set.0, expert)) {
@@ -106,7 +117,7 @@ impl Experts {
     /// Has experts fetched once those that were requested are under way: the likeliest first, each with the number of
     /// rows that may want it.
     pub fn prefetch(&mut self, set: ExpertSet, likeliest: &[(usize, usize)], pending: &mut PendingExperts) {
-        let mut prefetched = PendingExperts::of(set);
+        let mut prefetched = PendingExperts::of(set, pending.tokens);
         for &(expert, rows) in likeliest {
             self.add(expert, if rows >= CERTAIN { Priority::Ahead } else { Priority::Prefetch }, &mut prefetched);
         }
@@ -127,25 +138,27 @@ impl Experts {
         }
     }
 
-    /// Calls `use_group` until it has had each requested expert once, in whatever order they arrive.
+    /// Calls `use_group` until it has had each requested expert once, in whatever order they arrive. Those that are left to
+    /// the CPU are given where they lie, and are given again on the device if it then says that they were not done.
     pub fn for_each_group(
         &mut self,
         mut pending: PendingExperts,
-        mut use_group: impl FnMut(ExpertGroup),
+        mut use_group: impl FnMut(ExpertGroup) -> Result<bool>,
     ) -> Result<()> {
         loop {
             self.collect(&mut pending)?;
             self.start(&mut pending);
             // Groups shrink towards the end, so that little is left to do once the last expert is in.
             let is_enough = pending.ready.len() >= self.group.min(pending.in_flight.len());
-            if let Some((_, last)) = pending.ready.last().filter(|(_, last)| is_enough || !last.is_staged()) {
-                let buffer = last.slice.buffer.clone();
-                let tiles: Vec<_> =
-                    pending.ready.extract_if(.., |(_, tile)| Rc::ptr_eq(&tile.slice.buffer, &buffer)).collect();
-                use_group(ExpertGroup {
-                    buffer,
-                    experts: tiles.iter().map(|(id, tile)| (*id, tile.slice.offset)).collect(),
-                });
+            if pending.ready.last().is_some_and(|(_, last)| is_enough || !last.is_staged()) {
+                use_group(ExpertGroup::of(&take_group(&mut pending.ready, usize::MAX)))?;
+            } else if !pending.for_cpu.is_empty() {
+                self.streamer.backend.fence();
+                let tiles = take_group(&mut pending.for_cpu, CPU_GROUP);
+                if !use_group(ExpertGroup::of(&tiles))? {
+                    pending.tokens = 0;
+                    pending.unsent.extend(tiles.into_iter().chain(pending.for_cpu.drain(..)));
+                }
             } else if !pending.in_flight.is_empty() {
                 // The device gets on with what is recorded while we wait.
                 self.streamer.backend.fence();
@@ -175,19 +188,43 @@ impl Experts {
     }
 
     fn start_each(&self, pending: &mut PendingExperts, priority: Priority, onward: bool) {
+        let cache = &self.layers[pending.set];
+        // Where the CPU may take an expert, that is decided when it is wanted and on the host.
+        let is_helped = self.streamer.helper_for(pending.tokens).is_some();
+        let is_for_the_device = |expert| !is_helped || cache.has_slot_on_the_device(expert);
         while onward
-            && self.staging.has_one_on_the_device()
+            && (priority == Priority::Now || !is_helped)
             && let Some((expert, tile)) = pending.unsent.pop_front()
         {
-            pending.in_flight.push((expert, self.streamer.send(tile, &self.staging, priority)));
+            if !is_for_the_device(expert) && self.is_for_the_cpu(expert, &tile, pending) {
+                pending.for_cpu.push((expert, tile));
+            } else if self.staging.has_one_on_the_device() {
+                pending.in_flight.push((expert, self.streamer.send(tile, &self.staging, priority)));
+            } else {
+                pending.unsent.push_front((expert, tile));
+                break;
+            }
         }
         while let Some(&(expert, own_priority)) = pending.unread.front() {
             // A prefetch has no slot of its own: one that it had could be given away while it is read.
-            let slot = self.layers[pending.set].slot_on_the_host(expert).filter(|_| priority == Priority::Now);
+            let slot = cache.slot_on_the_host(expert).filter(|_| priority == Priority::Now);
             let spans = &self.catalog.experts[pending.set][expert];
+            let onward = onward && is_for_the_device(expert);
             let Some(in_flight) = self.streamer.fetch(spans, slot, &self.staging, own_priority, onward) else { return };
             pending.in_flight.push((expert, in_flight));
             pending.unread.pop_front();
+        }
+    }
+
+    fn is_for_the_cpu(&self, expert: usize, tile: &Tile, pending: &PendingExperts) -> bool {
+        let Catalog { expert_bytes: bytes, expert_weights: weights, expert_format: format, .. } = *self.catalog;
+        let Some(helper) = self.streamer.helper_for(pending.tokens) else { return false };
+        let own = helper.seconds(Work::Experts, (pending.for_cpu.len() + 1) * bytes, pending.tokens);
+        let look = || (0..3).any(|matrix| may_be_tiny(&tile.slice.after(matrix * bytes / 3), format, weights / 3));
+        let known = &self.may_be_tiny[pending.set][expert];
+        helper.takes(Work::Experts, pending.tokens, [own, self.streamer.io.seconds_to_send(bytes)]) && {
+            known.set(known.get().or_else(|| Some(look())));
+            known.get() == Some(false)
         }
     }
 
@@ -202,10 +239,23 @@ impl Experts {
     }
 }
 
+/// The last of some experts, with up to so many in all that share its buffer.
+fn take_group(tiles: &mut Vec<(usize, Tile)>, most: usize) -> Vec<(usize, Tile)> {
+    let buffer = tiles[tiles.len() - 1].1.slice.buffer.clone();
+    tiles.extract_if(.., |(_, tile)| Rc::ptr_eq(&tile.slice.buffer, &buffer)).take(most).collect()
+}
+
+impl ExpertGroup {
+    fn of(tiles: &[(usize, Tile)]) -> Self {
+        let experts = tiles.iter().map(|(id, tile)| (*id, tile.slice.offset)).collect();
+        Self { buffer: tiles[0].1.slice.buffer.clone(), experts }
+    }
+}
+
 impl PendingExperts {
-    fn of(set: ExpertSet) -> Self {
-        let (unread, unsent, in_flight, ready) = Default::default();
-        Self { set: set.0, unread, unsent, in_flight, ready }
+    fn of(set: ExpertSet, tokens: usize) -> Self {
+        let (unread, unsent, in_flight, ready, for_cpu) = Default::default();
+        Self { set: set.0, tokens, unread, unsent, in_flight, ready, for_cpu }
     }
 
     fn take(&mut self, expert: usize, tile: Tile, streamer: &Streamer) {

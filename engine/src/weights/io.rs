@@ -46,12 +46,16 @@ pub struct IoCounters {
     pub waited: Duration,
     /// How long some read from storage has been under way.
     pub busy: Duration,
+    /// The weights that the CPU has multiplied for a GPU.
+    pub helped: u64,
 }
 
 struct Transfer {
     priority: Priority,
     steps: VecDeque<Step>,
     running: Option<Queue>,
+    /// Of its latest step.
+    bytes: usize,
     outcome: Result<()>,
 }
 
@@ -71,6 +75,8 @@ struct State {
     counters: IoCounters,
     /// Up to when time has been counted as busy or not.
     counted: Instant,
+    /// The bytes that have been copied to the device, and the seconds for which some copy has been under way.
+    sent: [f64; 2],
     is_closed: bool,
 }
 
@@ -95,6 +101,9 @@ impl State {
         let since = std::mem::replace(&mut self.counted, Instant::now());
         if self.running(Queue::Storage).next().is_some() {
             self.counters.busy += self.counted - since;
+        }
+        if self.running(Queue::Copy).next().is_some() {
+            self.sent[1] += (self.counted - since).as_secs_f64();
         }
         let transfer = self.transfer(id);
         transfer.running = queue;
@@ -135,6 +144,7 @@ impl Shared {
             let mut state = self.wait_until(&self.work[queue as usize], has_news);
             let Some(id) = state.next(queue, most) else { return };
             let step = state.set_running(id, Some(queue)).steps.pop_front().expect("it waits for this step");
+            state.transfer(id).bytes = step.bytes;
             drop(state);
             step.after.iter().for_each(|wait| wait());
             // A source is other people's code, and the engine would wait for ever on a read that vanished.
@@ -142,6 +152,7 @@ impl Shared {
             let outcome = outcome.unwrap_or_else(|_| Err(Error::Device("reading the weights panicked".into())));
             let mut state = self.lock();
             state.counters.bytes += if queue == Queue::Storage && outcome.is_ok() { step.bytes as u64 } else { 0 };
+            state.sent[0] += if queue == Queue::Copy { step.bytes as f64 } else { 0.0 };
             let transfer = state.set_running(id, None);
             transfer.steps.retain(|_| outcome.is_ok());
             transfer.outcome = outcome;
@@ -154,8 +165,9 @@ pub struct IoThreads(Arc<Shared>);
 
 impl IoThreads {
     pub fn start(source: &dyn Source, is_discrete: bool) -> Result<Self> {
-        let (transfers, counters) = Default::default();
-        let state = Mutex::new(State { transfers, issued: 0, counters, counted: Instant::now(), is_closed: false });
+        let (transfers, counters, sent) = Default::default();
+        let counted = Instant::now();
+        let state = Mutex::new(State { transfers, issued: 0, counters, counted, sent, is_closed: false });
         let io = Self(Arc::new(Shared { state, work: Default::default(), done: Condvar::new() }));
         let readers = source.parallelism().max(1);
         let (more, ahead) = if source.drives().len() > 1 { (AHEAD_THREADS, AHEAD_THREADS) } else { (0, readers) };
@@ -179,7 +191,7 @@ impl IoThreads {
         let mut state = self.0.lock();
         state.issued += 1;
         let id = state.issued;
-        state.transfers.insert(id, Transfer { priority, steps, running: None, outcome: Ok(()) });
+        state.transfers.insert(id, Transfer { priority, steps, running: None, bytes: 0, outcome: Ok(()) });
         self.0.pass_on(state, id);
         TransferHandle { shared: self.0.clone(), id }
     }
@@ -189,6 +201,15 @@ impl IoThreads {
         let started = Instant::now();
         let has_ended = |state: &State| handles.clone().any(|handle| state.transfers[&handle.id].is_over());
         self.0.wait_until(&self.0.done, has_ended).counters.waited += started.elapsed();
+    }
+
+    /// How long the link would take to deliver so many bytes after those that it has now. None, until it is timed.
+    pub fn seconds_to_send(&self, bytes: usize) -> f64 {
+        let state = self.0.lock();
+        let waiting = state.transfers.values().filter(|transfer| transfer.waits_for() == Some(Queue::Copy));
+        let waiting = waiting.map(|transfer| transfer.steps[0].bytes);
+        let backlog: usize = waiting.chain(state.running(Queue::Copy).map(|transfer| transfer.bytes)).sum();
+        (backlog + bytes) as f64 * state.sent[1] / state.sent[0].max(1.0)
     }
 
     pub fn counters(&self) -> IoCounters {

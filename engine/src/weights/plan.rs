@@ -2,8 +2,8 @@
 
 use moonwell_storage::BLOCK;
 
-use super::budget::{Budget, Workload};
-use super::catalog::{Catalog, Owner, Role, RowBlock};
+use super::budget::{Budget, Help, Workload};
+use super::catalog::{Catalog, MatrixEntry, Owner, Role, RowBlock};
 use super::cost::SweepCost;
 use super::machine::Machine;
 use super::pool::Pool;
@@ -70,6 +70,8 @@ impl RequestMemory {
 pub struct SpineTile {
     pub matrix: usize,
     pub row_block: RowBlock,
+    pub weights: usize,
+    pub role: Role,
     pub owner: Owner,
     /// `None` if it is read for every batch.
     pub tier: Option<Tier>,
@@ -103,6 +105,11 @@ pub struct Plan {
     pub device_repeats_host: bool,
     /// Whether the next layer's experts are predicted, and read while storage has nothing else to do.
     pub prefetches: bool,
+    /// Whether BF16 tiles that stay on the host are packed as they load.
+    pub packs: bool,
+    /// If the CPU works beside the GPU: on so many threads.
+    pub helper: Option<(usize, Help)>,
+    pub link_rate: Option<u64>,
 }
 
 impl Plan {
@@ -116,7 +123,13 @@ impl Plan {
         }
 
         // The least that works is set aside first, so that extras can never be why the budget fails.
-        let (mut pools, warnings) = Pools::new(machine, budget);
+        let (mut pools, mut warnings) = Pools::new(machine, budget);
+        let wants_help = pools.device.is_some() && budget.help != Help::Off;
+        let helper = (wants_help && machine.device.matching_cpu.is_some()).then_some((machine.threads, budget.help));
+        if wants_help && helper.is_none() {
+            let name = &machine.device.name;
+            warnings.push(format!("the CPU will not work beside {name}, as their sums differ in the last bits"));
+        }
         let least_staging = SPINE_STAGING.0 * tile_room as u64 + EXPERT_STAGING.0 * expert_room as u64;
         pools.reserve_margins(catalog, machine, tiles.len(), least_staging);
         let requests = RequestMemory::reserve(&mut pools.host, footprint, budget.workload);
@@ -124,8 +137,8 @@ impl Plan {
 
         let is_wide = workspace.batch_tokens >= WIDE_BATCH;
         let mut expert_staging = pools.take_staging(expert_room, EXPERT_STAGING, 16, if is_wide { 3 } else { 1 });
-        // Drafts' experts take so long to read that the link can carry the whole of the next layer meanwhile.
-        let ahead = if footprint.block > 0 { 2 } else { 1 };
+        // The link can carry the whole of the next layer while the CPU runs the experts, or many are read for drafts.
+        let ahead = if footprint.block > 0 || helper.is_some() { 2 } else { 1 };
         let is_streamed = catalog.spine_bytes() as u64 > pools.left_for_weights();
         let spine_staging = match budget.read_ahead {
             true if is_streamed && catalog.has_unequal_drives => pools.take_staging(tile_room, SPREAD_STAGING, 2, 1),
@@ -163,6 +176,11 @@ impl Plan {
             experts_on_host,
             device_repeats_host: !all_fit && experts_on_host > HOST_TO_DEVICE * experts_on_device,
             prefetches,
+            // A spine that fits a cache gains nothing by fewer bytes, and no GPU that shares memory has been timed.
+            packs: catalog.spine_bytes() > 4 * budget.tile_bytes
+                && !matches!(machine.device.memory, Memory::Unified(_)),
+            helper,
+            link_rate: budget.link_rate,
         };
         Ok(Self { cost: SweepCost::new(&plan, catalog, machine), ..plan })
     }
@@ -286,7 +304,7 @@ impl Pools {
             Owner::Drafter => true,
         };
         // Prefetching uses routers out of turn, and so needs them on the device.
-        let is_router = |tile: &SpineTile| catalog.matrices[tile.matrix].role == Role::Router;
+        let is_router = |tile: &SpineTile| tile.role == Role::Router;
         // A drafter is smaller in memory than in storage, and reads the head a second time.
         let is_drafters = |tile: &SpineTile| tile.owner == Owner::Drafter;
         let is_head = |tile: &SpineTile| has_drafter && tile.matrix == head;
@@ -307,7 +325,11 @@ impl Pools {
 fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
     let tiles = catalog.matrices.iter().enumerate().flat_map(|(matrix, entry)| {
         let row_blocks = if entry.converted.is_empty() { entry.cut(tile_bytes) } else { entry.converted.clone() };
-        row_blocks.into_iter().map(move |row_block| SpineTile { matrix, row_block, owner: entry.owner, tier: None })
+        let MatrixEntry { role, owner, outputs, ref span, .. } = *entry;
+        row_blocks.into_iter().map(move |row_block| {
+            let weights = span.len / 2 / outputs * row_block.rows.len();
+            SpineTile { matrix, row_block, weights, role, owner, tier: None }
+        })
     });
     tiles.collect()
 }

@@ -51,23 +51,34 @@ impl Executor {
         };
         self.end_span("router, shared experts")?;
 
-        let permuted = self.backend.tensor(permutation.scatter.len(), x.width); // [tokens * top_k, latent]
-        self.backend.gather(x, &permutation.scatter, &permuted);
-        self.experts.for_each_group(experts, |ExpertGroup { buffer, experts }| {
-            let rows_of = |&(id, offset): &(usize, usize)| (offset, permutation.by_expert[id].clone());
-            let mut waiting = experts.iter().map(rows_of).peekable();
-            while waiting.peek().is_some() {
-                let mut room = LEAST_GROUP_TOKENS + 2 * x.count;
-                let mut fits =
-                    |(_, rows): &(_, Range<_>)| room.checked_sub(rows.len()).map(|left| room = left).is_some();
-                let together: Vec<_> = std::iter::from_fn(|| waiting.next_if(&mut fits)).collect();
-                run_experts(&*self.backend, &self.config, &buffer, &together, &permuted, &permuted);
-            }
-        })?;
+        let permuted = self.run(x, &permutation, experts)?;
         let y = self.backend.tensor(x.count, x.width);
         self.backend.gather(&permuted, &permutation.gather, &y);
         self.routes = Some(routes);
         self.end_span("routed experts").map(|()| y)
+    }
+
+    /// The outputs of the pending experts, each in its rows of the permutation.
+    fn run(&mut self, x: &Tensor, permutation: &Permutation, experts: PendingExperts) -> Result<Tensor> {
+        let Self { backend, config, streamer, .. } = self;
+        let permuted = backend.tensor(permutation.scatter.len(), x.width); // [tokens * top_k, latent]
+        backend.gather(x, &permutation.scatter, &permuted);
+        let mut on_the_cpu = None;
+        self.experts.for_each_group(experts, |ExpertGroup { buffer, experts }| {
+            let experts: Vec<_> = experts.iter().map(|&(id, at)| (at, permutation.by_expert[id].clone())).collect();
+            let Some(helper) = streamer.helper.as_ref().filter(|_| buffer.host.is_some()) else {
+                run_in_parts(&**backend, config, &buffer, &experts, &permuted, x.count);
+                return Ok(true);
+            };
+            if on_the_cpu.is_none() {
+                on_the_cpu = helper.fetch(&**backend, x)?.map(|x| helper.gather(&x, &permutation.scatter));
+            }
+            let Some(own) = &on_the_cpu else { return Ok(false) };
+            let Some(outputs) = helper.experts(config, &buffer, &experts, own, x.count)? else { return Ok(false) };
+            experts.into_iter().zip(outputs).for_each(|((_, rows), y)| backend.write(&y, &permuted.rows(rows)));
+            Ok(true)
+        })?;
+        Ok(permuted)
     }
 
     fn choose(&mut self, x: &Tensor, set: ExpertSet) -> Result<Choices> {
@@ -96,7 +107,7 @@ impl Executor {
         let permutation = routes.permutation(count);
         let wanted = permutation.by_expert.iter().enumerate().filter(|(_, rows)| !rows.is_empty());
         let wanted: Vec<_> = wanted.map(|(expert, rows)| (expert, rows.len() as f32 / tokens as f32)).collect();
-        let mut experts = self.experts.request(set, &wanted);
+        let mut experts = self.experts.request(set, &wanted, tokens);
         if predicted > 0 {
             self.experts.prefetch(ExpertSet(set.0 + 1), &next.ranked(count), &mut experts);
         }
@@ -104,7 +115,26 @@ impl Executor {
     }
 }
 
-/// Takes each expert, given by its offset, from its rows of `x` to the same rows of `y`, which may be `x`.
+/// In place, and in no more memory than a batch of so many tokens has for it.
+fn run_in_parts(
+    backend: &dyn Backend,
+    config: &Config,
+    buffer: &WeightBuffer,
+    experts: &[(usize, Range<usize>)],
+    permuted: &Tensor,
+    tokens: usize,
+) {
+    let mut waiting = experts.iter().cloned().peekable();
+    while waiting.peek().is_some() {
+        let mut room = LEAST_GROUP_TOKENS + 2 * tokens;
+        let mut fits = |(_, rows): &(_, Range<_>)| room.checked_sub(rows.len()).map(|left| room = left).is_some();
+        let together: Vec<_> = std::iter::from_fn(|| waiting.next_if(&mut fits)).collect();
+        run_experts(backend, config, buffer, &together, permuted, permuted);
+    }
+}
+
+/// Takes each expert, given by its offset, from its rows of `x` to the same rows of `y`, which may be `x`. Returns their
+/// activations.
 pub fn run_experts(
     backend: &dyn Backend,
     config: &Config,
@@ -112,7 +142,7 @@ pub fn run_experts(
     experts: &[(usize, Range<usize>)],
     x: &Tensor,
     y: &Tensor,
-) {
+) -> Tensor {
     let format = config.expert_format();
     let width = config.moe_intermediate_size;
     let [w1, w2, w3] = [0, 1, 2].map(|matrix| matrix * format.bytes(width * x.width));
@@ -130,4 +160,5 @@ pub fn run_experts(
     backend.matmul(x, buffer, format, &inward, &gate_and_up);
     backend.elementwise(config.activation(), &gate_and_up.rows(0..count), &gate_and_up.rows(count..2 * count), &inner);
     backend.matmul(&inner, buffer, format, &outward, y);
+    inner
 }

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::catalog::{Matrix, Owner};
+use super::catalog::{Matrix, Owner, Role, RowBlock};
+use super::helper::{ROUND_TRIP, Work, may_be_tiny};
 use super::io::Priority;
 use super::plan::{Plan, SpineTile};
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile};
@@ -19,10 +20,18 @@ pub struct Spine {
     tiles: Vec<SpineTile>,
     slots: Vec<Option<WeightSlice>>,
     is_loaded: Vec<bool>,
+    /// Once it has been looked at.
+    may_be_tiny: Vec<Option<bool>>,
+    packs: bool,
     staging: StagingBuffers,
     /// The most tiles to have on their way.
     window: usize,
     in_flight: VecDeque<(usize, PendingTile)>,
+    /// The tiles up to `unread` that are left to the CPU, and the tokens that it is expected to have for them.
+    for_cpu: VecDeque<usize>,
+    pub tokens: usize,
+    /// A matrix that the CPU must not be given.
+    for_gpu: Option<usize>,
     /// The tile after the last one used, and the first that has not been considered for reading.
     expected: usize,
     unread: usize,
@@ -62,6 +71,11 @@ impl Spine {
         let is_loaded = vec![false; tiles.len()];
         let window = plan.spine_staging.host.max(plan.spine_staging.device);
         Ok(Self {
+            may_be_tiny: vec![None; tiles.len()],
+            packs: plan.packs,
+            for_cpu: VecDeque::new(),
+            tokens: 0,
+            for_gpu: None,
             streamer,
             tiles,
             slots,
@@ -75,36 +89,47 @@ impl Spine {
         })
     }
 
-    /// Calls `use_tile` with each tile of a matrix and the rows that it holds.
+    /// Calls `use_tile` with each tile of a matrix and the rows that it holds. One that is left to the CPU is given
+    /// where it lies, and is given again on the device if `use_tile` then says that it was not done.
     pub fn each_tile(
         &mut self,
         matrix: Matrix,
-        mut use_tile: impl FnMut(&WeightSlice, Format, Range<usize>),
+        tokens: usize,
+        mut use_tile: impl FnMut(&WeightSlice, Format, Range<usize>) -> Result<bool>,
     ) -> Result<()> {
         let mut index = self.tiles.partition_point(|tile| tile.matrix < matrix.index);
         let last_owner = if self.tiles[index].owner == Owner::Drafter { Owner::Drafter } else { Owner::Spine };
         self.end = self.tiles.partition_point(|tile| tile.owner <= last_owner);
-        if index != self.expected {
-            // A batch has ended, been dropped, or given way to another. The last reads are still easy to cancel.
-            while self.in_flight.pop_back().is_some() {}
-            self.unread = index;
+        (self.tokens, self.for_gpu) = (tokens, None);
+        // Should anything fail, whatever comes next starts afresh.
+        if index != std::mem::replace(&mut self.expected, usize::MAX) {
+            // A batch has ended, been dropped, or given way to another.
+            self.start_again(index);
         }
         while self.tiles.get(index).is_some_and(|tile| tile.matrix == matrix.index) {
-            // Should the read fail, whatever comes next starts afresh.
-            self.expected = usize::MAX;
+            self.read_ahead(self.window);
             let (tile, end) =
                 if self.is_ready(index) { self.resident_run(index) } else { (self.next(index)?, index + 1) };
-            // Reads go on while this tile is used, and again with the staging buffer that it frees.
-            self.read_ahead(self.window - 1);
             let first = &self.tiles[index].row_block;
             let last = &self.tiles[end - 1].row_block;
-            use_tile(&tile.slice, first.format, first.rows.start..last.rows.end);
-            drop(tile);
-            self.read_ahead(self.window - 1);
-            index = end;
-            self.expected = end;
+            if use_tile(&tile.slice, first.format, first.rows.start..last.rows.end)? {
+                index = end;
+            } else {
+                self.for_gpu = Some(matrix.index);
+                self.start_again(index);
+            }
         }
+        // With the staging buffer that the last tile has freed, if there are more.
+        self.read_ahead(if self.window > 1 { self.window } else { 0 });
+        self.expected = index;
         Ok(())
+    }
+
+    /// The last reads are still easy to cancel.
+    fn start_again(&mut self, index: usize) {
+        while self.in_flight.pop_back().is_some() {}
+        self.for_cpu.clear();
+        self.unread = index;
     }
 
     /// The same out of turn, if kernels can read all of the matrix where it is. Returns whether they can.
@@ -144,19 +169,33 @@ impl Spine {
     }
 
     fn next(&mut self, index: usize) -> Result<Tile> {
-        self.read_ahead(self.window);
+        if self.for_cpu.pop_front_if(|first| *first == index).is_some() {
+            return Ok(self.resident(index));
+        }
         let (first, in_flight) = self.in_flight.pop_front().expect("with nothing under way, a staging buffer is free");
         assert_eq!(first, index, "tiles are read in the order of their use");
+        let packed_as = in_flight.packed_as();
         let mut copies = self.streamer.receive(in_flight)?;
         if let Some(slot) = self.slots[index].as_mut().filter(|_| !self.is_loaded[index]) {
             self.is_loaded[index] = self.streamer.keep(&mut copies, slot).is_some();
         }
+        if let Some(&format) = packed_as.as_ref().and_then(|format| format.get()) {
+            let row_block = &mut self.tiles[index].row_block;
+            row_block.span.len = format.bytes(row_block.span.len / 2);
+            row_block.format = format;
+        }
         Ok(copies.furthest())
+    }
+
+    fn resident(&self, index: usize) -> Tile {
+        Tile::resident(self.slots[index].clone().expect("it has a slot"), self.tiles[index].row_block.span.len)
     }
 
     fn read_ahead(&mut self, window: usize) {
         while self.in_flight.len() < window && self.unread < self.end {
-            if !self.is_ready(self.unread) {
+            if !self.is_ready(self.unread) && self.is_for_the_cpu(self.unread) {
+                self.for_cpu.push_back(self.unread);
+            } else if !self.is_ready(self.unread) {
                 let Some(in_flight) = self.start(self.unread) else { return };
                 self.in_flight.push_back((self.unread, in_flight));
             }
@@ -164,14 +203,31 @@ impl Spine {
         }
     }
 
+    /// The CPU can begin a tile only when its input is there, after those before it. The link can begin at once.
+    fn is_for_the_cpu(&mut self, index: usize) -> bool {
+        let SpineTile { matrix, role, weights, ref row_block, .. } = self.tiles[index];
+        let is_allowed = self.is_loaded[index] && role != Role::Whole && self.for_gpu != Some(matrix);
+        let Some(helper) = self.streamer.helper_for(self.tokens).filter(|_| is_allowed) else { return false };
+        let seconds = |&index: &usize| {
+            ROUND_TRIP + helper.seconds(Work::Spine, self.tiles[index].row_block.span.len, self.tokens)
+        };
+        let own = self.for_cpu.iter().chain([&index]).map(seconds).sum();
+        let slot = self.resident(index).slice;
+        helper.takes(Work::Spine, self.tokens, [own, self.streamer.io.seconds_to_send(row_block.span.len)])
+            && !*self.may_be_tiny[index].get_or_insert_with(|| may_be_tiny(&slot, row_block.format, weights))
+    }
+
     /// `None` if a staging buffer that it needs is not free.
     fn start(&self, index: usize) -> Option<PendingTile> {
         let Self { streamer, staging, .. } = self;
-        let span = &self.tiles[index].row_block.span;
+        let SpineTile { row_block: RowBlock { span, format, .. }, role, .. } = &self.tiles[index];
         match &self.slots[index] {
             _ if streamer.is_discrete() && !staging.has_one_on_the_device() => None,
-            Some(slot) if self.is_loaded[index] => {
-                Some(streamer.send(Tile::resident(slot.clone(), span.len), staging, Priority::Ahead))
+            Some(_) if self.is_loaded[index] => Some(streamer.send(self.resident(index), staging, Priority::Ahead)),
+            Some(slot)
+                if self.packs && slot.tier() == Tier::Host && (*format, *role) == (Format::Bf16, Role::Plain) =>
+            {
+                streamer.fetch_packed(span, slot, staging)
             }
             slot => streamer.fetch(std::slice::from_ref(span), slot.as_ref(), staging, Priority::Ahead, true),
         }

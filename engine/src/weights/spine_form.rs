@@ -60,8 +60,7 @@ impl SpineForm {
     /// `None` if the row block is better left as it is.
     pub(crate) fn encode(self, bf16: &[u8]) -> Option<Vec<u8>> {
         let encoded = if self == Self::Int8 { int8::encode(bf16)? } else { packed::encode(bf16).0 };
-        // With more escapes than this leaves room for, a packed row block is also slower.
-        (encoded.len() <= bf16.len() / 5 * 4).then_some(encoded)
+        (encoded.len() <= packed::worthwhile(bf16.len())).then_some(encoded)
     }
 
     /// For so many trained weights.

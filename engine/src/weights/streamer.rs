@@ -6,13 +6,16 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use moonwell_storage::{BLOCK, Source};
+use moonwell_storage::{BLOCK, Source, Throttle};
 
+use super::helper::{Helper, MOST_HELPED_TOKENS};
 use super::io::{IoThreads, Priority, Queue, Step, TransferHandle};
-use super::plan::StagingCounts;
-use crate::backend::{Backend, Fence, Memory, Tier, WeightSlice};
+use super::plan::{Plan, StagingCounts};
+use crate::backend::cpu::vectorized;
+use crate::backend::formats::packed;
+use crate::backend::{Backend, Fence, Format, Memory, Tier, WeightSlice};
 use crate::checkpoint::Span;
 use crate::error::Result;
 
@@ -29,6 +32,8 @@ pub struct Streamer {
     pub backend: Rc<dyn Backend>,
     pub source: Arc<dyn Source>,
     pub io: IoThreads,
+    pub helper: Option<Helper>,
+    link: Option<Arc<Throttle>>,
     is_discrete: bool,
 }
 
@@ -65,9 +70,15 @@ pub struct PendingTile {
     // First, so that the transfer is over before its staging buffers are freed.
     pub handle: TransferHandle,
     copies: TileCopies,
+    /// For a tile that is packed as it loads: where it was read to, and then its format if that has changed.
+    packing: Option<(Tile, Arc<OnceLock<Format>>)>,
 }
 
 impl PendingTile {
+    pub fn packed_as(&self) -> Option<Arc<OnceLock<Format>>> {
+        self.packing.as_ref().map(|(_, format)| format.clone())
+    }
+
     pub fn reaches_the_device(&self) -> bool {
         self.copies.device.is_some()
     }
@@ -86,9 +97,16 @@ impl StagingBuffers {
 }
 
 impl Streamer {
-    pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>) -> Result<Self> {
+    pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>, plan: &Plan) -> Result<Self> {
         let is_discrete = backend.info().memory.kernels_tier() == Tier::Device;
-        Ok(Self { io: IoThreads::start(&*source, is_discrete)?, backend, source, is_discrete })
+        let helper = backend.info().matching_cpu.as_ref().zip(plan.helper);
+        let helper = helper.map_or(Ok(None), |(arithmetic, (threads, help))| Helper::new(arithmetic, threads, help))?;
+        let link = plan.link_rate.map(|rate| Throttle::new(rate).into());
+        Ok(Self { io: IoThreads::start(&*source, is_discrete)?, backend, source, helper, link, is_discrete })
+    }
+
+    pub fn helper_for(&self, tokens: usize) -> Option<&Helper> {
+        self.helper.as_ref().filter(|_| (1..=MOST_HELPED_TOKENS).contains(&tokens))
     }
 
     pub fn is_discrete(&self) -> bool {
@@ -156,19 +174,46 @@ impl Streamer {
             Some(slot) => (Tile::resident(slot.clone(), bytes), None),
             None => staging.host.take(bytes)?,
         };
-        host.slice.offset = self.align(host.slice.offset, &spans[0], Tier::Host);
+        let read = self.read(spans, &mut host, after);
+        Some(self.start(Some(read), host, Some(staging).filter(|_| onward), priority))
+    }
+
+    fn read(&self, spans: &[Span], into: &mut Tile, after: Fence) -> Step {
+        into.slice.offset = self.align(into.slice.offset, &spans[0], Tier::Host);
         let source = self.source.clone();
         let spans = spans.to_vec();
-        let mut at = host.slice.offset;
-        let memory = host.slice.buffer.host.clone().expect("reads land in host memory");
+        let mut at = into.slice.offset;
+        let memory = into.slice.buffer.host.clone().expect("reads land in host memory");
         let task = Box::new(move || {
             spans.iter().try_for_each(|span| {
                 at += span.len;
                 Ok(memory.write(at - span.len..at, |bytes| source.read(&span.file, span.offset, bytes))?)
             })
         });
-        let read = Step { queue: Queue::Storage, bytes, after, task };
-        Some(self.start(Some(read), host, Some(staging).filter(|_| onward), priority))
+        Step { queue: Queue::Storage, bytes: into.bytes, after, task }
+    }
+
+    /// As [`fetch`](Self::fetch), for a BF16 tile with a slot on the host, which it is packed into if that pays.
+    pub fn fetch_packed(&self, span: &Span, slot: &WeightSlice, staging: &StagingBuffers) -> Option<PendingTile> {
+        let (mut published, after) = staging.host.take(span.len)?;
+        let read = self.read(std::slice::from_ref(span), &mut published, after);
+        let [(source, from), (target, to)] = [&published.slice, slot]
+            .map(|slice| (slice.buffer.host.clone().expect("it is host memory"), slice.range(span.len)));
+        let format = Arc::<OnceLock<Format>>::default();
+        let outcome = format.clone();
+        let pack = move |bf16: &[u8], slot: &mut [u8]| match vectorized(
+            #[inline(always)]
+            || packed::encode_into(bf16, &mut slot[..packed::worthwhile(bf16.len())]),
+        ) {
+            Some(escapes) => _ = outcome.set(Format::Packed { escapes }),
+            None => slot.copy_from_slice(bf16),
+        };
+        let task = Box::new(move || {
+            (read.task)().map(|()| source.read(&[from], |bf16| target.write(to, |slot| pack(bf16[0], slot))))
+        });
+        let host = Tile::resident(slot.clone(), span.len);
+        let pending = self.start(Some(Step { task, ..read }), host, Some(staging), Priority::Ahead);
+        Some(PendingTile { packing: Some((published, format)), ..pending })
     }
 
     /// Starts copying a tile from the host to the device, which must have a staging buffer.
@@ -185,11 +230,14 @@ impl Streamer {
     ) -> PendingTile {
         let (device, after) = onward.and_then(|staging| staging.device.take(host.bytes)).unzip();
         let copy = device.as_ref().map(|device| {
-            let task = self.backend.send(&host.slice, &device.slice, host.bytes);
+            let mut task = self.backend.send(&host.slice, &device.slice, host.bytes);
+            if let Some(link) = self.link.clone() {
+                task = Box::new(move || link.hold(host.bytes, task));
+            }
             Step { queue: Queue::Copy, bytes: host.bytes, after: after.flatten(), task }
         });
         let handle = self.io.submit(read.into_iter().chain(copy).collect(), priority);
-        PendingTile { handle, copies: TileCopies { host, device } }
+        PendingTile { handle, copies: TileCopies { host, device }, packing: None }
     }
 
     pub fn receive(&self, in_flight: PendingTile) -> Result<TileCopies> {

@@ -2,32 +2,66 @@
 
 const LANES: usize = 16;
 
-/// Within two units in the last place. The result is never subnormal or infinite.
+#[inline(always)]
+fn fma<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
+/// The functions of `shaders/prelude/common.wgsl`, step for step, so that an expert is the same function on any chip.
+pub struct Exact<const FUSED: bool>;
+
+impl<const FUSED: bool> Exact<FUSED> {
+    /// Within two units in the last place. The result is never subnormal or infinite.
+    #[inline(always)]
+    pub fn exp(x: f32) -> f32 {
+        // Adding this leaves a float's nearest integer in its low bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        let fma = fma::<FUSED>;
+        let x = x.clamp(-80.0, 80.0);
+        let power = fma(x, std::f32::consts::LOG2_E, ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+        let steps = power.cast_signed() as f32;
+        let r = fma(steps, 2.121_944_4e-4, fma(steps, -355.0 / 512.0, x));
+        let tail = fma(r, fma(r, fma(r, 1.984_127e-4, 1.388_888_9e-3), 8.333_334e-3), 4.166_666_8e-2);
+        let series = fma(r, fma(r, fma(r, fma(r, tail, 0.166_666_67), 0.5), 1.0), 1.0);
+        series * f32::from_bits(power.wrapping_add(127) << 23)
+    }
+
+    /// `1 / (1 + exp(x))`, by Newton's method.
+    #[inline(always)]
+    fn falling(x: f32) -> f32 {
+        let fma = fma::<FUSED>;
+        let divisor = 1.0 + Self::exp(x);
+        let mut y = f32::from_bits(0x7ef3_11c7u32.wrapping_sub(divisor.to_bits()));
+        for _ in 0..2 {
+            let error = fma(-divisor, y, 1.0);
+            y = fma(y, fma(error, error, error), y);
+        }
+        y
+    }
+
+    #[inline(always)]
+    pub fn sigmoid(x: f32) -> f32 {
+        Self::falling(-x)
+    }
+
+    #[inline(always)]
+    pub fn tanh(x: f32) -> f32 {
+        let fma = fma::<FUSED>;
+        let s = (x * x).min(1.0);
+        let series = fma(s, fma(s, fma(s, fma(s, 2.186_948_8e-2, -5.396_825_4e-2), 0.133_333_34), -0.333_333_34), 1.0);
+        if x.abs() < 0.25 { x * series } else { fma(-2.0, Self::falling(x + x), 1.0) }
+    }
+}
+
+/// For code that may be compiled without fused multiply-adds.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding this leaves a float's nearest integer in its low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
-    let x = x.clamp(-80.0, 80.0);
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
-    let power = shifted - ROUNDER;
-    let r = x - power * LN_2.0 - power * LN_2.1;
-    let series =
-        1.0 / 2.0 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)))));
-    (1.0 + (r + r * r * series)) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+    Exact::<false>::exp(x)
 }
 
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
-}
-
-#[inline(always)]
-pub fn tanh(x: f32) -> f32 {
-    let s = x * x;
-    let series = x + x * s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0))));
-    let closed = 1.0 - 2.0 / (1.0 + exp(2.0 * x));
-    if x.abs() < 0.25 { series } else { closed }
+    Exact::<false>::sigmoid(x)
 }
 
 /// Within 2e-7, by formula 26.2.17 of Abramowitz and Stegun.
@@ -72,10 +106,16 @@ mod tests {
 
     #[test]
     fn functions_match_the_library() {
+        match_the_library(exp, Exact::<false>::tanh, sigmoid);
+        match_the_library(Exact::<true>::exp, Exact::<true>::tanh, Exact::<true>::sigmoid);
+    }
+
+    fn match_the_library(exp: fn(f32) -> f32, tanh: fn(f32) -> f32, sigmoid: fn(f32) -> f32) {
         for x in (-80_000..80_000).map(|i| i as f32 * 0.001).chain([1e-20, -1e-9]) {
             let error = |ours: f32, exact: f64| (f64::from(ours) - exact).abs() / exact.abs().max(1e-300);
             assert!(error(exp(x), f64::from(x).exp()) < 2.4e-7, "exp({x})");
             assert!(error(tanh(x), f64::from(x).tanh()) < 1e-6, "tanh({x})");
+            assert!(error(sigmoid(x), 1.0 / (1.0 + f64::from(-x).exp())) < 4e-7, "sigmoid({x})");
         }
         assert_eq!([tanh(1e30), tanh(-1e30), sigmoid(1e30)], [1.0, -1.0, 1.0]);
         for (x, exact) in

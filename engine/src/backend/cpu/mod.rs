@@ -1,5 +1,7 @@
-//! The CPU back end. Operations run at once, on a pool of threads, and no sum is ever split between threads.
+//! The CPU back end. Operations run at once, and no sum is ever split between threads.
 
+mod gemm;
+mod gemv;
 pub mod math;
 mod matmul;
 mod matrix;
@@ -7,19 +9,22 @@ mod rowwise;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::hint::black_box;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Zeroable;
-use rayon::ThreadPool;
-use rayon::prelude::*;
 
-use self::matmul::{Matmul, Workspace};
-use self::matrix::{Bf16, Converted, Matrix, Mxfp4, Plain};
-use self::simd::{BLOCK, Simd};
+use self::gemm::{Plain, ROWS};
+use self::matmul::{Matmul, Product};
+use self::matrix::{Bf16, Int8From, Matrix, Mxfp4};
+use self::simd::Simd;
+use self::simd::portable::Portable;
+use self::threads::Threads;
 use super::formats::bf16_at;
 use super::formats::int8::Int8;
 use super::formats::packed::Packed;
@@ -30,24 +35,18 @@ pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
     Ok(open_each(threads)?.swap_remove(0))
 }
 
-fn pool(threads: usize) -> Result<Arc<rayon::ThreadPool>> {
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("kernel-{index}"));
-    pool.build()
-        .map(Arc::new)
-        .map_err(|cause| crate::error::Error::Device(format!("cannot start {threads} threads: {cause}")))
-}
-
-/// A back end for each instruction set that this processor has, from the best to the scalar reference.
+/// A back end for each instruction set that this processor has, from the best to the portable one. That alone does not
+/// fuse its multiply-adds, and the others all give the same bits.
 pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
-    let pool = pool(threads)?;
+    let threads = Rc::new(Threads::start(threads)?);
     let backends = [
         #[cfg(target_arch = "x86_64")]
-        simd::x86::Avx512::detect().map(|simd| Cpu::<_, 6>::boxed(simd, &pool)),
+        simd::x86::Avx512::detect().map(|simd| Cpu::<_, 4>::boxed(simd, &threads)),
         #[cfg(target_arch = "x86_64")]
-        simd::x86::Avx2::detect().map(|simd| Cpu::<_, 3>::boxed(simd, &pool)),
+        simd::x86::Avx2::detect().map(|simd| Cpu::<_, 2>::boxed(simd, &threads)),
         #[cfg(target_arch = "aarch64")]
-        simd::neon::Neon::detect().map(|simd| Cpu::<_, 6>::boxed(simd, &pool)),
-        Some(Cpu::<_, 2>::boxed(simd::scalar::Scalar, &pool)),
+        simd::neon::Neon::detect().map(|simd| Cpu::<_, 4>::boxed(simd, &threads)),
+        Some(Cpu::<_, 2>::boxed(Portable, &threads)),
     ];
     Ok(backends.into_iter().flatten().collect())
 }
@@ -62,10 +61,10 @@ pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// `R` rows by four outputs of sums fill the registers of `S`.
-struct Cpu<S, const R: usize> {
+/// [`ROWS`] rows by `V` vectors of sums fill the registers of `S`.
+struct Cpu<S, const V: usize> {
     simd: S,
-    pool: Arc<ThreadPool>,
+    threads: Rc<Threads>,
     info: Info,
 }
 
@@ -88,91 +87,89 @@ macro_rules! borrow_rows {
     )+};
 }
 
-fn rows_mut<'a>(rows: &Tensor, values: &'a mut [f32]) -> impl IndexedParallelIterator<Item = &'a mut [f32]> + use<'a> {
+fn rows_mut<'a>(rows: &Tensor, values: &'a mut [f32]) -> impl Iterator<Item = &'a mut [f32]> + use<'a> {
     let width = rows.width;
-    // Fewer elements than this are not worth another thread.
-    let least_rows = 4096usize.div_ceil(width);
-    let rows = values[rows.offset..].par_chunks_mut(rows.stride).take(rows.count);
-    rows.map(move |row| &mut row[..width]).with_min_len(least_rows)
+    values[rows.offset..].chunks_mut(rows.stride).take(rows.count).map(move |row| &mut row[..width])
 }
 
 fn host(buffer: &WeightBuffer) -> &HostMemory {
     buffer.host.as_ref().expect("the CPU's buffers are host memory")
 }
 
-impl<S: Simd, const R: usize> Cpu<S, R> {
-    fn boxed(simd: S, pool: &Arc<ThreadPool>) -> Box<dyn Backend> {
-        let threads = pool.current_num_threads();
-        let name = format!("CPU ({}, {threads} thread{})", S::NAME, if threads == 1 { "" } else { "s" });
+impl<S: Simd, const V: usize> Cpu<S, V> {
+    fn boxed(simd: S, threads: &Rc<Threads>) -> Box<dyn Backend> {
+        let count = threads.count;
         let info = Info {
-            name,
-            arithmetic: S::NAME.into(),
+            name: format!("CPU ({}, {count} thread{})", S::NAME, if count == 1 { "" } else { "s" }),
+            arithmetic: if S::FUSED { "CPU" } else { "CPU, unfused" }.into(),
             largest_buffer: 1 << 32,
             alignment: 1,
             memory: Memory::Host,
-            imports: false,
-            peak: None,
-            self_check: Default::default(),
+            ..Info::default()
         };
-        Box::new(Self { simd, pool: pool.clone(), info })
+        Box::new(Self { simd, threads: threads.clone(), info })
     }
 
-    /// Runs `work`, which should be inlined so that it is compiled for `S`, on each item.
-    fn each<T: Send>(&self, items: impl IndexedParallelIterator<Item = T>, work: impl Fn(usize, T) + Sync) {
+    /// Runs `work`, which should be inlined so that it is compiled for `S`, on each item. One takes about so many cycles.
+    fn each<T: Send>(&self, items: impl Iterator<Item = T>, cycles: usize, work: impl Fn(usize, T) + Sync) {
         let simd = self.simd;
-        self.pool.install(|| {
-            items.enumerate().for_each(|(index, item)| {
-                simd.enter(
-                    #[inline(always)]
-                    || work(index, item),
-                );
-            });
+        self.threads.each(items.enumerate().collect(), cycles, |(): &mut (), (index, item)| {
+            simd.enter(
+                #[inline(always)]
+                || work(index, item),
+            );
         });
     }
 
     fn each_row(&self, y: &Tensor, work: impl Fn(usize, &mut [f32]) + Sync) {
-        self.each(rows_mut(y, &mut values_mut(y)), work);
+        self.each(rows_mut(y, &mut values_mut(y)), 4 * y.width, work);
     }
 
-    fn multiply<W: Matrix>(&self, x: &Tensor, y: &Tensor, accumulate: bool, works: impl Iterator<Item = Workspace<W>>) {
-        let x_values = values(x);
-        let mut y_values = values_mut(y);
-        let matmul = Matmul {
-            x: &x_values[x.offset..],
-            x_stride: x.stride,
-            depth: x.width,
-            y: Mutex::new(&mut y_values[y.offset..]),
-            y_stride: y.stride,
-            outputs: y.width,
-            accumulate,
-        };
-        let simd = self.simd;
-        let works = works.collect::<Vec<_>>();
-        self.pool.install(|| matmul.run::<S, R, W>(simd, &works));
+    fn multiply<W: Matrix>(
+        &self,
+        x: &Tensor,
+        y: &Tensor,
+        accumulate: bool,
+        products: impl Iterator<Item = Product<W>>,
+    ) {
+        let products: Vec<_> = products.collect();
+        with_matmul(x, y, accumulate, |matmul| matmul.run::<S, V, W>(self.simd, &self.threads, &products));
     }
 
     /// A product with a matrix whose rows are `stride` elements apart.
     fn plain_product(&self, product: &BatchedGemm, stride: usize, element: impl Fn(usize) -> f32 + Sync + Copy) {
         let (output_step, depth_step) = if product.transposed { (1, stride) } else { (stride, 1) };
-        self.grouped_product(product, |first| Plain {
-            element: move |output, k| element(first + output * output_step + k * depth_step),
-            width: product.x.width,
+        let matrix = |first| Plain(move |output, k| element(first + output * output_step + k * depth_step));
+        let products: Vec<_> = each_group(product, matrix).collect();
+        with_matmul(product.x, product.y, product.accumulate, |matmul| {
+            matmul.run_many::<S, V, _>(self.simd, &self.threads, products.iter());
         });
-    }
-
-    fn grouped_product<W: Matrix>(&self, product: &BatchedGemm, matrix_from: impl Fn(usize) -> W) {
-        let BatchedGemm { x, y, groups, accumulate, .. } = *product;
-        let works = (0..groups.count).map(|group| Workspace {
-            x_offset: group * groups.x_step,
-            y_offset: group * groups.y_step,
-            rows: x.count,
-            matrix: matrix_from(group * groups.w_step),
-        });
-        self.multiply(x, y, accumulate, works);
     }
 }
 
-impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
+fn with_matmul(x: &Tensor, y: &Tensor, accumulate: bool, run: impl FnOnce(Matmul)) {
+    run(Matmul {
+        x: &values(x)[x.offset..],
+        x_stride: x.stride,
+        depth: x.width,
+        y: Mutex::new(&mut values_mut(y)[y.offset..]),
+        y_stride: y.stride,
+        outputs: y.width,
+        accumulate,
+    });
+}
+
+fn each_group<W>(product: &BatchedGemm, matrix_from: impl Fn(usize) -> W) -> impl Iterator<Item = Product<W>> {
+    let BatchedGemm { x, groups, .. } = *product;
+    (0..groups.count).map(move |group| Product {
+        x_offset: group * groups.x_step,
+        y_offset: group * groups.y_step,
+        rows: x.count,
+        matrix: matrix_from(group * groups.w_step),
+    })
+}
+
+impl<S: Simd, const V: usize> Backend for Cpu<S, V> {
     fn info(&self) -> &Info {
         &self.info
     }
@@ -189,6 +186,11 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
 
     fn upload(&self, values: &[f32], width: usize) -> Tensor {
         Tensor::new(RefCell::new(values.to_vec()), values.len() / width, width)
+    }
+
+    fn write(&self, values: &[f32], rows: &Tensor) {
+        let mut own = values_mut(rows);
+        rows_mut(rows, &mut own).zip(values.chunks(rows.width)).for_each(|(row, values)| row.copy_from_slice(values));
     }
 
     fn read_later(&self, rows: &Tensor) -> Pending {
@@ -212,12 +214,12 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
     }
 
     fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
-        fn works<'a, W>(
+        fn products<'a, W>(
             (x, jobs, y): (&Tensor, &[Job], &Tensor),
             bytes: &[&'a [u8]],
             matrix: impl Fn(&'a [u8]) -> W,
-        ) -> impl Iterator<Item = Workspace<W>> {
-            jobs.iter().zip(bytes).map(move |(job, bytes)| Workspace {
+        ) -> impl Iterator<Item = Product<W>> {
+            jobs.iter().zip(bytes).map(move |(job, bytes)| Product {
                 x_offset: job.x_row * x.stride,
                 y_offset: job.y_row * y.stride,
                 rows: job.rows,
@@ -225,31 +227,16 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
             })
         }
         let all = (x, jobs, y);
-        let width = x.width;
-        let outputs = y.width;
-        let ranges: Vec<Range<_>> =
-            jobs.iter().map(|job| job.weights..job.weights + format.bytes(outputs * width)).collect();
-        let weights = outputs * width;
-        let is_ragged = !width.is_multiple_of(BLOCK);
+        let weights = y.width * x.width;
+        let ranges: Vec<Range<_>> = jobs.iter().map(|job| job.weights..job.weights + format.bytes(weights)).collect();
         host(buffer).read(&ranges, |bytes| match format {
-            Format::Mxfp4 => self.multiply(x, y, false, works(all, bytes, |bytes| Mxfp4::new(bytes, outputs, width))),
-            _ if is_ragged => {
-                let weight = move |bytes, index| match format {
-                    Format::Int8 => Int8::new(bytes, weights).weight(index),
-                    Format::Packed { .. } => bf16_at(&Packed::new(bytes, weights).unit(index / 8), index % 8),
-                    _ => bf16_at(bytes, index),
-                };
-                let ragged = |bytes| Plain { element: move |row, column| weight(bytes, row * width + column), width };
-                self.multiply(x, y, false, works(all, bytes, ragged));
-            }
-            Format::Bf16 => self.multiply(x, y, false, works(all, bytes, |bytes| Bf16 { bytes, width })),
+            Format::Mxfp4 => self.multiply(x, y, false, products(all, bytes, |bytes| Mxfp4::new(bytes, weights))),
+            Format::Bf16 => self.multiply(x, y, false, products(all, bytes, Bf16)),
             Format::Packed { .. } => {
-                let packed = |bytes| Converted { weights: Packed::new(bytes, weights), width };
-                self.multiply(x, y, false, works(all, bytes, packed));
+                self.multiply(x, y, false, products(all, bytes, |bytes| Packed::new(bytes, weights)));
             }
             Format::Int8 => {
-                let int8 = |bytes| Converted { weights: Int8::new(bytes, weights), width };
-                self.multiply(x, y, false, works(all, bytes, int8));
+                self.multiply(x, y, false, products(all, bytes, |bytes| Int8From(Int8::new(bytes, weights), 0)));
             }
         });
     }
@@ -265,10 +252,17 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
             Factor::Bf16 { slice, width } => {
                 let len = (groups.count - 1) * groups.w_step + width * if transposed { x.width } else { y.width };
                 host(&slice.buffer).read(&[slice.range(2 * len)], |bytes| match bytes[0] {
-                    bytes if transposed || !x.width.is_multiple_of(BLOCK) => {
+                    bytes if transposed || x.width != width => {
                         self.plain_product(&product, width, |index| bf16_at(bytes, index));
                     }
-                    bytes => self.grouped_product(&product, |first| Bf16 { bytes: &bytes[2 * first..], width }),
+                    bytes => {
+                        self.multiply(
+                            x,
+                            y,
+                            product.accumulate,
+                            each_group(&product, |first| Bf16(&bytes[2 * first..])),
+                        );
+                    }
                 });
             }
         }
@@ -289,7 +283,10 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         self.each_row(
             y,
             #[inline(always)]
-            |row, y| rowwise::elementwise(function, a(row), b(row), y),
+            |row, y| match S::FUSED {
+                true => rowwise::elementwise::<true>(function, a(row), b(row), y),
+                false => rowwise::elementwise::<false>(function, a(row), b(row), y),
+            },
         );
     }
 
@@ -334,7 +331,8 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         borrow_rows!(qkv, forget, beta, bias, log_rate, state);
         let mut by_head = vec![0.0; count * inner];
         self.each(
-            rows_mut(next_state, &mut values_mut(next_state)).zip(by_head.par_chunks_mut(count * dim)),
+            rows_mut(next_state, &mut values_mut(next_state)).zip(by_head.chunks_mut(count * dim)),
+            count * dim * dim,
             #[inline(always)]
             |head, (next_state, outputs)| {
                 next_state.copy_from_slice(state(head));
@@ -363,9 +361,10 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
     fn softmax_page(&self, page: SoftmaxPage) {
         let SoftmaxPage { scores, running, context, heads, visible, is_first, scale } = page;
         let [mut a, mut b, mut c] = [scores, running, context].map(values_mut);
-        let running = b[running.offset..].par_chunks_mut(running.stride);
+        let running = b[running.offset..].chunks_mut(running.stride);
         self.each(
             rows_mut(scores, &mut a).zip(running).zip(rows_mut(context, &mut c)),
+            4 * scores.width + context.width,
             #[inline(always)]
             |row, ((scores, running), context)| {
                 if is_first {
@@ -388,7 +387,8 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
         borrow_rows!(queries, weights, keys);
         for row in 0..y.count {
             self.each(
-                values_mut(y)[y.span(row)].par_chunks_mut(POSITIONS),
+                values_mut(y)[y.span(row)].chunks_mut(POSITIONS),
+                POSITIONS * queries(0).len() / 4,
                 #[inline(always)]
                 |index, scores| {
                     for (score, position) in scores.iter_mut().zip(index * POSITIONS..) {
@@ -420,7 +420,8 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
     fn plain_read(&self, slice: &WeightSlice, bytes: usize) {
         host(&slice.buffer).read(&[slice.range(bytes)], |bytes| {
             self.each(
-                bytes[0].par_chunks(1 << 20),
+                bytes[0].chunks(1 << 20),
+                1 << 18,
                 #[inline(always)]
                 |_, piece| {
                     // Several streams at once is the fastest way that we know.
@@ -441,13 +442,14 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
     fn peak(&self) -> u64 {
         const ROUNDS: usize = 1 << 20;
         let simd = self.simd;
-        let tasks = 16 * self.pool.current_num_threads();
+        let tasks = 16 * self.threads.count;
         self.each(
-            (0..tasks).into_par_iter(),
+            0..tasks,
+            ROUNDS,
             #[inline(always)]
             |_, _| {
                 let (a, b, mut sums) =
-                    black_box((S::Vector::zeroed(), S::Vector::zeroed(), [[S::Vector::zeroed(); 4]; R]));
+                    black_box((S::Vector::zeroed(), S::Vector::zeroed(), [[S::Vector::zeroed(); V]; ROWS]));
                 for _ in 0..ROUNDS {
                     for sum in sums.as_flattened_mut() {
                         *sum = simd.fma(a, b, *sum);
@@ -456,6 +458,6 @@ impl<S: Simd, const R: usize> Backend for Cpu<S, R> {
                 black_box(sums);
             },
         );
-        (2 * tasks * ROUNDS * 4 * R * size_of::<S::Vector>() / size_of::<f32>()) as u64
+        (2 * tasks * ROUNDS * V * ROWS * S::LANES) as u64
     }
 }

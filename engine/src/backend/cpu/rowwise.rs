@@ -1,6 +1,6 @@
 //! The operations other than matrix products, each for one row or one head. The GPU's are held to these.
 
-use super::math::{add_scaled, dot, exp, normal_cdf, sigmoid, sum_of, tanh};
+use super::math::{Exact, add_scaled, dot, exp, normal_cdf, sigmoid, sum_of};
 use crate::backend::Elementwise;
 
 #[inline(always)]
@@ -28,12 +28,18 @@ pub fn layer_norm(x: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, y: &mut
 }
 
 #[inline(always)]
-pub fn elementwise(function: Elementwise, a: &[f32], b: &[f32], y: &mut [f32]) {
+pub fn elementwise<const FUSED: bool>(function: Elementwise, a: &[f32], b: &[f32], y: &mut [f32]) {
     match function {
         Elementwise::First => y.copy_from_slice(a),
         Elementwise::Add => combine(a, b, y, |a, b| a + b),
         Elementwise::Gate => combine(a, b, y, |a, b| a * sigmoid(b)),
-        Elementwise::Silu => combine(a, b, y, |a, b| a * sigmoid(a) * b),
+        Elementwise::Silu => combine(
+            a,
+            b,
+            y,
+            #[inline(always)]
+            |a, b| a * Exact::<FUSED>::sigmoid(a) * b,
+        ),
         Elementwise::GeluTanh => combine(a, b, y, |a, _| a * sigmoid(1.595_769_2 * (a + 0.044_715 * a * a * a))),
         Elementwise::Gelu => combine(a, b, y, |a, _| a * normal_cdf(a)),
         Elementwise::Rotate => {
@@ -43,7 +49,9 @@ pub fn elementwise(function: Elementwise, a: &[f32], b: &[f32], y: &mut [f32]) {
         }
         Elementwise::Situ { gate_limit, up_limit } => {
             for ((y, a), b) in y.iter_mut().zip(a).zip(b) {
-                *y = gate_limit * tanh(a / gate_limit) * sigmoid(*a) * (up_limit * tanh(b / up_limit));
+                let gate = gate_limit * Exact::<FUSED>::tanh(a * gate_limit.recip());
+                let up = up_limit * Exact::<FUSED>::tanh(b * up_limit.recip());
+                *y = gate * Exact::<FUSED>::sigmoid(*a) * up;
             }
         }
     }

@@ -1,60 +1,58 @@
-//! The self-check must be able to fail. These are the faults that it is there to catch.
+//! The kernels share their loops, so they are held to sums that share nothing with them.
 
-use super::simd::scalar::Scalar;
 use super::*;
+use crate::backend::formats::packed;
+use crate::backend::seeded::Seeded;
+use crate::backend::tests::multiply;
 
-#[derive(Clone, Copy)]
-enum Faulty {
-    /// As a GPU does that flushes subnormals.
-    LosesHalves,
-    /// As a compiler does that reorders one kernel's sums.
-    RoundsByPlace,
+/// In the order that `shaders/prelude/matmul.wgsl` gives.
+fn plain_sum(format: Format, x: &[f32], weight: impl Fn(usize) -> f32, is_fused: bool) -> f32 {
+    let (segment, count) = if format == Format::Mxfp4 { (32, x.len()) } else { (8, 32) };
+    let mut chains = vec![0.0; count];
+    for (column, x) in x.iter().enumerate() {
+        let chain = &mut chains[column / segment % count];
+        *chain = if is_fused { weight(column).mul_add(*x, *chain) } else { weight(column) * x + *chain };
+    }
+    chains.into_iter().fold(0.0, |total, chain| total + chain)
 }
 
-impl Simd for Faulty {
-    const NAME: &str = "faulty";
-    type Vector = f32;
-    type Block = [f32; BLOCK];
-
-    fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        work()
-    }
-
-    fn fma(self, a: f32, b: f32, c: f32) -> f32 {
-        Scalar.fma(a, b, c)
-    }
-
-    fn sums(self, [first, b, c, d]: [f32; 4]) -> [f32; 4] {
-        [if matches!(self, Self::RoundsByPlace) { first.next_up() } else { first }, b, c, d]
-    }
-
-    fn bf16(self, bytes: &[u8; 2 * BLOCK]) -> Self::Block {
-        Scalar.bf16(bytes)
-    }
-
-    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
-        Scalar.packed(mantissas, offsets, base)
-    }
-
-    fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block {
-        // The kernels learn the decoder's order at the scale of 1.
-        let is_lost = |weight: f32| {
-            matches!(self, Self::LosesHalves) && scale != 127 && weight == simd::MXFP4[usize::from(scale)][1]
-        };
-        Scalar.mxfp4(codes, scale).map(|weight| if is_lost(weight) { 0.0 } else { weight })
+fn plain_weight(format: Format, bytes: &[u8], weights: usize, index: usize) -> f32 {
+    match format {
+        Format::Bf16 => bf16_at(bytes, index),
+        Format::Packed { .. } => bf16_at(&Packed::new(bytes, weights).unit(index / 8), index % 8),
+        Format::Int8 => Int8::new(bytes, weights).weight(index),
+        Format::Mxfp4 => {
+            let code = bytes[index / 2] >> (index % 2 * 4);
+            let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)];
+            let scale = 2f32.powi(i32::from(bytes[weights / 2 + index / 32]) - 127);
+            if code & 8 == 0 { size * scale } else { -size * scale }
+        }
     }
 }
 
 #[test]
-fn the_self_check_catches_planted_faults() {
-    let model = crate::Model::open(crate::registry().open(crate::DEMO).unwrap()).unwrap();
-    let shapes = crate::runner::shapes(&model.config, &model.catalog, 8);
-    let (pool, twin) = (super::pool(2).unwrap(), open(2).unwrap());
-    for (fault, report) in [
-        (Faulty::LosesHalves, ["the MXFP4 product", "differs from the CPU's"]),
-        (Faulty::RoundsByPlace, ["", "gives a row other bits in another batch"]),
-    ] {
-        let found = check(&*Cpu::<_, 2>::boxed(fault, &pool), &*twin, &shapes, 1).unwrap().unwrap();
-        assert!(found.starts_with(report[0]) && found.ends_with(report[1]), "{found}");
+fn cpu_kernels_keep_the_order_of_each_sum() {
+    let (mut data, backends) = (Seeded::new(3), open_each(3).unwrap());
+    for (turn, rows) in [1, 1, 1, 2, 5, 16, 17, 31, 270].into_iter().enumerate() {
+        for format in [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8, Format::Mxfp4] {
+            let step = if format == Format::Mxfp4 { 32 } else { 8 };
+            let depth = [1024, step * (1 + data.below(8)), step * (1 + data.below(1300 / step))][turn % 3];
+            let outputs = 1 + data.below(if rows > 100 { 9 } else { 80 });
+            let mut bytes = data.matrix(format, outputs, depth);
+            if matches!(format, Format::Packed { .. }) {
+                let mut bf16 = data.matrix(Format::Bf16, outputs, depth);
+                bf16.chunks_mut(2 * 149).for_each(|stretch| stretch[..2].fill(0));
+                bytes = packed::encode(&bf16).0;
+            }
+            let (format, x) = (format.sized(outputs * depth, bytes.len()).unwrap(), data.floats(rows * depth, 1.0));
+            for backend in &backends {
+                let Info { name, arithmetic, .. } = backend.info();
+                for (index, y) in multiply(&**backend, &x, &bytes, format, [outputs, depth], rows).iter().enumerate() {
+                    let weight = |at| plain_weight(format, &bytes, outputs * depth, index % outputs * depth + at);
+                    let sum = plain_sum(format, &x[index / outputs * depth..][..depth], weight, arithmetic == "CPU");
+                    assert_eq!(y.to_bits(), sum.to_bits(), "{name}, {format:?} [{outputs}, {depth}], {rows} rows");
+                }
+            }
+        }
     }
 }

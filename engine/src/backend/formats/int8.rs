@@ -46,6 +46,7 @@ impl<'a> Int8<'a> {
         bf16_at(self.scales, index / GROUP)
     }
 
+    #[cfg(test)]
     pub fn weight(&self, index: usize) -> f32 {
         f32::from(self.codes[index].cast_signed()) * self.scale(index)
     }

@@ -2,9 +2,11 @@
 
 pub mod int8;
 pub mod packed;
+pub mod tiny;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
+    #[default]
     Bf16,
     /// All the 4-bit codes, then a scale byte for each block of 32.
     Mxfp4,

@@ -17,45 +17,72 @@ pub fn bytes(weights: usize, escapes: usize) -> usize {
     (HEADER + weights + weights / 2).next_multiple_of(size_of::<Unit>()) + escapes * size_of::<Unit>()
 }
 
+/// The most bytes for so many of BF16. With more escapes than that leaves room for, a packed matrix is also slower.
+pub fn worthwhile(bf16: usize) -> usize {
+    bf16 / 5 * 4
+}
+
 fn exponent([low, high]: [u8; 2]) -> u8 {
     high << 1 | low >> 7
 }
 
 /// The start of the window that holds the most exponents.
-fn best_base(weights: &[[u8; 2]]) -> u8 {
+fn best_base<'a>(weights: impl Iterator<Item = &'a [u8; 2]>) -> u8 {
     let mut counts = [0usize; 256];
-    weights.iter().for_each(|&weight| counts[usize::from(exponent(weight))] += 1);
+    weights.for_each(|&weight| counts[usize::from(exponent(weight))] += 1);
     (0..=240).max_by_key(|&base| counts[usize::from(base)..][..16].iter().sum::<usize>()).expect("there are windows")
 }
 
 /// Returns the bytes, and how many units escaped.
 pub fn encode(bf16: &[u8]) -> (Vec<u8>, usize) {
     let weights = bf16.len() / 2;
-    let base = best_base(bf16.as_chunks().0);
-    let mut packed = vec![0; bytes(weights, 0)];
-    let mut escaped = Vec::<Unit>::new();
-    let first_escape = packed.len() / size_of::<Unit>();
-    packed[..4].copy_from_slice(&(u32::from(base) * 0x0080_0080).to_le_bytes());
-    let (mantissas, offsets) = packed[HEADER..].split_at_mut(weights);
-    let planes = mantissas.as_chunks_mut::<8>().0.iter_mut().zip(offsets.as_chunks_mut::<4>().0);
-    for (unit, (mantissas, offsets)) in bf16.as_chunks::<16>().0.iter().zip(planes) {
-        let weights: [[u8; 2]; 8] = bytemuck::cast(*unit);
-        let wide = weights.map(|weight| exponent(weight).wrapping_sub(base));
-        if (1..16).contains(&wide.iter().fold(0, |any, offset| any | offset)) {
-            *mantissas = weights.map(|[low, high]| high & 0x80 | low & 0x7f);
-            *offsets = from_fn(|pair| wide[2 * pair] | wide[2 * pair + 1] << 4);
-        } else {
-            *mantissas = ((first_escape + escaped.len()) as u64).to_le_bytes();
-            escaped.push(*unit);
+    let mut packed = vec![0; bytes(weights, weights / 8)];
+    let escapes = encode_with(best_base(bf16.as_chunks().0.iter()), bf16, &mut packed).expect("all may escape");
+    packed.truncate(bytes(weights, escapes));
+    (packed, escapes)
+}
+
+/// Quicker, as it takes its window from a sample. Returns how many units escaped, or `None` if there is no room for them.
+#[inline(always)]
+pub fn encode_into(bf16: &[u8], packed: &mut [u8]) -> Option<usize> {
+    let sample = bf16.as_chunks().0.chunks(32).step_by(1 + (bf16.len() >> 19)).flatten();
+    encode_with(best_base(sample), bf16, packed)
+}
+
+#[inline(always)]
+fn encode_with(base: u8, bf16: &[u8], packed: &mut [u8]) -> Option<usize> {
+    let weights = bf16.len() / 2;
+    let (planes, escaped) = packed.split_at_mut_checked(bytes(weights, 0))?;
+    let first_escape = planes.len() / size_of::<Unit>();
+    planes[..4].copy_from_slice(&(u32::from(base) * 0x0080_0080).to_le_bytes());
+    let (mantissas, offsets) = planes[HEADER..].split_at_mut(weights);
+    let mut escapes = 0;
+    // A stretch at a time, in loops that become vector code.
+    let mut wide = [0u8; 1024];
+    for ((bf16, mantissas), offsets) in bf16.chunks(2048).zip(mantissas.chunks_mut(1024)).zip(offsets.chunks_mut(512)) {
+        for ((&[low, high], mantissa), wide) in bf16.as_chunks().0.iter().zip(&mut *mantissas).zip(&mut wide) {
+            *mantissa = high & 0x80 | low & 0x7f;
+            *wide = exponent([low, high]).wrapping_sub(base);
+        }
+        for (pair, [even, odd]) in offsets.iter_mut().zip(wide.as_chunks().0).take(mantissas.len() / 2) {
+            *pair = even | odd << 4;
+        }
+        for (unit, wide) in wide[..mantissas.len()].as_chunks().0.iter().enumerate() {
+            let wide = u64::from_le_bytes(*wide);
+            if wide == 0 || wide & 0xf0f0_f0f0_f0f0_f0f0 != 0 {
+                mantissas.as_chunks_mut().0[unit] = ((first_escape + escapes) as u64).to_le_bytes();
+                offsets.as_chunks_mut().0[unit] = [0; 4];
+                *escaped.as_chunks_mut::<16>().0.get_mut(escapes)? = bf16.as_chunks().0[unit];
+                escapes += 1;
+            }
         }
     }
-    packed.extend(escaped.as_flattened());
-    (packed, escaped.len())
+    Some(escapes)
 }
 
 #[derive(Clone, Copy)]
 pub struct Packed<'a> {
-    bytes: &'a [u8],
+    pub bytes: &'a [u8],
     /// In the places of a pair of BF16's exponents.
     pub base: u32,
     pub mantissas: &'a [u8],

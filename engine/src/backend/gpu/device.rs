@@ -99,8 +99,7 @@ pub fn describe(adapter: &wgpu::Adapter, device: &Device) -> Info {
         alignment: 16,
         memory,
         imports: device.imports(),
-        peak: None,
-        self_check: Default::default(),
+        ..Info::default()
     }
 }
 

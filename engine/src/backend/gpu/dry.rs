@@ -64,6 +64,8 @@ impl Backend for Dry {
         self.tensor(values.len() / width, width)
     }
 
+    fn write(&self, _: &[f32], _: &Tensor) {}
+
     fn read_later(&self, rows: &Tensor) -> Pending {
         let mut values = self.routes.take();
         values.resize(rows.count * rows.width, 0.0);

@@ -176,8 +176,15 @@ impl Backend for Gpu {
 
     fn upload(&self, values: &[f32], width: usize) -> Tensor {
         let rows = self.tensor(values.len() / width, width);
-        self.recorder.borrow_mut().write(buffer(&rows), bytemuck::cast_slice(values));
+        self.write(values, &rows);
         rows
+    }
+
+    fn write(&self, values: &[f32], rows: &Tensor) {
+        let run = if rows.is_dense() { values.len().max(1) } else { rows.width };
+        for (row, values) in values.chunks(run).enumerate() {
+            self.recorder.borrow_mut().write(buffer(rows), 4 * rows.span(row).start, bytemuck::cast_slice(values));
+        }
     }
 
     fn read_later(&self, rows: &Tensor) -> Pending {
@@ -294,7 +301,8 @@ impl Backend for Gpu {
         };
         for (rows, work) in self.parts(y.count, 3 * y.width) {
             let [a, b, y] = &[a, b, y].map(|all| all.rows(rows.clone()));
-            let parameters = parameters![a, b, y, y.count, y.width, case, gate_limit, up_limit];
+            let mut parameters = parameters![a, b, y, y.count, y.width, case];
+            parameters.extend(parameters![gate_limit, 1.0 / gate_limit, up_limit, 1.0 / up_limit]);
             let groups = (y.count * y.width).div_ceil(THREADS);
             self.run((&shaders::ELEMENTWISE, &[]), &[a, b].map(buffer), &[y], &parameters, (groups, work));
         }

@@ -131,10 +131,10 @@ impl Recorder {
         self.encoder.get_or_insert_with(|| self.device.raw.create_command_encoder(&Default::default()))
     }
 
-    pub fn write(&mut self, buffer: &Buffer, bytes: &[u8]) {
+    pub fn write(&mut self, buffer: &Buffer, offset: usize, bytes: &[u8]) {
         // The queue writes ahead of its next submission, which must not hold earlier uses of this buffer.
         self.submit();
-        self.device.queue.write_buffer(buffer, 0, bytes);
+        self.device.queue.write_buffer(buffer, offset as u64, bytes);
     }
 
     pub fn fence(&mut self) -> Fence {

@@ -11,7 +11,7 @@ use super::pace::Pace;
 use super::pool::Pool;
 use super::recorder::Recorder;
 use super::{Gpu, Paths};
-use crate::backend::{APPROXIMATE, Backend, Info, Shapes, cpu};
+use crate::backend::{APPROXIMATE, Backend, Info, Shapes, Tier, cpu};
 use crate::error::{Error, Result};
 
 /// Most of the check is compiling, which drivers do on the calling thread.
@@ -60,8 +60,11 @@ impl Gpu {
             // Afresh each time, as nothing can be trusted of a device that has had an error.
             let mut gpu = Self::open(&adapter, paths)?;
             let began = Instant::now();
+            let is_discrete = gpu.info.memory.kernels_tier() == Tier::Device;
+            let shapes = &if is_discrete { shapes.with_packed() } else { shapes.clone() };
             let Err(fault) = gpu.self_check(shapes) else {
                 gpu = gpu.paced()?;
+                gpu.info.matching_cpu = if is_discrete { shapes.matching_cpu(&gpu)? } else { None };
                 gpu.info.self_check = began.elapsed();
                 let warning = first_fault
                     .map(|fault| format!("{fault}; {}. Results stay exact; please report this", paths.cost()));

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use moonwell_shaders::Shader;
 use moonwell_storage::{FileInfo, Source};
@@ -51,7 +51,12 @@ impl Gpu {
 
     /// Makes the engine treat this GPU as one with this kind of memory.
     pub fn pretend(mut self, memory: Memory) -> Self {
+        static MATCH: OnceLock<Option<String>> = OnceLock::new();
         self.info.memory = memory;
+        if memory.kernels_tier() == Tier::Device {
+            let find = || shapes_of(&tiny("k3-tiny")).with_packed().matching_cpu(&self).unwrap();
+            self.info.matching_cpu = MATCH.get_or_init(find).clone();
+        }
         self
     }
 
@@ -151,6 +156,32 @@ fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
     // All but the tally, and the two that only measure.
     let shaders: BTreeSet<_> = tried.iter().map(|(name, _)| name).collect();
     assert!(tried.is_empty() || shaders.len() >= 13, "{shaders:?}");
+}
+
+#[test]
+fn the_self_check_catches_flushed_subnormals_and_reordered_sums() {
+    let shapes = Shapes { matrices: vec![(Format::Bf16, 512), (Format::Mxfp4, 64)], ..shapes_of(&tiny("k3-tiny")) };
+    for (old, new, report) in [
+        ("even & 0x8e008e00u", "even & 0x8c008c00u", "the MXFP4 product of depth 64 differs from the CPU's"),
+        ("lane_sums[thread * STRIDE + i]", "lane_sums[thread * STRIDE + 31u - i]", "other bits in another batch"),
+    ] {
+        NEXT_FAULT.set(Some(Arc::new(move |_, source| Some(source.replace(old, new)))));
+        let (Some(gpu), twin) = (Gpu::any(), cpu::open(1).unwrap()) else { return };
+        let mut products = shapes.operations().into_iter().filter(|it| matches!(it, check::Operation::Matmul(..)));
+        let found = products.find_map(|product| product.check(&gpu, &*twin, &shapes, 1).unwrap()).unwrap();
+        assert!(found.ends_with(report), "{found}");
+    }
+}
+
+#[test]
+fn the_cpu_is_a_match_only_while_every_bit_is_the_same() {
+    let shapes = shapes_of(&tiny("k3-tiny")).with_packed();
+    let edits = [("", ""), ("0.13333334", "0.1334"), ("STRIDE + i], opaque_one()", "STRIDE + i], 1.0000001")];
+    for (old, new) in edits {
+        NEXT_FAULT.set(Some(Arc::new(move |_, source| Some(source.replace(old, new)))));
+        let Some(gpu) = Gpu::any() else { return };
+        assert_eq!(shapes.matching_cpu(&gpu).unwrap().is_some(), old == new, "{new}");
+    }
 }
 
 #[test]

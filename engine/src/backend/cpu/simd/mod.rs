@@ -1,80 +1,141 @@
 //! The few vector instructions that the matrix kernels are written in, for each instruction set.
 
+/// Implements methods whose instructions touch only registers.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! methods {
+    ($($name:ident($this:ident, $($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name($this, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` proves that the processor has them.
+            unsafe { $body }
+        }
+    )*};
+}
+
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
-pub mod scalar;
+pub mod portable;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
 
-use bytemuck::{Pod, cast};
-
-/// Weights are decoded this many at a time.
-pub const BLOCK: usize = 32;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 /// A value of this type proves that the processor has its instructions.
-///
-/// A decoder may return a block's weights in any fixed order; the activations are arranged to match.
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &str;
+    /// Whether `fma` rounds only once.
+    const FUSED: bool = true;
+    const LANES: usize = size_of::<Self::Vector>() / 4;
+    /// Its lanes are f32 or u32, as each operation says.
     type Vector: Pod + Send + Sync;
-    /// [`BLOCK`] f32, as vectors.
-    type Block: Pod + AsRef<[Self::Vector]>;
+    /// A vector for each lane.
+    type Square: Pod + AsRef<[Self::Vector]> + AsMut<[Self::Vector]>;
 
     /// Compiles `work`, and all that is inlined into it, for this instruction set.
     fn enter<T>(self, work: impl FnOnce() -> T) -> T;
 
-    /// `a × b + c`
+    fn splat(self, bits: u32) -> Self::Vector;
+
+    /// The same 16 bytes again and again.
+    fn repeat(self, bytes: [u8; 16]) -> Self::Vector;
+
+    /// `a × b + c`, in f32.
     fn fma(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
-    /// The sum of each vector's lanes, in the same order for all four.
-    fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+    /// From i32.
+    fn to_f32(self, a: Self::Vector) -> Self::Vector;
 
-    fn bf16(self, bytes: &[u8; 2 * BLOCK]) -> Self::Block;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block;
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    /// As [`bf16`](Self::bf16) would give the same weights, if no unit of them escapes.
-    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block;
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    /// In the order of the columns. Compilers make good vector code of this.
-    #[inline(always)]
-    fn int8(self, codes: &[u8; BLOCK], scale: f32) -> Self::Block {
-        let mut weights = [0.0; BLOCK];
-        for (weight, code) in weights.iter_mut().zip(codes) {
-            *weight = f32::from(code.cast_signed()) * scale;
-        }
-        cast(weights)
-    }
+    /// The bits of `a` where the mask has ones, and of `b` elsewhere.
+    fn select(self, mask: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// To the left, or to the right if the count is negative. It should be a constant.
+    fn shift(self, a: Self::Vector, count: i32) -> Self::Vector;
+
+    /// Each byte is looked up among the same 16 of the table. An index of [`ZERO`] gives 0.
+    fn look_up(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
+
+    fn has_zero(self, a: Self::Vector) -> bool;
+
+    /// A byte in each lane.
+    fn bytes(self, bytes: &[u8]) -> Self::Vector;
+
+    /// Each lane takes 8 bytes in turn: its first word, and its second.
+    fn two_words(self, bytes: &[u8]) -> [Self::Vector; 2];
+
+    /// Likewise for 16 bytes.
+    fn four_words(self, bytes: &[u8]) -> [Self::Vector; 4];
+
+    fn transpose(self, square: &mut Self::Square);
+
+    /// Each lane's eight E2M1 codes, low nibble first, as [`E2M1`] has them.
+    fn e2m1(self, codes: Self::Vector) -> [Self::Vector; 8];
 
     /// Asks for the cache line at an address, which need not be valid.
     fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn load(self, bytes: &[u8]) -> Self::Vector {
+        bytemuck::pod_read_unaligned(&bytes[..4 * Self::LANES])
+    }
+
+    /// A pair of BF16 in each lane, as two f32.
+    #[inline(always)]
+    fn widen(self, pairs: Self::Vector) -> [Self::Vector; 2] {
+        [self.shift(pairs, 16), self.and(pairs, self.splat(0xffff_0000))]
+    }
+
+    /// The low and the high nibble of each byte.
+    #[inline(always)]
+    fn nibbles(self, bytes: Self::Vector) -> [Self::Vector; 2] {
+        let mask = self.splat(0x0f0f_0f0f);
+        [self.and(bytes, mask), self.and(self.shift(bytes, -4), mask)]
+    }
+
+    /// Rearranges the bytes of each lane.
+    #[inline(always)]
+    fn shuffle(self, a: Self::Vector, bytes: [u8; 4]) -> Self::Vector {
+        let lane = |first: u32| u32::from_le_bytes(bytes) + first * 0x0101_0101;
+        self.look_up(a, self.repeat(bytemuck::cast([lane(0), lane(4), lane(8), lane(12)])))
+    }
 }
 
-/// The weight of each E2M1 code under each scale byte. A model uses only a few of the rows.
-pub static MXFP4: [[f32; 16]; 256] = {
-    let mut table = [[0.0; 16]; 256];
-    let mut i = 0;
-    while i < 256 * 8 {
-        let scale = i / 8;
-        let code = i % 8;
-        let power = f64::from_bits((1023 + scale as u64 - 127) << 52);
-        table[scale][code] = ([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code] * power) as f32;
-        table[scale][code + 8] = -table[scale][code];
-        i += 1;
+pub const ZERO: u8 = 0x80;
+
+/// What each code means, times 2^-14 as in the shaders.
+pub const E2M1: [f32; 16] = {
+    let mut table = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+    let mut code = 0;
+    while code < 16 {
+        table[code] /= 16384.0;
+        code += 1;
     }
     table
 };
 
-/// The same weights, which are exact in BF16, as their low and their high bytes: tables for byte shuffles.
+/// They are exact in BF16, so two tables of bytes hold them: the low, and the high.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-static MXFP4_BYTES: [[[u8; 16]; 2]; 256] = {
-    let mut table = [[[0; 16]; 2]; 256];
-    let mut i = 0;
-    while i < 256 * 16 {
-        let scale = i / 16;
-        let code = i % 16;
-        [_, _, table[scale][0][code], table[scale][1][code]] = MXFP4[scale][code].to_le_bytes();
-        i += 1;
+const E2M1_BYTES: [[u8; 16]; 2] = {
+    let mut table = [[0; 16]; 2];
+    let mut code = 0;
+    while code < 16 {
+        [_, _, table[0][code], table[1][code]] = E2M1[code].to_le_bytes();
+        code += 1;
     }
     table
 };
+
+#[inline(always)]
+pub fn floats<V: Pod>(vectors: &[V]) -> &[f32] {
+    cast_slice(vectors)
+}
+
+#[inline(always)]
+pub fn floats_mut<V: Pod>(vectors: &mut [V]) -> &mut [f32] {
+    cast_slice_mut(vectors)
+}

@@ -2,9 +2,9 @@
 
 use std::arch::aarch64::*;
 
-use bytemuck::cast;
+use bytemuck::{cast, pod_read_unaligned};
 
-use super::{BLOCK, MXFP4_BYTES, Simd};
+use super::{E2M1_BYTES, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -13,30 +13,14 @@ impl Neon {
     pub fn detect() -> Option<Self> {
         std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
     }
-
-    /// Eight BF16 as their even and their odd elements.
-    #[inline(always)]
-    fn widen(self, pairs: uint8x16_t) -> [float32x4_t; 2] {
-        // SAFETY: `self` proves NEON.
-        unsafe { [cast(vshlq_n_u32::<16>(cast(pairs))), cast(vandq_u32(cast(pairs), vdupq_n_u32(!0xffff)))] }
-    }
-
-    /// The weights of sixteen codes.
-    #[inline(always)]
-    fn look_up(self, nibbles: uint8x16_t, [low, high]: [uint8x16_t; 2]) -> [[float32x4_t; 2]; 2] {
-        // SAFETY: `self` proves NEON.
-        unsafe {
-            let low = vqtbl1q_u8(low, nibbles);
-            let high = vqtbl1q_u8(high, nibbles);
-            [self.widen(vzip1q_u8(low, high)), self.widen(vzip2q_u8(low, high))]
-        }
-    }
 }
+
+type Vector = uint32x4_t;
 
 impl Simd for Neon {
     const NAME: &str = "NEON";
-    type Vector = float32x4_t;
-    type Block = [float32x4_t; 8];
+    type Vector = Vector;
+    type Square = [Vector; 4];
 
     /// Every 64-bit Arm target is compiled with NEON.
     #[inline(always)]
@@ -45,51 +29,48 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn fma(self, a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t {
-        // SAFETY: `self` proves NEON.
-        unsafe { vfmaq_f32(c, a, b) }
+    fn repeat(self, bytes: [u8; 16]) -> Vector {
+        cast(bytes)
     }
 
-    #[inline(always)]
-    fn sums(self, [a, b, c, d]: [float32x4_t; 4]) -> [f32; 4] {
-        // SAFETY: `self` proves NEON.
-        cast(unsafe { vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)) })
-    }
-
-    #[inline(always)]
-    fn bf16(self, bytes: &[u8; 2 * BLOCK]) -> Self::Block {
-        let [a, b, c, d]: [uint8x16_t; 4] = cast(*bytes);
-        cast([self.widen(a), self.widen(b), self.widen(c), self.widen(d)])
-    }
-
-    #[inline(always)]
-    fn packed(self, mantissas: &[u8; BLOCK], offsets: &[u8; BLOCK / 2], base: u32) -> Self::Block {
-        // SAFETY: `self` proves NEON.
-        unsafe {
-            let offsets = cast(*offsets);
-            let [even, odd] = [vandq_u8(offsets, vdupq_n_u8(15)), vshrq_n_u8::<4>(offsets)];
-            let base = vdupq_n_u8((base >> 7) as u8);
-            let [first, second]: [uint8x16_t; 2] = cast(*mantissas);
-            let mut block = [[[vdupq_n_f32(0.0); 2]; 2]; 2];
-            for (half, (mantissas, offsets)) in
-                [(first, vzip1q_u8(even, odd)), (second, vzip2q_u8(even, odd))].into_iter().enumerate()
-            {
-                // The exponent's last bit goes over the mantissa, and the rest under the sign.
-                let exponents = vaddq_u8(offsets, base);
-                let (low, high) = (vsliq_n_u8::<7>(mantissas, exponents), vsriq_n_u8::<1>(mantissas, exponents));
-                block[half] = [self.widen(vzip1q_u8(low, high)), self.widen(vzip2q_u8(low, high))];
+    methods! {
+        splat(self, bits: u32) -> Vector = vdupq_n_u32(bits);
+        fma(self, a: Vector, b: Vector, c: Vector) -> Vector = cast(vfmaq_f32(cast(c), cast(a), cast(b)));
+        to_f32(self, a: Vector) -> Vector = cast(vcvtq_f32_s32(cast(a)));
+        add(self, a: Vector, b: Vector) -> Vector = vaddq_u32(a, b);
+        min(self, a: Vector, b: Vector) -> Vector = vminq_u32(a, b);
+        and(self, a: Vector, b: Vector) -> Vector = vandq_u32(a, b);
+        select(self, mask: Vector, a: Vector, b: Vector) -> Vector = vbslq_u32(mask, a, b);
+        shift(self, a: Vector, count: i32) -> Vector = vshlq_u32(a, vdupq_n_s32(count));
+        look_up(self, table: Vector, indices: Vector) -> Vector = cast(vqtbl1q_u8(cast(table), cast(indices)));
+        has_zero(self, a: Vector) -> bool = vminvq_u32(a) == 0;
+        bytes(self, bytes: &[u8]) -> Vector =
+            vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(pod_read_unaligned::<u32>(&bytes[..4]).into()))));
+        two_words(self, bytes: &[u8]) -> [Vector; 2] = {
+            let [a, b] = pod_read_unaligned(&bytes[..32]);
+            [vuzp1q_u32(a, b), vuzp2q_u32(a, b)]
+        };
+        four_words(self, bytes: &[u8]) -> [Vector; 4] = {
+            let [a, b] = self.two_words(bytes);
+            let [c, d] = self.two_words(&bytes[32..]);
+            [vuzp1q_u32(a, c), vuzp1q_u32(b, d), vuzp2q_u32(a, c), vuzp2q_u32(b, d)]
+        };
+        e2m1(self, codes: Vector) -> [Vector; 8] = {
+            let [low, high]: [uint8x16_t; 2] = cast(E2M1_BYTES);
+            let codes = cast(codes);
+            let mut weights = [vdupq_n_u32(0); 8];
+            for (first, nibbles) in [(0, vandq_u8(codes, vdupq_n_u8(15))), (1, vshrq_n_u8::<4>(codes))] {
+                let [low, high] = [vqtbl1q_u8(low, nibbles), vqtbl1q_u8(high, nibbles)];
+                [weights[first], weights[first + 4]] = self.widen(cast(vtrn1q_u8(low, high)));
+                [weights[first + 2], weights[first + 6]] = self.widen(cast(vtrn2q_u8(low, high)));
             }
-            cast(block)
-        }
+            weights
+        };
     }
 
     #[inline(always)]
-    fn mxfp4(self, codes: &[u8; BLOCK / 2], scale: u8) -> Self::Block {
-        let table = cast(MXFP4_BYTES[usize::from(scale)]);
-        let codes = cast(*codes);
-        // SAFETY: `self` proves NEON.
-        let (even, odd) = unsafe { (vandq_u8(codes, vdupq_n_u8(15)), vshrq_n_u8::<4>(codes)) };
-        cast([self.look_up(even, table), self.look_up(odd, table)])
+    fn transpose(self, square: &mut [Vector; 4]) {
+        *square = self.four_words(bytemuck::bytes_of(square));
     }
 
     #[inline(always)]
