@@ -6,8 +6,8 @@ use std::fs;
 use crate::support::{files_under, tests_folder};
 
 /// From the top down, as in `docs/architecture.md`.
-const ENGINE: &str =
-    "doctor bench api install scheduler runner model weights text checkpoint backend image allowance error random";
+const ENGINE: &str = "doctor worker bench api install scheduler runner model weights cluster text checkpoint backend image \
+    allowance error progress random";
 
 /// The first name of each path that starts at the crate's root, in a file so many modules below it.
 fn imported(source: &str, depth: usize) -> BTreeSet<String> {

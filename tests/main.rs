@@ -2,6 +2,7 @@
 
 mod batch;
 mod chats;
+mod cluster;
 mod demo;
 mod doctor;
 mod drafts;

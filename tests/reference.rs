@@ -6,13 +6,13 @@ use crate::harness::{Finish, has_gpu, list, run};
 use crate::support::{self, Case, TOLERANCE};
 
 /// Returns each case's output.
-fn generates_the_reference(preset: &str, options: &str) -> Vec<Value> {
+pub fn generates_the_reference(preset: &str, options: &str) -> Vec<Value> {
     let Some(folder) = support::checkpoint(preset) else { return Vec::new() };
     let cases = Case::all(preset).into_iter().map(|case| {
         let trace = tempfile::NamedTempFile::new().unwrap();
         let words =
             format!("--json --draft off --tokens {} --max-new {} {options}", list(&case.prompt), case.greedy.len());
-        let output = run(&folder, &words).arg("--trace").arg(trace.path()).json();
+        let output = run(&folder, &words).arg("--trace").arg(trace.path()).envs([crate::cluster::KEY]).json();
         assert_eq!(output["tokens"], json!(case.greedy), "{preset} {}", case.name);
         for (ours, expected) in output["logprobs"].as_array().unwrap().iter().zip(&case.logprobs) {
             assert!((ours.as_f64().unwrap() as f32 - expected).abs() <= TOLERANCE, "{preset} {}", case.name);

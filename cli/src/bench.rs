@@ -5,13 +5,14 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use moonwell_engine::SYNTHETIC_K3;
 use moonwell_engine::bench::{Acceptance, Bandwidths, Measurement, Trial, USUAL_ACCEPTANCE};
+use moonwell_engine::{Link, SYNTHETIC_K3};
 use moonwell_storage::size;
 use serde_json::json;
 
-use crate::options::between;
+use crate::options::{between, parse_rate};
 use crate::start::LoadOptions;
+use crate::workers::parse_link;
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -46,6 +47,12 @@ pub struct Bench {
     /// two so often, and so on, as in 79,61,46,35,27,21,17
     #[arg(long, value_name = "PERCENTS", value_delimiter = ',', value_parser = between(0.0, 100.0))]
     acceptance: Vec<f32>,
+    /// Hold the link to a discrete GPU to this rate, such as 25GB/s for PCIe 4
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    upload_rate: Option<u64>,
+    /// Hold the link to the workers to a rate and a latency each way, as in 10Gbit/s:0.3ms
+    #[arg(long, value_name = "RATE[:LATENCY]", value_parser = parse_link, requires = "worker")]
+    worker_link: Option<Link>,
     /// Each figure is the median of this many [default: 5, or as many as begin in a minute]
     #[arg(long, value_name = "N", value_parser = count())]
     rounds: Option<usize>,
@@ -70,6 +77,7 @@ pub fn bandwidths_line(bandwidths: &Bandwidths) -> String {
     let rates = [
         ("storage", Some(bandwidths.storage)),
         ("host to GPU", bandwidths.upload),
+        ("the CPU beside it", bandwidths.cpu),
         ("memory", Some(bandwidths.memory)),
     ];
     let rates = rates.iter().filter_map(|(name, rate)| Some(format!("{name} {} GB/s; ", figure((*rate)? / 1e9))));
@@ -81,13 +89,15 @@ impl Bench {
         let rates: Vec<_> = self.acceptance.iter().map(|percent| percent / 100.0).collect();
         let is_falling = rates.is_sorted_by(|a, b| a >= b) && rates.len() <= USUAL_ACCEPTANCE.len();
         ensure!(is_falling, "--acceptance takes up to 7 cumulative rates, none above the one before it");
-        let model = Arc::new(self.load.model.model(!rates.is_empty())?);
+        let model = Arc::new(self.load.model(!rates.is_empty())?);
         let is_synthetic = model.name().starts_with(SYNTHETIC_K3);
         ensure!(
             rates.is_empty() || is_synthetic,
             "--acceptance must know the reply beforehand; add --model {SYNTHETIC_K3}"
         );
-        let settings = self.load.settings()?;
+        let mut settings = self.load.settings()?;
+        settings.link_rate = self.upload_rate;
+        settings.cluster.iter_mut().for_each(|cluster| cluster.emulated_link = self.worker_link);
         let bench = moonwell_engine::bench::Bench::new(model, &settings, self.rounds)?;
         let device = bench.device().to_owned();
         say(format_args!("measuring {device}"));

@@ -32,7 +32,7 @@ pub struct Convert {
 impl Convert {
     pub fn execute(self) -> Result<()> {
         let install = self.model.open(&self.model.required_choice()?)?;
-        build(&install, &self.model.agreed_model(&install)?, self.form, self.memory)
+        build(&install, &self.model.agreed_model(&install, None)?, self.form, self.memory)
     }
 }
 

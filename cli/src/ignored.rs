@@ -17,6 +17,7 @@ const NEVER: &[(&str, &str, &str)] = &[
     ("verify remove tokenize convert share", "drafter", "give it to the commands that run or pull the model"),
     ("bench", "drafter", "only the synthetic model's own can be measured, with --acceptance"),
     ("doctor", "drafter", "it checks the model alone"),
+    ("worker", "drafter draft context sweep_rows", "give it to the command that has --worker"),
     ("plan", "approx", "its speeds are for exact arithmetic"),
 ];
 
@@ -34,9 +35,15 @@ const WHEN: &[(&str, &str, Condition, &str)] = &[
         |given| is(given, "state", "memory") || is(given, "state", "off"),
         "no state goes to disk",
     ),
-    ("run chat serve batch score bench plan", "gpu_memory", |given| is(given, "device", "cpu"), "no GPU is used"),
+    (
+        "run chat serve batch score bench plan worker",
+        "gpu gpu_memory cpu_help",
+        |given| is(given, "device", "cpu"),
+        "no GPU is used",
+    ),
     ("doctor", "mirror cache_size keep_free limit_rate", |given| !is_flag(given, "model"), "add --model"),
-    ("plan", "device threads to", |given| is_flag(given, "ram"), "--ram describes another machine"),
+    ("plan", "upload_rate", |given| is_flag(given, "ram") && !is_flag(given, "vram"), "add --vram"),
+    ("plan", "device threads gpu to", |given| is_flag(given, "ram"), "--ram describes another machine"),
     (
         "bench",
         "prefill",
@@ -49,7 +56,7 @@ const WHEN: &[(&str, &str, Condition, &str)] = &[
         |given| is(given, "only", "kernels") || is(given, "only", "prefill"),
         "--only leaves decoding out",
     ),
-    ("bench", "trace profile", |given| is(given, "only", "kernels"), "--only leaves the model out"),
+    ("bench", "trace profile worker", |given| is(given, "only", "kernels"), "--only leaves the model out"),
 ];
 
 pub fn is_flag(given: &ArgMatches, option: &str) -> bool {

@@ -32,6 +32,8 @@ mod status;
 mod tokenize;
 mod transcript;
 mod verify;
+mod worker;
+mod workers;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -51,7 +53,7 @@ const EXAMPLES: &str = "Examples:
   moonwell plan                             See how K3 would run here
   moonwell pull && moonwell chat            Download K3, and talk to it";
 
-/// Run Kimi K3 exactly on one laptop or workstation.
+/// Run Kimi K3 exactly on your own laptops and workstations.
 #[derive(Parser)]
 #[command(name = "moonwell", version, max_term_width = 100, after_help = EXAMPLES)]
 enum Command {
@@ -69,6 +71,8 @@ enum Command {
     Pull(pull::Pull),
     /// Serve the model's files, for another machine to pull
     Share(share::Share),
+    /// Take a share of the model, for another machine's commands; K3 unless another is named
+    Worker(worker::Worker),
     /// Make a model and its mirrors the default, copying nothing
     Use(choose::Use),
     /// Show what is local
@@ -154,6 +158,7 @@ fn dispatch() -> Result<ExitCode> {
         Command::Score(command) => command.execute(),
         Command::Pull(command) => command.execute(),
         Command::Share(command) => command.execute(),
+        Command::Worker(command) => command.execute(),
         Command::Use(command) => command.execute(),
         Command::Status(command) => command.execute(),
         Command::Verify(command) => command.execute(),

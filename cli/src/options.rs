@@ -45,9 +45,12 @@ pub struct EngineOptions {
     /// A ceiling for the whole process, such as 48GB [default: what the machine can safely spare]
     #[arg(long, env = "MOONWELL_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     pub memory: Option<u64>,
-    /// A ceiling on the GPU's memory [default: 95% of what is free]
+    /// A GPU to use, by its number in `moonwell plan`; repeatable [default: every discrete one]
+    #[arg(long, env = "MOONWELL_GPU", value_name = "N", value_delimiter = ',')]
+    gpu: Vec<usize>,
+    /// A ceiling on each GPU's memory, or one for each --gpu [default: 95% of what is free]
     #[arg(long, env = "MOONWELL_GPU_MEMORY", value_name = "SIZE", value_parser = parse_size)]
-    gpu_memory: Option<u64>,
+    gpu_memory: Vec<u64>,
     /// A cap on resident and cached weights; 0 reads everything for every sweep
     #[arg(long, env = "MOONWELL_WEIGHT_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     weight_memory: Option<u64>,
@@ -96,7 +99,11 @@ impl EngineOptions {
         settings.device = self.device;
         settings.threads = self.threads;
         settings.memory = self.memory;
-        settings.gpu_memory = self.gpu_memory;
+        settings.gpus = self.gpu.clone();
+        match self.gpu_memory[..] {
+            [each] => settings.gpu_memory = Some(each),
+            _ => settings.each_gpus_memory = self.gpu_memory.clone(),
+        }
         settings.weight_memory = self.weight_memory;
         settings.pinned_layers = self.pin_layers;
         settings.read_ahead = self.read_ahead;

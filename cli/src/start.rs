@@ -6,6 +6,7 @@ use moonwell_engine::{Model, Settings, Setup};
 
 use crate::models::RunModelOptions;
 use crate::options::{Diagnostics, EngineOptions, parse_size};
+use crate::workers::WorkerOptions;
 use crate::{input, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -20,17 +21,28 @@ enum Keep {
 #[derive(Args)]
 pub struct LoadOptions {
     #[command(flatten)]
-    pub model: RunModelOptions,
+    pub source: RunModelOptions,
     #[command(flatten)]
     pub engine: EngineOptions,
+    #[command(flatten)]
+    pub workers: WorkerOptions,
     #[command(flatten)]
     diagnostics: Diagnostics,
 }
 
 impl LoadOptions {
+    pub fn model(&self, has_drafter: bool) -> Result<Model> {
+        self.source.model(has_drafter, self.workers.cluster()?.as_ref())
+    }
+
+    pub fn named_model(&self, has_drafter: bool) -> Result<Model> {
+        self.source.named_model(has_drafter, self.workers.cluster()?.as_ref())
+    }
+
     /// This creates the trace's file, so it comes after the checks.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = self.engine.settings();
+        settings.cluster = self.workers.cluster()?;
         self.diagnostics.apply(&mut settings).map(|()| settings)
     }
 }
@@ -50,7 +62,7 @@ pub struct StartOptions {
 
 impl StartOptions {
     pub fn model(&self) -> Result<Model> {
-        self.load.model.model(self.load.engine.takes_a_drafter())
+        self.load.model(self.load.engine.takes_a_drafter())
     }
 
     /// A file is held several times over before the memory is planned.

@@ -1,4 +1,4 @@
-//! Runs Kimi K3 exactly on one machine, streaming the weights that do not fit its memory.
+//! Runs Kimi K3 exactly, streaming the weights that do not fit in memory.
 //!
 //! ```
 //! use moonwell_engine::{Engine, Event, Install, Location, Piece, Request, Settings};
@@ -23,6 +23,7 @@ mod backend;
 #[doc(hidden)]
 pub mod bench;
 mod checkpoint;
+mod cluster;
 #[doc(hidden)]
 pub mod doctor;
 mod error;
@@ -30,6 +31,7 @@ mod image;
 #[doc(hidden)]
 pub mod install;
 mod model;
+mod progress;
 mod random;
 mod runner;
 mod scheduler;
@@ -38,6 +40,8 @@ mod scheduler;
 mod support;
 mod text;
 mod weights;
+#[doc(hidden)]
+pub mod worker;
 
 pub use api::{Device, Engine, Settings, Setup};
 pub use error::{Error, Result};
@@ -50,8 +54,10 @@ pub use weights::SpineForm;
 pub use {
     crate::image::Image,
     allowance::{Allowance, Lease},
-    api::{Archive, Awake, Journal},
+    api::{Archive, Awake, Cluster, Journal, PullOrder, Workers, gpu_names},
+    cluster::{Access, Link},
     runner::States,
     scheduler::{Activity, OnLogits},
     text::{conversation, mend_surrogates},
+    weights::Share,
 };

@@ -12,6 +12,7 @@ pub mod mock;
 pub mod peers;
 mod pull;
 mod share;
+mod workers;
 
 use std::fs;
 use std::path::{Path, PathBuf};

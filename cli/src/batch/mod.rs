@@ -63,7 +63,7 @@ impl Batch {
         let unreadable = || format!("cannot read {from}");
         let input = Input::open(&self.input, LARGEST_BODY.min(room as usize)).with_context(unreadable)?;
         check_format(&input, &from)?;
-        let model = self.start.load.model.named_model(self.start.load.engine.takes_a_drafter())?;
+        let model = self.start.load.named_model(self.start.load.engine.takes_a_drafter())?;
         let mut tasks = Tasks::new(&self.setup(&model)?, self.shard);
         let mut total = 0;
         for line in input.lines()? {

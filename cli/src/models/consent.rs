@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
-use moonwell_engine::{Install, Model};
+use moonwell_engine::{Cluster, Install, Model};
 use moonwell_storage::size;
 
 use super::ModelOptions;
@@ -14,9 +14,10 @@ const SMALL_DOWNLOAD: u64 = 10_000_000_000;
 
 impl ModelOptions {
     /// The model, for generating: the user hears what it will download, and the first time must agree.
-    pub fn agreed_model(&self, install: &Install) -> Result<Model> {
+    pub fn agreed_model(&self, install: &Install, cluster: Option<&Cluster>) -> Result<Model> {
         let model = install.model()?;
-        let Some(coverage) = install.coverage(&model) else { return Ok(model) };
+        let share = cluster.map_or(Ok(None), |cluster| cluster.pulled_share(&model))?.map(|own| model.with_share(own));
+        let Some(coverage) = install.coverage(share.as_ref().unwrap_or(&model)) else { return Ok(model) };
         let [total, missing, spine, token] =
             [coverage.total, coverage.missing, coverage.missing_spine, coverage.each_token].map(size);
         let identity = install.identity();

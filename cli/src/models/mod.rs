@@ -8,18 +8,18 @@ use std::env;
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use moonwell_engine::{DEMO, Drafter, Install, Location, Model, SpineForm, registry};
+use moonwell_engine::{Cluster, DEMO, Drafter, Install, Location, Model, SpineForm, registry};
 use moonwell_storage::store::Choice;
 
 pub use self::remembered::{anchored, connected_home, default_choice, drafter_of, home, limits_of, remember, shown};
 use crate::options::{SPINES, one_of, parse_rate, parse_size};
 use crate::{K3, deltafin, say};
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
     /// A folder, owner/repo on Hugging Face, or an hf, http, https, s3, gs or az address, or demo [default: the last one
-    /// pulled or used; with none, pull and plan take K3, and run, chat, serve, bench and tokenize take demo]
+    /// pulled or used; with none, pull, plan and worker take K3, and run, chat, serve, bench and tokenize take demo]
     #[arg(long, env = "MOONWELL_MODEL", hide_env_values = true, value_name = "SOURCE")]
     model: Option<String>,
     /// Another copy, whole or partial; repeatable [env: MOONWELL_MIRROR, with commas between them]
@@ -47,33 +47,37 @@ pub struct ModelOptions {
 #[derive(Args)]
 pub struct RunModelOptions {
     #[command(flatten)]
-    source: ModelOptions,
+    pub source: ModelOptions,
     /// The form in which all but the experts are read [default: the one given to `use`, else auto]
     #[arg(long, env = "MOONWELL_SPINE", ignore_case = true, value_parser = one_of(SPINES), help_heading = "Model")]
     spine: Option<SpineForm>,
 }
 
 impl RunModelOptions {
-    pub fn model(&self, has_drafter: bool) -> Result<Model> {
-        self.chosen_model(&self.source.choice_or_demo()?, has_drafter)
+    pub fn model(&self, has_drafter: bool, cluster: Option<&Cluster>) -> Result<Model> {
+        self.source.agreed_model(&self.open(&self.source.choice_or_demo()?, has_drafter)?, cluster)
     }
 
     /// For work that it would be a pity to have done by the demo.
-    pub fn named_model(&self, has_drafter: bool) -> Result<Model> {
-        self.chosen_model(&self.source.required_choice()?, has_drafter)
+    pub fn named_model(&self, has_drafter: bool, cluster: Option<&Cluster>) -> Result<Model> {
+        self.source.agreed_model(&self.open(&self.source.required_choice()?, has_drafter)?, cluster)
     }
 
     /// The same model in another form, with no drafter.
     pub fn with_spine(&self, spine: SpineForm) -> Result<Model> {
         let choice = self.source.choice_or(DEMO)?;
-        self.source.agreed_model(&self.source.open_with(&choice, spine, false)?)
+        self.source.agreed_model(&self.source.open_with(&choice, spine, false)?, None)
     }
 
-    fn chosen_model(&self, choice: &Choice, has_drafter: bool) -> Result<Model> {
+    /// On a worker. It is the leader's user who is asked about downloads.
+    pub fn for_a_leader(&self) -> Result<Model> {
+        Ok(self.open(&self.source.choice_or(K3)?, false)?.model()?)
+    }
+
+    fn open(&self, choice: &Choice, has_drafter: bool) -> Result<Install> {
         let remembered =
             SPINES.iter().find(|(name, ..)| choice.spine.as_deref() == Some(name)).map(|(_, form, _)| *form);
-        let spine = self.spine.or(remembered).unwrap_or_default();
-        self.source.agreed_model(&self.source.open_with(choice, spine, has_drafter)?)
+        self.source.open_with(choice, self.spine.or(remembered).unwrap_or_default(), has_drafter)
     }
 }
 

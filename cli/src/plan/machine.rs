@@ -15,6 +15,8 @@ use crate::models::home;
 use crate::options::{parse_rate, parse_size};
 use crate::print;
 
+const UNIFIED: Bandwidths = Bandwidths { storage: 7e9, upload: None, cpu: None, memory: 400e9, peak: 10e12 };
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Another machine")]
 pub struct Described {
@@ -31,9 +33,12 @@ pub struct Described {
     /// Its GPU's memory [default: 400GB/s, or 1000GB/s with --vram]
     #[arg(long, value_name = "RATE", value_parser = parse_rate, requires = "ram")]
     memory_rate: Option<u64>,
-    /// From the host to the GPU [default: 25GB/s]
+    /// From the host to the GPU [default: measured, or 25GB/s with --vram]
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    pub upload_rate: Option<u64>,
+    /// Its RAM's rate, at which its CPU works beside the GPU [default: 60GB/s]
     #[arg(long, value_name = "RATE", value_parser = parse_rate, requires = "vram")]
-    upload_rate: Option<u64>,
+    ram_rate: Option<u64>,
     /// Its GPU's f32 peak [default: 10, or 60 with --vram]
     #[arg(long, value_name = "TFLOP/S", value_parser = crate::options::between(0.001, 1e6), requires = "ram")]
     tflops: Option<f32>,
@@ -104,13 +109,16 @@ impl Local {
 }
 
 /// Drivers write to standard error as they are looked for, even those that are not then used.
-pub fn measure(model: &Model, settings: &Settings, storage: Option<f64>) -> Result<Hardware> {
+pub fn quietly<T>(work: impl FnOnce() -> T) -> Result<T> {
     let kept = rustix::io::dup(std::io::stderr())?;
     rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
-    let hardware =
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| Hardware::measure(model, settings, storage)));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     rustix::stdio::dup2_stderr(kept)?;
-    Ok(hardware.map_err(|_| anyhow::anyhow!("measuring the device failed; `moonwell bench` shows why"))??)
+    outcome.map_err(|_| anyhow::anyhow!("measuring the device failed; `moonwell bench` shows why"))
+}
+
+pub fn measure(model: &Model, settings: &Settings, storage: Option<f64>) -> Result<Hardware> {
+    Ok(quietly(|| Hardware::measure(model, settings, storage))??)
 }
 
 impl Described {
@@ -120,7 +128,7 @@ impl Described {
 
     pub fn hardware(&self, model: &Model, settings: &Settings, local: &Local, cap: Option<u64>) -> Result<Hardware> {
         let drives = match &self.disk_rate[..] {
-            [] if self.ram.is_some() => vec![Drive::with_rate(cap.unwrap_or(7_000_000_000))],
+            [] if self.ram.is_some() => vec![Drive::with_rate(cap.unwrap_or(UNIFIED.storage as u64))],
             [] if local.stays => model.drives(),
             [] => local.timed_drives(model)?,
             described => described.into(),
@@ -134,13 +142,24 @@ impl Described {
         Ok(hardware.with_drives(drives, cap))
     }
 
+    /// A worker that is only described, as `RAM@RATE`, has unified memory.
+    pub fn worker(text: &str) -> Option<Hardware> {
+        let (ram, rate) = text.split_once('@')?;
+        let bandwidths = Bandwidths { storage: parse_rate(rate).ok()? as f64, ..UNIFIED };
+        Some(Hardware::describe(
+            Description { ram: parse_size(ram).ok()?, vram: None, bandwidths },
+            &Settings::default(),
+        ))
+    }
+
     fn description(&self, ram: u64, storage: f64) -> Description {
-        let (memory, tflops) = if self.vram.is_some() { (1000e9, 60.0) } else { (400e9, 10.0) };
+        let (memory, peak) = if self.vram.is_some() { (1000e9, 60e12) } else { (UNIFIED.memory, UNIFIED.peak) };
         let bandwidths = Bandwidths {
             storage,
             upload: self.vram.map(|_| self.upload_rate.map_or(25e9, |rate| rate as f64)),
+            cpu: self.vram.map(|_| self.ram_rate.map_or(60e9, |rate| rate as f64)),
             memory: self.memory_rate.map_or(memory, |rate| rate as f64),
-            peak: f64::from(self.tflops.unwrap_or(tflops)) * 1e12,
+            peak: self.tflops.map_or(peak, |tflops| f64::from(tflops) * 1e12),
         };
         Description { ram, vram: self.vram, bandwidths }
     }

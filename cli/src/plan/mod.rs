@@ -1,12 +1,13 @@
 //! `moonwell plan`: what will fit and how fast it will be, before anything is downloaded.
 
 mod advice;
+mod cluster;
 mod machine;
 
 use anyhow::Result;
 use moonwell_engine::bench::{Forecast, TYPICAL_REPLIES, USUAL_ACCEPTANCE};
 use moonwell_engine::install::{Published, SYNTHETIC_K3_1};
-use moonwell_engine::{SYNTHETIC_K3, SpineForm};
+use moonwell_engine::{Link, SYNTHETIC_K3, SpineForm, gpu_names};
 use moonwell_storage::size;
 use moonwell_storage::store::Choice;
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ use self::machine::{Described, Local};
 use crate::bench::{bandwidths_line, count, figure};
 use crate::models::{self, ModelOptions};
 use crate::options::{EngineOptions, parse_network_rate};
+use crate::workers::{WorkerOptions, parse_link};
 use crate::{K3, print, say};
 
 /// 1 Gbit/s.
@@ -25,7 +27,8 @@ pub const USUAL_NETWORK: u64 = 125_000_000;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   moonwell plan --to /Volumes/A --to /Volumes/B --network-rate 300Mbit/s
-  moonwell plan --ram 64GiB --disk-rate 6.6GB/s:300GB --disk-rate 3GB/s:2TB")]
+  moonwell plan --ram 64GiB --disk-rate 6.6GB/s:300GB --disk-rate 3GB/s:2TB
+  moonwell plan --ram 64GiB --disk-rate 6.6GB/s --worker 64GiB@6.6GB/s")]
 pub struct Plan {
     /// A folder on a drive that `pull` could use, beside those that have the model already; repeatable
     #[arg(long, value_name = "DIR", value_parser = crate::options::path(), conflicts_with = "disk_rate")]
@@ -33,6 +36,9 @@ pub struct Plan {
     /// Of downloads [default: 1Gbit/s]
     #[arg(long, value_name = "RATE", value_parser = parse_network_rate)]
     network_rate: Option<u64>,
+    /// The link to the workers, as in 1Gbit/s:1ms [default: measured, or 10Gbit/s:0.3ms for described ones]
+    #[arg(long, value_name = "RATE[:LATENCY]", value_parser = parse_link, requires = "worker")]
+    worker_link: Option<Link>,
     /// Tokens in the prompt whose prefill is forecast
     #[arg(long, value_name = "TOKENS", default_value = "1000", value_parser = count())]
     prefill: usize,
@@ -45,6 +51,8 @@ pub struct Plan {
     model: ModelOptions,
     #[command(flatten)]
     engine: EngineOptions,
+    #[command(flatten)]
+    workers: WorkerOptions,
 }
 
 impl Plan {
@@ -60,15 +68,20 @@ impl Plan {
         let model = install.model()?;
         let limits = self.model.with_limits(choice.clone());
         let local = Local::find(&install, &model, published.map(|_| &choice), &self.to, limits.keep_free)?;
-        let hardware = self.described.hardware(&model, &self.engine.settings(), &local, limits.limit_rate)?;
+        let mut settings = self.engine.settings();
+        settings.link_rate = self.described.upload_rate;
+        let hardware = self.with_workers(self.described.hardware(&model, &settings, &local, limits.limit_rate)?)?;
         hardware.warnings(&model)?.iter().for_each(|warning| say(format_args!("warning: {warning}")));
 
         let (forecasts, memory, gpu_memory) = hardware.forecasts(&model, self.prefill)?;
+        let name = published.map_or_else(|| model.name(), |published| published.model.into());
+        if let Some(link) = hardware.link() {
+            return self.print_cluster(&name, &hardware.machines(&model)?, link, forecasts, model.has_drafter());
+        }
         let upgrade = hardware.best_upgrade(&model)?;
         let network = self.network_rate.unwrap_or(USUAL_NETWORK).min(limits.limit_rate.unwrap_or(u64::MAX));
         let advice = Advice::new(&hardware, &model, &local, network)?;
         let commands = advice.commands(self.model.names_sources().then_some(&choice), &local, &self.described);
-        let name = published.map_or_else(|| model.name(), |published| published.model.into());
         let acceptance = USUAL_ACCEPTANCE.map(|rate| (100.0 * rate).round() as u32);
         if self.json {
             let drives = hardware
@@ -83,12 +96,20 @@ impl Plan {
                 "pipes": hardware.bandwidths, "prefill_tokens": self.prefill, "spines": forecasts, "upgrade": upgrade,
                 "assumed_acceptance": acceptance, "drives": Value::from_iter(drives), "network_rate": network,
                 "installs": advice.installs, "replies": replies, "commands": commands,
+                "devices": Value::from_iter(hardware.devices.iter().map(|(name, memory)| json!({"name": name, "memory": memory}))),
             }));
         }
 
         let on_gpu = gpu_memory.map(|bytes| format!(" and {} on the GPU", size(bytes))).unwrap_or_default();
         print(format_args!("{name} on {}; {} of memory{on_gpu}", hardware.name(), size(memory)))?;
         print(bandwidths_line(&hardware.bandwidths))?;
+        let gpus = if self.described.is_another_machine() { Vec::new() } else { machine::quietly(gpu_names)? };
+        if gpus.len() > 1 || hardware.devices.len() > 1 {
+            let memory =
+                |memory: &Option<u64>| memory.map(|bytes| format!(" with {}", size(bytes))).unwrap_or_default();
+            let used: Vec<_> = hardware.devices.iter().map(|(name, own)| format!("{name}{}", memory(own))).collect();
+            print(format_args!("Using {}. The GPUs for --gpu are {}.", used.join(" and "), gpus.join(", ")))?;
+        }
         machine::print_drives(&hardware.drives)?;
         self.print_spines(forecasts, model.has_drafter())?;
         if model.has_drafter() {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use moonwell_engine::install::{Offer, Selection};
-use moonwell_engine::{Awake, Drafter, Error, Install, Model, SpineForm};
+use moonwell_engine::{Awake, Cluster, Drafter, Error, Install, Model, PullOrder, Share, SpineForm, Workers};
 use moonwell_storage::store::{Choice, Cost};
 use moonwell_storage::{Source, address_of_copy, size};
 use serde_json::json;
@@ -18,7 +18,8 @@ pub use self::drives::describe as describe_drive;
 use self::drives::{Changes, places};
 use crate::meter::Meter;
 use crate::models::{ModelOptions, drafter_of, remember};
-use crate::options::{SPINES, one_of};
+use crate::options::{EngineOptions, SPINES, one_of};
+use crate::workers::WorkerOptions;
 use crate::{K3, convert, print, say};
 
 #[derive(clap::Args)]
@@ -53,6 +54,11 @@ pub struct Pull {
     json: bool,
     #[command(flatten)]
     model: ModelOptions,
+    #[command(flatten)]
+    workers: WorkerOptions,
+    /// On a worker.
+    #[arg(skip)]
+    share: Option<Share>,
 }
 
 fn parse_layers(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
@@ -73,20 +79,35 @@ fn carry_out(install: &Install, offer: &Offer, from: &dyn Source, changes: &Chan
 }
 
 impl Pull {
+    pub fn of_share(model: ModelOptions, share: Share, PullOrder { full, stream, spine }: PullOrder) -> Self {
+        let (layers, to, drop, workers) = Default::default();
+        Self { full, stream, layers, to, drop, spine, dry_run: false, json: false, model, workers, share: Some(share) }
+    }
+
     pub fn execute(self) -> Result<()> {
+        let cluster = self.workers.cluster()?;
+        ensure!(
+            cluster.is_none() || (!self.dry_run && self.layers.is_empty()),
+            "--worker goes with neither --layers nor --dry-run; `moonwell plan --worker` shows each machine's share"
+        );
         let changes = Changes::named(&self.to, &self.drop)?;
         let (choice, install) = self.open()?;
         if !self.dry_run {
             changes.give_up_missing(&install, &self.model)?;
             changes.take_over(&install, &self.model)?;
         }
-        let model = install.model()?;
-        let drafter = install.drafter_address(&model, &drafter_of(&choice)).filter(|_| self.layers.is_empty());
+        let mut model = install.model()?;
+        let is_for_all = self.layers.is_empty() && self.share.is_none();
+        let drafter = install.drafter_address(&model, &drafter_of(&choice)).filter(|_| is_for_all);
         // One that was named is refused before days of downloading.
         if let Some(address) = drafter.as_ref().filter(|_| matches!(drafter_of(&choice), Drafter::At(_)))
             && let Err(error @ Error::Unsupported(_)) = install.of_drafter(address).and_then(|own| own.drafter(&model))
         {
             return Err(error.into());
+        }
+        let pulling = cluster.map(|cluster| self.start_workers(&cluster, &model)).transpose()?;
+        if let Some(share) = self.share.clone().or_else(|| Some(pulling.as_ref()?.1.clone())) {
+            model = model.with_share(share);
         }
         let Some(form) = self.pull_model(&choice, &install, &model, &changes)? else { return Ok(()) };
         let limit_rate = self.model.with_limits(choice).limit_rate;
@@ -99,8 +120,24 @@ impl Pull {
             say(format_args!("building the {} spine", form.name()));
             convert::build(&install, &model, form, convert::USUAL_MEMORY)?;
         }
-        say(format_args!("done: {} is the default model; try `moonwell run --chat Hello`", install.identity()));
+        if let Some((workers, _)) = pulling {
+            say("waiting for the workers, which each show their own progress");
+            workers.wait()?;
+        }
+        let workers: String = self.workers.worker.iter().map(|worker| format!(" --worker {worker}")).collect();
+        let next =
+            if self.share.is_some() { String::new() } else { format!("; try `moonwell run{workers} --chat Hello`") };
+        say(format_args!("done: {} is the default model{next}", install.identity()));
         Ok(())
+    }
+
+    /// Returns them, and this machine's share.
+    fn start_workers(&self, cluster: &Cluster, model: &Model) -> Result<(Workers, Share)> {
+        let order = PullOrder { full: self.full, stream: self.stream, spine: self.spine };
+        let (workers, mut shares) = cluster.pull(model, &EngineOptions::from_variables()?.settings(), order)?;
+        let names = cluster.workers.iter().map(String::as_str).chain(["this machine"]);
+        names.zip(&shares).for_each(|(name, share)| say(format_args!("{name} takes {share}")));
+        Ok((workers, shares.remove(cluster.workers.len())))
     }
 
     /// With `--to`, a model that is all in the user's own folders gives way to the store's copy of them.

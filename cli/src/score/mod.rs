@@ -139,7 +139,7 @@ impl Scoring<'_> {
 impl Score {
     pub fn execute(self) -> Result<()> {
         crate::closed::check_stdout()?;
-        let model = self.load.model.model(false)?;
+        let model = self.load.model(false)?;
         let text = Text::read(&self.file, model.tokenizer());
         let text = text.with_context(|| format!("cannot read {}", input::name(&self.file)))?;
         let window = self.window.unwrap_or(DEFAULT_WINDOW.min(model.longest_context()));
@@ -197,7 +197,7 @@ impl Score {
         let is_exact = exact.spine() != SpineForm::Int8 && !settings.approximates;
         ensure!(is_exact, "--against compares with the exact model; give --spine bf16, and no --approx");
         settings.approximates = lossy == Lossy::Approx;
-        let model = self.load.model.with_spine(if settings.approximates { exact.spine() } else { SpineForm::Int8 })?;
+        let model = self.load.source.with_spine(if settings.approximates { exact.spine() } else { SpineForm::Int8 })?;
         let engine = scoring.start(model, settings)?;
         ensure!(lossy == Lossy::Int8 || engine.setup().is_approximate, "there is nothing to compare; run it on a GPU");
         let mut recording = Recording::new()?;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::{Device, Settings};
-use crate::backend::gpu::Gpu;
+use crate::backend::gpu::{Gpu, adapters};
 use crate::backend::{Backend, Info, Memory, cpu};
 use crate::error::{Error, Result, size};
 use crate::install::Model;
@@ -14,15 +14,38 @@ use crate::weights::Machine;
 /// A GPU is kept unless the CPU is so many times as fast, as it also leaves the cores to other work.
 const CLEARLY: f64 = 1.2;
 
+/// Each with its number.
+pub fn gpu_names() -> Vec<String> {
+    adapters().iter().enumerate().map(|(number, adapter)| format!("{number} ({})", adapter.name)).collect()
+}
+
+impl Settings {
+    /// The numbers of those to use beside the first device.
+    pub(crate) fn other_gpus(&self, model: &Model, first: &Info) -> Vec<usize> {
+        if !self.gpus.is_empty() || model.is_small() || !matches!(first.memory, Memory::Discrete { .. }) {
+            return self.gpus.iter().skip(1).copied().filter(|_| first.memory != Memory::Host).collect();
+        }
+        // A card that has two drivers is listed twice.
+        let all = adapters();
+        let is_new =
+            |number: &usize| all[..*number].iter().all(|it| it.slot.is_empty() || it.slot != all[*number].slot);
+        (1..all.len()).filter(|&number| all[number].is_discrete).filter(is_new).collect()
+    }
+}
+
 pub fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
     let open_cpu = || cpu::open(settings.thread_count()).map(Rc::<dyn Backend>::from);
     if settings.device == Device::Cpu {
         return open_cpu();
     }
-    let is_asked_for = settings.device == Device::Gpu;
+    let is_asked_for = settings.device == Device::Gpu || !settings.gpus.is_empty();
+    let number = settings.gpus.first().copied().unwrap_or(0);
     let shapes = shapes(&model.config, &model.catalog, settings.page);
-    let (gpu, warning) = match Gpu::start((is_asked_for, settings.adapter), settings.approximates, &shapes) {
+    let (gpu, warning) = match Gpu::start((is_asked_for, number), settings.approximates, &shapes) {
         Ok(Some(started)) => started,
+        Ok(None) if number > 0 => {
+            return Err(Error::Device(format!("there is no GPU {number}; name one of {}", gpu_names().join(", "))));
+        }
         Ok(None) if is_asked_for => {
             return Err(Error::Device("no GPU was found; install its Vulkan driver, or use --device cpu".into()));
         }

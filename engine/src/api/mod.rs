@@ -4,17 +4,26 @@ mod archive;
 mod awake;
 mod device;
 mod engine;
+mod group;
 mod journal;
+pub mod members;
 mod planning;
 mod serve;
 mod settings;
 mod start;
+mod workers;
 
 pub use archive::Archive;
 pub use awake::Awake;
+pub use device::gpu_names;
 pub use engine::Engine;
+pub use group::{means, open_others};
 pub use journal::Journal;
+pub use planning::Other;
 #[cfg(test)]
 pub use serve::serve;
 pub use settings::{Device, Settings};
+#[cfg(test)]
+pub use start::prepare;
 pub use start::{Setup, open_backend};
+pub use workers::{Cluster, PullOrder, Request, Terms, Workers, version};

@@ -13,7 +13,7 @@ pub fn serve(first: Scheduler, mut queue: Queue, mut restart: impl FnMut() -> Re
     while queue.wait() {
         let _awake = Awake::keep();
         // wgpu panics on some failures of a device: in using it, in closing it, and in opening it again.
-        let scheduler = match sound.take() {
+        let scheduler = match sound.take().filter(Scheduler::is_whole) {
             Some(scheduler) => Ok(scheduler),
             None => catch_unwind(AssertUnwindSafe(&mut restart))
                 .unwrap_or_else(|_| Err(Error::Device("the GPU cannot be opened again; restart".into()))),

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::{Cluster, Other};
 use crate::error::{Error, Result};
 use crate::install::Model;
 use crate::scheduler::{Record, Request};
@@ -28,7 +29,14 @@ pub struct Settings {
     pub threads: Option<usize>,
     /// A ceiling for the whole process.
     pub memory: Option<u64>,
+    /// For each GPU.
     pub gpu_memory: Option<u64>,
+    /// The GPUs to use, a stage each, numbered as `moonwell plan` lists them. With none named, every discrete one.
+    pub gpus: Vec<usize>,
+    /// In place of `gpu_memory`, one for each of the `gpus`.
+    pub each_gpus_memory: Vec<u64>,
+    #[doc(hidden)]
+    pub cluster: Option<Cluster>,
     /// A cap on resident and cached weights. With 0, everything is read for every sweep.
     pub weight_memory: Option<u64>,
     /// Only the spine of this many first layers may stay resident. The head counts as one more layer.
@@ -61,8 +69,7 @@ pub struct Settings {
     pub profile: bool,
     /// Receives a line of JSON for each sweep and MoE layer. So that every token has its routes, no state is reused.
     pub trace: Option<Arc<File>>,
-    /// Which GPU, the most promising being 0.
-    pub(crate) adapter: usize,
+    pub(crate) others: Vec<Other>,
     pub(crate) help: Help,
     pub(crate) workload: Workload,
     pub(crate) recorder: Option<std::sync::mpsc::Sender<Record>>,
@@ -97,7 +104,10 @@ impl Default for Settings {
             state_size: 20_000_000_000,
             profile: false,
             trace: None,
-            adapter: 0,
+            gpus: Vec::new(),
+            each_gpus_memory: Vec::new(),
+            cluster: None,
+            others: Vec::new(),
             workload: Workload::default(),
             recorder: None,
             acceptance: None,
@@ -144,7 +154,7 @@ impl Settings {
     pub(crate) fn budget(&self) -> Budget {
         Budget {
             memory: self.memory,
-            gpu_memory: self.gpu_memory,
+            gpu_memory: self.gpus_memory().next().flatten(),
             weight_memory: self.weight_memory,
             pinned_layers: self.pinned_layers,
             tile_bytes: self.tile_bytes,
@@ -162,13 +172,36 @@ impl Settings {
         }
     }
 
+    /// With one member's part of the memory.
+    pub(crate) fn spending(self, &Budget { memory, gpu_memory, weight_memory, .. }: &Budget) -> Self {
+        Self { memory, gpu_memory, weight_memory, each_gpus_memory: Vec::new(), ..self }
+    }
+
+    /// For each device in turn.
+    pub(crate) fn gpus_memory(&self) -> impl Iterator<Item = Option<u64>> {
+        self.each_gpus_memory.iter().copied().map(Some).chain(std::iter::repeat(self.gpu_memory))
+    }
+
+    pub(crate) fn for_model(&self, model: &Model) -> Self {
+        let device = match self.device {
+            Device::Auto if !self.gpus.is_empty() => Device::Gpu,
+            Device::Auto if model.is_small() => Device::Cpu,
+            device => device,
+        };
+        Self { device, ..self.clone() }
+    }
+
     pub(crate) fn thread_count(&self) -> usize {
         self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
+        if ![0, self.gpus.len()].contains(&self.each_gpus_memory.len()) {
+            return Err(Error::Request("give --gpu-memory once, or once for each --gpu".into()));
+        }
         let counts = [
             ("threads", self.threads, 1024),
+            ("GPUs", Some(self.gpus.len().max(1)), 64),
             ("sequences", self.sequences, 4096),
             ("context", self.context, usize::MAX),
             ("sweep rows", self.sweep_rows, usize::MAX),

@@ -181,6 +181,16 @@ impl dyn Backend + '_ {
         self.elementwise(Elementwise::First, from, from, to);
     }
 
+    /// As [`read`](Backend::read), for rows that need not lie together.
+    pub fn read_any(&self, rows: &Tensor) -> Result<Vec<f32>> {
+        if rows.is_dense() {
+            return self.read(rows);
+        }
+        let dense = self.tensor(rows.count, rows.width);
+        self.copy(rows, &dense);
+        self.read(&dense)
+    }
+
     /// Waits for all recorded work.
     pub fn finish(&self) -> Result<()> {
         self.read(&self.tensor(1, 1)).map(drop)

@@ -5,49 +5,61 @@ use std::sync::Arc;
 use moonwell_storage::drives::{self, Drive};
 use serde::Serialize;
 
-use super::probe::Bandwidths;
-use crate::api::Settings;
-use crate::backend::{Info, Memory, Tier};
+use super::hardware::{FORMS, Hardware, Rates};
+use crate::api::{Other, Settings, means};
+use crate::backend::{Memory, Tier};
+use crate::cluster::Link;
 use crate::error::Result;
 use crate::install::Model;
 use crate::scheduler::draft_lengths;
-use crate::weights::{Machine, Plan, SpineForm, USUAL_ACCEPTANCE, share_hit, share_wanted};
+use crate::weights::{
+    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, share_hit, share_wanted,
+};
 
-const FORMS: [SpineForm; 3] = [SpineForm::Bf16, SpineForm::Packed, SpineForm::Int8];
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
 /// What a layer adds when its experts cross a link: waking the I/O threads, and running the last to arrive.
 const HANDOVER: f64 = 6e-4;
 /// And when they come from several drives, as each read waits for its slowest part.
 const STRIPED: f64 = 1.1e-3;
+/// Of the CPU for a layer whose spine is all on the host.
+const ROUND_TRIPS: f64 = 10.0;
+/// How full a staging buffer is, as tiles differ in size.
+const USED_STAGING: f64 = 0.65;
 /// The share of a token's reads of experts that guessing makes early.
 const GUESSED: f64 = 0.2;
 /// A sweep of more rows than this is a prompt's, which wants most of the next layer's experts anyway.
 const FEW_ROWS: usize = 16;
 
-/// A machine that is not this one. Sizes are bytes, and rates are a second.
-pub struct Description {
-    pub ram: u64,
-    /// A discrete GPU's memory. Without one, the GPU shares the RAM.
-    pub vram: Option<u64>,
-    pub bandwidths: Bandwidths,
+/// The seconds that a message adds beside the link's own: reading back, encrypting, and waking threads.
+const MESSAGE: f64 = 2e-4;
+
+/// One machine's part of a model.
+struct Stage<'a> {
+    hardware: &'a Hardware,
+    model: Model,
+    plan: Plan,
 }
 
-#[derive(Clone)]
-pub struct Hardware {
-    machine: Machine,
-    settings: Settings,
-    pub bandwidths: Bandwidths,
-    /// Their rates add up to that of storage.
-    pub drives: Vec<Drive>,
-    /// For a streaming install: the share of the experts that is on disk, and the network's rate.
-    pub(super) streaming: Option<(f64, f64)>,
-    /// Bytes a second through the one-row kernels, for each form of the spine, and through the experts'.
-    spine_rates: Vec<(SpineForm, f64)>,
-    expert_rate: f64,
-    /// Operations a second in the many-row kernels.
-    many_rows: f64,
-    warnings: Vec<String>,
+/// What a sweep asks of one. Times are seconds.
+struct Load {
+    bytes: f64,
+    /// Its layers' spine and its experts, which take turns, and the least that its pipes allow for both.
+    spine: f64,
+    experts: f64,
+    pipes: f64,
+    /// How many of a layer's experts it reads.
+    reads: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct MachineForecast {
+    pub name: String,
+    pub devices: Vec<String>,
+    pub layers: usize,
+    pub experts_of_a_layer: usize,
+    /// With the packed spine.
+    pub disk_bytes: u64,
 }
 
 /// Sizes are bytes.
@@ -92,130 +104,102 @@ impl Model {
 }
 
 impl Hardware {
-    pub fn describe(Description { ram, vram, bandwidths }: Description, settings: &Settings) -> Self {
-        let (name, memory) = match vram {
-            Some(vram) => ("a described machine with a GPU", Memory::Discrete { free: vram, mappable: None }),
-            None => ("a described machine with unified memory", Memory::Unified(None)),
-        };
-        let device = Info {
-            name: name.into(),
-            arithmetic: String::new(),
-            largest_buffer: (1 << 31) - 8192,
-            alignment: 16,
-            memory,
-            ..Info::default()
-        };
-        let machine = Machine { ram, available: None, cgroup: None, in_use: 400_000_000, threads: 8, device };
-        // The shares of their limits that our kernels reach on the one GPU that they have been measured on.
-        let shares = [(SpineForm::Bf16, 0.9), (SpineForm::Packed, 0.8), (SpineForm::Int8, 0.8)];
-        let spine_rates = shares.map(|(form, share)| (form, share * bandwidths.memory)).into();
-        let [expert_rate, many_rows] = [0.6 * bandwidths.memory, 0.5 * bandwidths.peak];
-        Self {
-            machine,
-            settings: settings.clone(),
-            bandwidths,
-            drives: vec![Drive::with_rate(bandwidths.storage as u64)],
-            streaming: None,
-            spine_rates,
-            expert_rate,
-            many_rows,
-            warnings: Vec::new(),
-        }
-    }
-
-    /// Without a rate for storage, it is measured by reading the model.
-    pub fn measure(model: &Model, settings: &Settings, storage: Option<f64>) -> Result<Self> {
-        let mut warnings = Vec::new();
-        let config = &model.config;
-        let probe = model.probe(settings, &mut warnings)?;
-        let storage = storage.map_or_else(|| model.storage_rate(0), Ok)?;
-        let mut machine = Machine::here(probe.backend.info(), settings.thread_count());
-        // A run would not have the probe's pool.
-        machine.in_use =
-            machine.in_use.saturating_sub(if probe.pool.buffer.host.is_some() { probe.pool_bytes as u64 } else { 0 });
-        let bandwidths = probe.bandwidths(storage)?;
-        let mut spine_rates = Vec::new();
-        let mut many_rows = 0.0;
-        let (outputs, rows) = if machine.device.memory == Memory::Host { (1024, 128) } else { (4096, 512) };
-        for form in FORMS {
-            let matrix = probe.matrix(form.usual_format(0), outputs.min(config.vocab_size), config.hidden_size)?;
-            let one = matrix.kernel(1);
-            let many = matrix.kernel(rows);
-            spine_rates.push((form, one.bytes as f64 / one.seconds(&probe)?));
-            many_rows += many.operations as f64 / many.seconds(&probe)? / FORMS.len() as f64;
-        }
-        let experts = probe.experts(config)?;
-        let expert_rate = experts.bytes as f64 / experts.seconds(&probe)?;
-        Ok(Self {
-            machine,
-            settings: settings.clone(),
-            bandwidths,
-            drives: vec![Drive::with_rate(storage as u64)],
-            streaming: None,
-            spine_rates,
-            expert_rate,
-            many_rows,
-            warnings,
-        })
-    }
-
-    /// With these drives, slowed alike to any cap on their rate.
-    pub fn with_drives(mut self, mut drives: Vec<Drive>, cap: Option<u64>) -> Self {
-        let all: f64 = drives.iter().map(|drive| drive.rate as f64).sum();
-        self.bandwidths.storage = cap.map_or(all, |cap| all.min(cap as f64));
-        drives.iter_mut().for_each(|drive| drive.rate = (drive.rate as f64 * self.bandwidths.storage / all) as u64);
-        Self { drives, ..self }
-    }
-
-    pub fn name(&self) -> &str {
-        &self.machine.device.name
-    }
-
     /// What a run would warn of.
     pub fn warnings(&self, model: &Model) -> Result<Vec<String>> {
-        Ok([self.warnings.clone(), self.plan(model, 1, &self.settings)?.warnings].concat())
+        let stages = self.stages(model, 1, false)?.into_iter();
+        Ok(stages.flat_map(|stage| [stage.hardware.warnings.clone(), stage.plan.warnings].concat()).collect())
     }
 
     /// For each form of the spine, with the budgets that they share: the host's, and a discrete GPU's.
     pub fn forecasts(&self, model: &Model, prompt: usize) -> Result<(Vec<Forecast>, u64, Option<u64>)> {
-        let plan = self.plan(model, 1, &self.settings)?;
+        let (host, device) = Plan::budgets(&self.machine, &self.budget);
         let forecasts = FORMS.into_iter().map(|form| self.forecast(model, form, prompt));
-        Ok((forecasts.collect::<Result<_>>()?, plan.host_budget, plan.device_budget))
+        Ok((forecasts.collect::<Result<_>>()?, host, device))
     }
 
-    fn plan(&self, model: &Model, prompt: usize, settings: &Settings) -> Result<Plan> {
-        model.plan(&self.machine, &settings.expecting(prompt, 1024, 1))
+    /// The workers, and then this one.
+    pub fn machines(&self, model: &Model) -> Result<Vec<MachineForecast>> {
+        let stages = self.stages(&model.clone().with_usual_spine(SpineForm::Packed), 1, false)?;
+        let names = self.workers.iter().flat_map(|(workers, _)| workers).map(|(name, _)| &name[..]).chain(["this one"]);
+        let machines = stages.into_iter().zip(names).map(|(Stage { hardware, model, .. }, name)| {
+            let catalog = &model.catalog;
+            let published =
+                catalog.held().map(|it| it.span.len).sum::<usize>() + catalog.expert_count() * catalog.expert_bytes;
+            MachineForecast {
+                name: name.into(),
+                devices: hardware.devices.iter().map(|(name, _)| name.clone()).collect(),
+                layers: catalog.layers().len(),
+                experts_of_a_layer: catalog.expert_count() / catalog.experts.len().max(1),
+                disk_bytes: published as u64 + model.converted_bytes(),
+            }
+        });
+        Ok(machines.collect())
+    }
+
+    /// This machine's comes last.
+    fn stages(&self, model: &Model, prompt: usize, drafts: bool) -> Result<Vec<Stage<'_>>> {
+        let settings = Settings { drafts, ..self.settings.expecting(prompt, 1024, 1) }.spending(&self.budget);
+        let Some((workers, _)) = &self.workers else {
+            return Ok(vec![Stage {
+                hardware: self,
+                model: model.clone(),
+                plan: model.plan(&self.machine, &settings)?,
+            }]);
+        };
+        let all: Vec<_> = workers.iter().map(|(_, worker)| worker).chain([self]).collect();
+        let member = |own: &&Self| {
+            vec![Member { machine: own.machine.clone(), budget: own.budget.for_work(&settings.budget()) }]
+        };
+        let members: Vec<_> = all.iter().map(member).collect();
+        let rates: Vec<_> = all.iter().map(|own| own.bandwidths.storage).collect();
+        let partition = Partition::new(&model.catalog, &means(&members, &rates));
+        let models: Vec<_> =
+            (0..all.len()).map(|number| model.with_share(partition.share(number..number + 1))).collect();
+        let others = models.iter().zip(members.concat()).take(workers.len());
+        let others =
+            others.map(|(model, member)| Other { catalog: model.catalog.clone(), member, shares_drives: false });
+        let settings = Settings { others: others.collect(), ..settings };
+        let own = models[workers.len()].plan(&self.machine, &settings)?;
+        let mut plans = settings.others.iter().map(|other| other.plan(&own.footprint)).collect::<Result<Vec<_>>>()?;
+        plans.push(own);
+        Ok(all
+            .into_iter()
+            .zip(models)
+            .zip(plans)
+            .map(|((hardware, model), plan)| Stage { hardware, model, plan })
+            .collect())
     }
 
     pub(super) fn forecast(&self, model: &Model, form: SpineForm, prompt: usize) -> Result<Forecast> {
         let model = &mut model.clone().with_usual_spine(form);
         Arc::make_mut(&mut model.catalog).remote_experts = self.streaming.map_or(0.0, |(on_disk, _)| 1.0 - on_disk);
         Arc::make_mut(&mut model.catalog).has_unequal_drives = drives::are_unequal(&self.drives_for(model));
-        let plan = self.plan(model, 1, &self.settings)?;
+        let stages = self.stages(model, 1, false)?;
         let catalog = &model.catalog;
-        let (bytes_per_token, seconds_per_token) = self.batch(model, &plan, form, 1);
-        let wide = self.plan(model, prompt.min(model.config.longest_context() / 2), &self.settings)?;
-        let sweeps = prompt.div_ceil(wide.workspace.batch_tokens);
+        let (bytes_per_token, seconds_per_token) = self.sweep(&stages, form, 1);
+        let wide = self.stages(model, prompt.min(model.config.longest_context() / 2), false)?;
+        let sweeps = prompt.div_ceil(wide[wide.len() - 1].plan.workspace.batch_tokens);
         let converted = model.converted_bytes();
         let experts = catalog.expert_count() * catalog.expert_bytes;
         Ok(Forecast {
             spine: form.name(),
             is_exact: form != SpineForm::Int8,
             spine_bytes: catalog.spine_bytes() as u64,
-            resident_bytes: catalog.spine_bytes() as u64 - plan.spine_in(None),
-            cached_experts: plan.experts(),
+            resident_bytes: catalog.spine_bytes() as u64 - stages.iter().map(|it| it.plan.spine_in(None)).sum::<u64>(),
+            cached_experts: stages.iter().map(|stage| stage.plan.experts()).sum(),
             full_disk_bytes: model.bytes + converted,
             streaming_disk_bytes: model.bytes + converted - experts as u64,
             bytes_per_token,
             seconds_per_token,
-            prefill_seconds: sweeps as f64 * self.batch(model, &wide, form, prompt.div_ceil(sweeps)).1,
+            prefill_seconds: sweeps as f64 * self.sweep(&wide, form, prompt.div_ceil(sweeps)).1,
             with_drafts: self.drafted(model, form)?,
         })
     }
 
     fn drafted(&self, model: &Model, form: SpineForm) -> Result<Option<Drafted>> {
-        let plan = model.plan(&self.machine, &Settings { drafts: true, ..self.settings.expecting(1, 1024, 1) })?;
-        let Some(drafter) = model.drafter_in(&plan) else { return Ok(None) };
+        let stages = self.stages(model, 1, true)?;
+        let plan = &stages[stages.len() - 1].plan;
+        let Some(drafter) = model.drafter_in(plan) else { return Ok(None) };
         let block = plan.footprint.block;
         let before = [1.0].into_iter().chain(USUAL_ACCEPTANCE);
         let probabilities =
@@ -232,8 +216,8 @@ impl Hardware {
         let read = bytes_where(&|tier| tier.is_none());
         let sent = self.bandwidths.upload.map_or(0.0, |rate| bytes_where(&|tier| tier != Some(Tier::Device)) / rate);
         let operations = 2.0 * (block * catalog.weights_of_a_draft()) as f64;
-        let work = (bytes_where(&|_| true) / self.spine_rate(form)).max(operations / self.many_rows);
-        let (bytes, seconds) = self.batch(model, &plan, form, 1 + drafts);
+        let work = (bytes_where(&|_| true) / self.rates.spine(form)).max(operations / self.rates.many_rows);
+        let (bytes, seconds) = self.sweep(&stages, form, 1 + drafts);
         Ok(Some(Drafted {
             drafts,
             bytes_per_token: (bytes + read) / tokens,
@@ -241,17 +225,36 @@ impl Hardware {
         }))
     }
 
-    fn spine_rate(&self, form: SpineForm) -> f64 {
-        self.spine_rates.iter().find(|(each, _)| *each == form).expect("each form has a rate").1
+    /// The bytes that a sweep of a text's rows reads, and its seconds.
+    fn sweep(&self, stages: &[Stage], form: SpineForm, rows: usize) -> (f64, f64) {
+        let loads: Vec<_> = stages.iter().map(|it| it.hardware.load(&it.model, &it.plan, form, rows)).collect();
+        let machines = stages.len() as f64;
+        let config = &stages[0].model.config;
+        // A layer waits for whichever machine chance has given the most to read.
+        let slowest = |load: &Load| {
+            let spread = ((1.0 - 1.0 / machines) * machines.log2() / load.reads.max(0.5)).sqrt();
+            load.experts * (1.0 + if rows > FEW_ROWS { 0.0 } else { 0.8 * spread })
+        };
+        let mut experts = loads.iter().map(slowest).fold(0.0, f64::max);
+        if let Some(Link { rate, latency }) = self.link() {
+            let layers = config.num_hidden_layers as f64;
+            let row = layers * (4 * rows * config.expert_width()) as f64 / rate;
+            // What passes between two workers goes through the leader.
+            let hops = 2.0 * (machines - 1.0) / machines;
+            let outputs = row * config.num_experts_per_token as f64 * (machines - 1.0) / machines * hops;
+            let messages = 2.0 * (hops + (machines - 1.0) / machines);
+            // Outputs come back while later experts are read.
+            experts = experts.max(outputs) + row * machines + layers * messages * (latency + MESSAGE);
+        }
+        let in_turn = experts + loads.iter().map(|load| load.spine).sum::<f64>();
+        (loads.iter().map(|load| load.bytes).sum(), loads.iter().map(|load| load.pipes).fold(in_turn, f64::max))
     }
 
-    /// The bytes that a sweep of a text's rows reads, and its seconds.
-    fn batch(&self, model: &Model, plan: &Plan, form: SpineForm, rows: usize) -> (f64, f64) {
+    fn load(&self, model: &Model, plan: &Plan, form: SpineForm, rows: usize) -> Load {
         let catalog = &model.catalog;
-        let config = &model.config;
         let bandwidths = &self.bandwidths;
         let count = catalog.expert_count().max(1) as f64;
-        let layers = config.num_hidden_layers as f64;
+        let [layers, sets] = [catalog.layers().len(), model.config.num_hidden_layers].map(|layers| layers as f64);
         let wanted = share_wanted(plan.cost.chosen, &[rows]);
         let experts = count * catalog.expert_bytes as f64 * wanted;
         let missed = |homes: usize| experts * (1.0 - share_hit(homes as f64 / count, wanted / plan.cost.chosen));
@@ -262,15 +265,22 @@ impl Hardware {
         let spine_operations =
             2.0 * rows as f64 * catalog.spine().map(|matrix| matrix.span.len as f64 / 2.0).sum::<f64>();
 
-        let spine_work = (spine / self.spine_rate(form)).max(spine_operations / self.many_rows)
-            + if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
-        let expert_work = (experts / self.expert_rate).max((operations - spine_operations) / self.many_rows);
+        // What stays on the host is packed as it loads.
+        let (kept_as, narrowing) =
+            if plan.packs && form == SpineForm::Bf16 { (SpineForm::Packed, 0.75) } else { (form, 1.0) };
+        let on_host = plan.spine_in(Some(Tier::Host)) as f64;
+        let work = |rates: &Rates| {
+            let reading = (spine - on_host) / rates.spine(form) + narrowing * on_host / rates.spine(kept_as);
+            let of_experts = (experts / rates.experts).max((operations - spine_operations) / rates.many_rows);
+            [reading.max(spine_operations / rates.many_rows), of_experts]
+        };
+        let [mut spine_work, expert_work] = work(&self.rates);
+        spine_work += if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
         let on_device = match plan.device_repeats_host {
             true => experts - missed(plan.experts_on_device),
             false => (experts - missed(plan.experts())) * plan.experts_on_device as f64 / plan.experts().max(1) as f64,
         };
-        let [spine_sent, experts_sent] =
-            [spine - plan.spine_in(Some(Tier::Device)) as f64, experts - on_device].map(upload);
+        let [spine_sent, experts_sent] = [streamed + narrowing * on_host, experts - on_device].map(upload);
         let on_disk = self.streaming.map(|(on_disk, _)| plan.experts().max((on_disk * count) as usize));
         let [spine_read, experts_read] =
             self.reads(model, streamed, missed(plan.experts()), on_disk.map_or(0.0, missed));
@@ -278,12 +288,34 @@ impl Hardware {
         // spine is sent while the experts before it are read.
         let unguessed = if plan.prefetches { if rows > FEW_ROWS { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
         let sent_early = upload(layers * (plan.spine_staging.device * plan.tile_bytes) as f64);
-        let in_turn = spine_read.max(spine_sent - sent_early).max(spine_work)
-            + (unguessed * experts_read).max(experts_sent).max(expert_work)
-            + experts_sent.min(layers * HANDOVER);
-        let seconds = in_turn.max(spine_read + experts_read).max(spine_sent + experts_sent);
-        let striped = if self.drives.len() > 1 { experts_read.min(layers * STRIPED) } else { 0.0 };
-        (streamed + missed(plan.experts()), seconds + striped)
+        let striped = if self.drives.len() > 1 { experts_read.min(sets * STRIPED) } else { 0.0 };
+        let waiting = (unguessed * experts_read).max(expert_work);
+        let handover = experts_sent.min(sets * HANDOVER);
+
+        let (spine_turn, experts_turn, sending) = match self.helper.filter(|_| rows <= MOST_HELPED_TOKENS) {
+            None => (spine_sent - sent_early, waiting.max(experts_sent), spine_sent + experts_sent),
+            Some(helper) => {
+                // The link and the CPU share what is left, each at its rate.
+                let together = |link: f64, cpu: f64| link * cpu / (link + cpu).max(f64::MIN_POSITIVE);
+                let [spine_alone, experts_alone] = work(&helper);
+                let experts_turn = waiting.max(together(experts_sent, experts_alone * (1.0 - on_device / experts)));
+                let left = 1.0
+                    - (USED_STAGING * sent_early).min(experts_turn).min(spine_sent) / spine_sent.max(f64::MIN_POSITIVE);
+                let round_trips = layers * ROUND_TRIPS * ROUND_TRIP * on_host / spine.max(1.0);
+                (
+                    left * (together(spine_sent, spine_alone * on_host / spine.max(1.0)) + round_trips),
+                    experts_turn,
+                    upload(streamed),
+                )
+            }
+        };
+        Load {
+            bytes: streamed + missed(plan.experts()),
+            spine: spine_read.max(spine_turn).max(spine_work),
+            experts: experts_turn + handover + striped,
+            pipes: (spine_read + experts_read).max(sending) + striped,
+            reads: missed(plan.experts()) / catalog.expert_bytes.max(1) as f64 / sets,
+        }
     }
 
     /// With the shares that a pull would give them.
@@ -313,18 +345,18 @@ impl Hardware {
                 hardware.drives.push(Drive::with_rate(fastest as u64));
                 hardware.bandwidths.storage += fastest;
             }),
-            ("twice the RAM", |Hardware { machine, settings, .. }| {
+            ("twice the RAM", |Hardware { machine, budget, .. }| {
                 (machine.ram, machine.available, machine.cgroup) =
                     (2 * machine.ram, None, machine.cgroup.map(|limit| 2 * limit));
-                settings.memory = settings.memory.map(|bytes| 2 * bytes);
+                budget.memory = budget.memory.map(|bytes| 2 * bytes);
                 if let Memory::Unified(limit) = &mut machine.device.memory {
                     *limit = None;
                 }
             }),
-            ("a GPU with twice the memory", |Hardware { machine, settings, .. }| {
+            ("a GPU with twice the memory", |Hardware { machine, budget, .. }| {
                 if let Memory::Discrete { free, .. } = &mut machine.device.memory {
                     *free *= 2;
-                    settings.gpu_memory = settings.gpu_memory.map(|bytes| 2 * bytes);
+                    budget.gpu_memory = budget.gpu_memory.map(|bytes| 2 * bytes);
                 }
             }),
         ];

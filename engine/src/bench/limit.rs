@@ -24,9 +24,13 @@ pub struct Demand {
 impl Demand {
     /// With the pipe that takes that long.
     pub fn seconds(&self, bandwidths: &Bandwidths) -> (f64, &'static str) {
+        let from_host = if bandwidths.cpu.is_some() { "host to GPU, and the CPU's read" } else { "host to GPU" };
         let others = [
             (self.storage as f64 / bandwidths.storage, "storage"),
-            (bandwidths.upload.map_or(0.0, |rate| self.upload as f64 / rate), "host to GPU"),
+            (
+                bandwidths.upload.map_or(0.0, |rate| self.upload as f64 / (rate + bandwidths.cpu.unwrap_or(0.0))),
+                from_host,
+            ),
             (self.operations as f64 / bandwidths.peak, "f32 peak"),
         ];
         let memory = (self.memory as f64 / bandwidths.memory, "plain read");
@@ -83,11 +87,12 @@ mod tests {
     fn the_spine_comes_first_and_then_the_experts_used_last() {
         assert_eq!(demand(900, 100), Demand { storage: 300 + 60, upload: 2700 + 60, memory: 3000 + 60, operations: 0 });
         assert_eq!(demand(1039, 1020), Demand { storage: 30, upload: 40, memory: 3060, operations: 0 });
-        let bandwidths = Bandwidths { storage: 1.0, upload: Some(2.0), memory: 1000.0, peak: 1.0 };
+        let bandwidths = Bandwidths { storage: 1.0, upload: Some(2.0), cpu: None, memory: 1000.0, peak: 1.0 };
         assert_eq!(
             [900, 1039].map(|room| demand(room, room - 19).seconds(&bandwidths)),
             [(360.0, "storage"), (30.0, "storage")]
         );
         assert_eq!(demand(1039, 0).seconds(&bandwidths), (1530.0, "host to GPU"));
+        assert_eq!(demand(1039, 0).seconds(&Bandwidths { cpu: Some(4.0), ..bandwidths }).0, 510.0);
     }
 }

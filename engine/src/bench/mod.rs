@@ -2,6 +2,7 @@
 //! and is the median of several rounds.
 
 mod forecast;
+mod hardware;
 mod installs;
 mod kernels;
 mod limit;
@@ -10,7 +11,8 @@ mod probe;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-pub use forecast::{Description, Drafted, Forecast, Hardware, Upgrade};
+pub use forecast::{Drafted, Forecast, MachineForecast, Upgrade};
+pub use hardware::{Description, Hardware};
 pub use installs::{InstallForecast, TYPICAL_REPLIES};
 pub use probe::Bandwidths;
 
@@ -18,14 +20,14 @@ pub use crate::weights::USUAL_ACCEPTANCE;
 
 use self::limit::{Demand, Replay, Sizes};
 pub(crate) use self::probe::Probe;
-use self::probe::storage_rate;
-use crate::api::{Engine, Settings, open_backend};
+use crate::api::{Engine, Settings, Workers, open_backend};
+use crate::backend::cpu;
 use crate::error::Result;
 use crate::install::Model;
 use crate::random::noise;
 use crate::scheduler::{Event, Record, Request, Timing};
 use crate::text::Prompt;
-use crate::weights::Machine;
+use crate::weights::{MOST_HELPED_TOKENS, Machine, Plan};
 
 const ROUNDS: usize = 5;
 /// Unless rounds are asked for, none begins after this.
@@ -41,6 +43,8 @@ pub struct Measurement {
     /// For the whole model: what was read from storage, and the share of the time that was spent waiting for weights.
     pub bytes_per_token: Option<f64>,
     pub waiting: Option<f64>,
+    /// The weights that the CPU multiplied for a GPU.
+    pub cpu_bytes_per_token: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub emulated_acceptance: Option<Acceptance>,
 }
@@ -57,7 +61,18 @@ pub struct Acceptance {
 
 impl Measurement {
     fn new(name: String, result: f64, limit: f64, unit: &'static str, limited_by: &'static str) -> Self {
-        Self { name, result, limit, unit, limited_by, bytes_per_token: None, waiting: None, emulated_acceptance: None }
+        let (bytes_per_token, waiting, cpu_bytes_per_token, emulated_acceptance) = Default::default();
+        Self {
+            name,
+            result,
+            limit,
+            unit,
+            limited_by,
+            bytes_per_token,
+            waiting,
+            cpu_bytes_per_token,
+            emulated_acceptance,
+        }
     }
 }
 
@@ -105,26 +120,20 @@ impl Model {
     fn probe(&self, settings: &Settings, warnings: &mut Vec<String>) -> Result<Probe> {
         settings.check()?;
         let backend = open_backend(self, settings, warnings)?;
-        Probe::new(backend, settings.memory.into_iter().chain(settings.gpu_memory).min())
-    }
-
-    fn storage_rate(&self, wanted: usize) -> Result<f64> {
-        // A drive that is short of room has more of the spine than of the experts, so those would not show its rate.
-        if let drives @ [_, _, ..] = &self.source.drives()[..]
-            && drives.iter().all(|drive| drive.rate > 0)
-        {
-            return Ok(drives.iter().map(|drive| drive.rate as f64).sum());
+        let matching = backend.info().matching_cpu.clone().filter(|_| settings.cpu_helps);
+        let mut probe = Probe::new(backend, settings.memory.into_iter().chain(settings.budget().gpu_memory).min())?;
+        if let Some(arithmetic) = matching {
+            let cpu = cpu::open_with(&arithmetic, settings.thread_count())?;
+            probe.helper = Some(Probe::new(cpu.into(), settings.memory)?.into());
         }
-        let head = self.catalog.matrices.last().map(|head| &head.span).filter(|_| self.catalog.experts.is_empty());
-        let mut spans: Vec<_> = self.catalog.experts.iter().flatten().map(|spans| &spans[0]).chain(head).collect();
-        let len = spans[0].len;
-        spans.retain(|span| span.len == len);
-        storage_rate(&*self.source, &spans, wanted)
+        probe.link_rate = settings.link_rate;
+        Ok(probe)
     }
 
     /// For a sweep of so many rows, of which only some go through the head.
     fn operations(&self, rows: usize, heads: usize) -> u64 {
         let head = self.config.vocab_size * self.config.hidden_size;
+        let head = if self.catalog.has_head() { head } else { 0 };
         2 * (rows * (self.catalog.weights_of_a_row() - head) + heads * head) as u64
     }
 }
@@ -156,19 +165,24 @@ impl Bench {
         settings.drafts = trial.acceptance.is_some();
         settings.acceptance = trial.acceptance.clone();
         let machine = Machine::here(self.probe.backend.info(), settings.thread_count());
-        let plan = model.plan(&machine, &settings)?;
-        let is_resident = plan.holds_all(&model.catalog);
+        let is_resident = model.plan(&machine, &settings).is_ok_and(|plan| plan.holds_all(&model.catalog));
         let experts_of_a_token = model.catalog.experts.len() * model.catalog.top_k * model.catalog.expert_bytes;
-        let mut bandwidths = self.probe.bandwidths(model.storage_rate(experts_of_a_token)?)?;
+        let of_workers: f64 = Workers::connect(settings.cluster.as_ref())?.storage_rates()?.iter().sum();
+        let storage = of_workers + model.storage_rate(experts_of_a_token)?;
+        let mut bandwidths = self.probe.bandwidths(storage)?;
         // Unless memory is to spare, the probe's would come out of the weights'.
-        let probe = is_resident.then_some(self.probe);
+        let probe = is_resident.then_some(self.probe).map(Probe::without_helper);
 
-        let in_all = plan.host_budget + plan.device_budget.unwrap_or(0);
-        let room = in_all.min(settings.weight_memory.unwrap_or(in_all));
-        let spine = model.catalog.spine_bytes() as u64;
-        let expert = model.catalog.expert_bytes as u64;
-        let sizes = Sizes { spine, expert, room, room_on_device: plan.device_budget.unwrap_or(room).min(room) };
         let engine = Engine::start(model.clone(), &settings)?;
+        let members = &engine.setup().members;
+        let rooms = members.iter().map(|member| {
+            let (host, device) = Plan::budgets(&member.machine, &member.budget);
+            let room = (host + device.unwrap_or(0)).min(member.budget.weight_memory.unwrap_or(u64::MAX));
+            [room, device.unwrap_or(room).min(room)]
+        });
+        let [room, room_on_device] = rooms.fold([0; 2], |[a, b], [c, d]| [a + c, b + d]);
+        let [spine, expert] = [model.catalog.spine_bytes(), model.catalog.expert_bytes].map(|bytes| bytes as u64);
+        let sizes = Sizes { spine, expert, room, room_on_device };
         let replay = Replay::new(sizes, model.catalog.experts.len());
         let mut runner =
             Runner { engine, records, replay, acceptance: settings.acceptance, prompts: 0, profile: Vec::new() };
@@ -186,7 +200,9 @@ impl Bench {
             for (rounds, (tokens, streams, prompt, untimed)) in
                 rounds.iter_mut().zip(parts).filter(|(_, part)| part.0 > 0)
             {
-                bandwidths = probe.as_ref().map_or(Ok(bandwidths), |probe| probe.bandwidths(bandwidths.storage))?;
+                if let Some(probe) = &probe {
+                    bandwidths = Bandwidths { cpu: bandwidths.cpu, ..probe.bandwidths(storage)? };
+                }
                 let reply = if untimed > 0 { untimed + tokens + spare } else { 1 };
                 rounds.push(runner.run(streams, prompt, reply, untimed, &bandwidths)?);
             }
@@ -271,7 +287,13 @@ impl Runner {
         let start = before.last().map_or(&timed[0].start, |last| &last.end);
         let end = &timed[timed.len() - 1].end;
         let seconds = (end.ended - start.ended).as_secs_f64();
-        let (least, limited_by) = demand.seconds(bandwidths);
+        // Every member has pipes like this one's.
+        let members = self.engine.setup().members.len() as f64;
+        let Bandwidths { storage, upload, cpu, memory, peak } = *bandwidths;
+        let cpu = cpu.filter(|_| rows <= MOST_HELPED_TOKENS * timed.len());
+        let [upload, cpu] = [upload, cpu].map(|rate| rate.map(|rate| members * rate));
+        let all = Bandwidths { storage, upload, cpu, memory: members * memory, peak: members * peak };
+        let (least, limited_by) = demand.seconds(&all);
         let name = match (untimed, streams, timed.len()) {
             (0, _, 1) => format!("prefill, {tokens} tokens, 1 sweep"),
             (0, _, sweeps) => format!("prefill, {tokens} tokens, {sweeps} sweeps"),
@@ -287,6 +309,7 @@ impl Runner {
         });
         Ok(Measurement {
             emulated_acceptance,
+            cpu_bytes_per_token: cpu.map(|_| (end.counters.helped - start.counters.helped) as f64 / tokens as f64),
             bytes_per_token: Some((end.counters.bytes - start.counters.bytes) as f64 / tokens as f64),
             waiting: Some((end.counters.waited - start.counters.waited).as_secs_f64() / seconds),
             ..Measurement::new(name, tokens as f64 / seconds, tokens as f64 / least, "tokens/s", limited_by)

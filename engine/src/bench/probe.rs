@@ -1,31 +1,26 @@
-//! Timing a back end and a source with nothing else going on.
+//! Timing a back end with nothing else going on.
 
-use std::ops::Range;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use moonwell_storage::{BLOCK, Source, parallel};
-
 use crate::backend::seeded::{Seeded, slice};
-use crate::backend::{Backend, Format, HostMemory, Tier, WeightSlice};
-use crate::checkpoint::Span;
+use crate::backend::{Backend, Format, Tier, WeightSlice};
 use crate::error::Result;
-use crate::random::noise;
 
 /// Weights are used in rotation over this many bytes, so that no cache holds them.
 const ROTATION: usize = 1 << 30;
 /// A GPU needs this long to reach its full speed, and its read-back is small beside this.
 const WARM_UP: Duration = Duration::from_millis(400);
 const SAMPLE: Duration = Duration::from_millis(60);
-const STORAGE_SAMPLE: Range<Duration> = Duration::from_millis(1500)..Duration::from_secs(15);
 
 /// Bytes a second, and operations a second.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Bandwidths {
     pub storage: f64,
     /// From the host to a discrete GPU.
     pub upload: Option<f64>,
+    /// The CPU's reading of the host's memory, if it works beside that GPU.
+    pub cpu: Option<f64>,
     pub memory: f64,
     pub peak: f64,
 }
@@ -36,6 +31,9 @@ pub struct Probe {
     pub pool: WeightSlice,
     pub pool_bytes: usize,
     is_warm: std::cell::Cell<bool>,
+    /// For the CPU, if it works beside this back end.
+    pub helper: Option<Box<Probe>>,
+    pub link_rate: Option<u64>,
 }
 
 impl Probe {
@@ -48,7 +46,7 @@ impl Probe {
             offset: 0,
         };
         backend.keep_spare(pool_bytes);
-        let probe = Self { backend, pool, pool_bytes, is_warm: false.into() };
+        let probe = Self { backend, pool, pool_bytes, is_warm: false.into(), helper: None, link_rate: None };
         probe.fill(&Seeded::new(1).matrix(Format::Bf16, 1024, 4096))?;
         Ok(probe)
     }
@@ -64,8 +62,18 @@ impl Probe {
     pub fn bandwidths(&self, storage: f64) -> Result<Bandwidths> {
         // The GPU may have idled since it was last timed.
         self.is_warm.set(false);
-        let memory = self.pool_bytes as f64 / self.time(|_| self.backend.plain_read(&self.pool, self.pool_bytes))?;
-        Ok(Bandwidths { storage, upload: self.upload()?, memory, peak: self.peak()? })
+        let memory = self.plain_read()?;
+        let upload = self.upload()?.map(|rate| self.link_rate.map_or(rate, |cap| rate.min(cap as f64)));
+        let cpu = self.helper.as_ref().map(|helper| helper.plain_read()).transpose()?;
+        Ok(Bandwidths { storage, upload, cpu, memory, peak: self.peak()? })
+    }
+
+    pub fn without_helper(self) -> Self {
+        Self { helper: None, ..self }
+    }
+
+    fn plain_read(&self) -> Result<f64> {
+        Ok(self.pool_bytes as f64 / self.time(|_| self.backend.plain_read(&self.pool, self.pool_bytes))?)
     }
 
     fn upload(&self) -> Result<Option<f64>> {
@@ -105,25 +113,4 @@ impl Probe {
             }
         }
     }
-}
-
-/// Bytes a second, reading spans of one size in a random order, as many at once as the source likes. It goes on until it
-/// has read `wanted` bytes, within bounds of time, since a drive may burst at a rate that it cannot keep up.
-pub fn storage_rate(source: &dyn Source, spans: &[&Span], wanted: usize) -> Result<f64> {
-    let len = spans[0].len;
-    let reads = AtomicUsize::new(0);
-    let read = |memory: &HostMemory| {
-        let span = spans[noise(5, reads.fetch_add(1, Relaxed) as u64) as usize % spans.len()];
-        let at = span.offset as usize % BLOCK;
-        Ok::<_, crate::error::Error>(memory.write(at..at + len, |bytes| source.read(&span.file, span.offset, bytes))?)
-    };
-    let readers = source.parallelism().min(32);
-    let memories = (0..readers).map(|_| HostMemory::allocate(len + BLOCK)).collect::<Result<Vec<_>>>()?;
-    parallel::map(readers, &memories, read)?;
-    let started = Instant::now();
-    let sample = || if reads.load(Relaxed) * len < wanted { STORAGE_SAMPLE.end } else { STORAGE_SAMPLE.start };
-    parallel::map(readers, &memories, |memory| {
-        std::iter::repeat(memory).take_while(|_| started.elapsed() < sample()).try_for_each(read)
-    })?;
-    Ok(((reads.into_inner() - readers) * len) as f64 / started.elapsed().as_secs_f64())
 }

@@ -30,7 +30,8 @@ const REMEDY: &str = "update the GPU's driver, or use --device cpu; and please s
 pub fn devices(drive: &Path, report: Report) -> Result<()> {
     let [demo, k3] = [DEMO, SYNTHETIC_K3].map(|name| Ok::<_, Error>(Arc::new(Model::open(registry().open(name)?)?)));
     let (demo, k3) = (demo?, k3?);
-    let on = |device, adapter| Settings { device, adapter, drafts: false, keeps_state: false, ..Settings::default() };
+    let on =
+        |device, gpu| Settings { device, gpus: vec![gpu], drafts: false, keeps_state: false, ..Settings::default() };
     examine("CPU", [&demo, &demo], &on(Device::Cpu, 0), drive, report);
     let adapters = adapters();
     if adapters.first().is_none_or(|best| best.is_software) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use moonwell_storage::store::Blocks;
 
 use crate::checkpoint::{Span, Tensors};
+use crate::weights::{Catalog, Owner};
 
 /// By shard, in order.
 pub struct Layout(BTreeMap<Arc<str>, Vec<Part>>);
@@ -34,6 +35,14 @@ impl Part {
     /// A drafter's copy of its target's embedding is not.
     pub fn is_used(&self) -> bool {
         !matches!(&self.content, Content::TensorInfo(name) if **name == *"embed_tokens.weight")
+    }
+
+    pub fn is_in(&self, catalog: &Catalog) -> bool {
+        match (self.layer, &self.content) {
+            (Some(_), Content::Expert(id)) => catalog.owns(*id as usize),
+            (Some(layer), _) => catalog.holds(Owner::Spine, layer as usize),
+            (None, _) => catalog.has_head(),
+        }
     }
 
     pub fn len(&self) -> u64 {

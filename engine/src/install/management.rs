@@ -11,6 +11,7 @@ use super::layout::Part;
 use crate::checkpoint::files;
 use crate::error::{Error, Result};
 use crate::install::Model;
+use crate::weights::Catalog;
 
 /// Not worth more than one request, and one file.
 const TINY: u64 = 1 << 20;
@@ -43,9 +44,9 @@ impl Selection {
     }
 
     /// The header, then an expert to a range unless they are tiny, with the spine between them joined.
-    fn ranges(&self, parts: &[Part]) -> Vec<Range<u64>> {
+    fn ranges(&self, parts: &[Part], catalog: &Catalog) -> Vec<Range<u64>> {
         let mut ranges = vec![(0..parts[0].range.start, false)];
-        for part in parts.iter().filter(|part| self.takes(part)) {
+        for part in parts.iter().filter(|part| self.takes(part) && part.is_in(catalog)) {
             match ranges.last_mut() {
                 Some((last, is_expert))
                     if last.end == part.range.start
@@ -80,7 +81,9 @@ impl Install {
     /// `None` if no copy is remote.
     pub fn coverage(&self, model: &Model) -> Option<Coverage> {
         let mut coverage = Coverage::default();
-        for (file, part) in self.layout.get().filter(|_| !self.pool.is_local())?.parts() {
+        for (file, part) in
+            self.layout.get().filter(|_| !self.pool.is_local())?.parts().filter(|(_, part)| part.is_in(&model.catalog))
+        {
             let missing = if model.source.holds(file, part.range.clone()) { 0 } else { part.len() };
             coverage.total += part.len();
             coverage.missing += missing;
@@ -129,7 +132,7 @@ impl Install {
         names.sort_by_key(|name| layout.parts_of(name).is_some());
         let wants = describe(&*patient, names)?.into_iter().filter_map(|(file, info)| {
             let ranges = match layout.parts_of(&file) {
-                Some(parts) => selection.ranges(parts),
+                Some(parts) => selection.ranges(parts, &model.catalog),
                 None if info.size <= files::LARGEST => std::iter::once(0..info.size).collect(),
                 None => return None,
             };

@@ -9,6 +9,7 @@ mod layout;
 mod management;
 mod open;
 mod pulling;
+mod rates;
 mod sharing;
 mod spine_drives;
 mod spines;
@@ -132,9 +133,7 @@ impl Install {
             stored.set_experts(layout.experts())?;
         }
         if self.stored().is_some() {
-            let catalog = Arc::make_mut(&mut model.catalog);
-            let remote = catalog.experts.iter().flatten().filter(|spans| !spans[0].is_held_by(&*published)).count();
-            catalog.remote_experts = remote as f64 / catalog.expert_count().max(1) as f64;
+            Arc::make_mut(&mut model.catalog).count_remote(&*published);
         }
         let model = self.with_drafter(self.with_spine(Model { source: published, ..model })?)?;
         let source = self.patient(self.limited(model.source.clone()));

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::model::{Network, Tower};
 use crate::scheduler::{PlacedImage, Request};
 use crate::text::{Prompt, Tokenizer, xtml};
-use crate::weights::{Catalog, Loader, Owner, SpineForm};
+use crate::weights::{Catalog, Loader, Owner, Share, SpineForm};
 
 /// The CPU has answered with a model of fewer bytes than this before a GPU has compiled its kernels.
 const SMALL_MODEL: usize = 32 << 20;
@@ -96,6 +96,23 @@ impl Model {
     #[doc(hidden)]
     pub fn identity(&self) -> Result<String> {
         identity(&*self.origin, &self.shards)
+    }
+
+    /// The same for any copy of it, on any machine.
+    pub(crate) fn fingerprint(&self) -> Result<String> {
+        let files: Vec<_> = self.shards.iter().map(|shard| &**shard).chain(["config.json"]).collect();
+        let each = parallel::map(self.origin.parallelism(), &files, |file| self.origin.fingerprint(file))?;
+        Ok(hexadecimal(&Sha256::digest(bytemuck::cast_slice(&each))))
+    }
+
+    /// For running, counting, pulling and converting no more than that.
+    #[doc(hidden)]
+    pub fn with_share(&self, share: Share) -> Self {
+        let mut catalog = self.catalog.with_share(share);
+        if catalog.remote_experts > 0.0 {
+            catalog.count_remote(&*self.source);
+        }
+        Self { catalog: catalog.into(), ..self.clone() }
     }
 
     /// Its source's address, with no secret in it.

@@ -21,7 +21,7 @@ impl Install {
     /// What converting would probably add to that.
     pub(super) fn unbuilt_bytes(&self, model: &Model, form: SpineForm) -> u64 {
         let blob_store = self.spines_blob_store();
-        let spans = model.catalog.matrices.iter().flat_map(|matrix| form.row_blocks(matrix)).map(|own| own.span);
+        let spans = model.catalog.held().flat_map(|matrix| form.row_blocks(matrix)).map(|own| own.span);
         let unbuilt = spans.filter(|span| blob_store.describe(&form.row_block_name(span)).is_err());
         unbuilt.map(|span| form.usual_len(&span) as u64).sum()
     }

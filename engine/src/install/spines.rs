@@ -104,11 +104,18 @@ impl Install {
         let Some(label) = blob_store.label::<Label>()? else { return Ok(Vec::new()) };
         let names = HashSet::<_>::from_iter(blob_store.names());
         let is_whole = |form: &str, manifest: &Manifest| {
-            manifest.iter().all(|(file, row_blocks)| {
-                row_blocks
-                    .iter()
-                    .all(|(start, end, len)| *len == 0 || names.contains(&format!("{form}/{file}/{start}-{end}")))
-            })
+            // It may have been built for another share.
+            let wanted =
+                model.catalog.held().flat_map(|it| SpineForm::converted_named(form).map(|form| form.row_blocks(it)));
+            let is_listed = |RowBlock { span, .. }: RowBlock| {
+                manifest.get(&*span.file).is_some_and(|listed| listed.iter().any(|(start, ..)| *start == span.offset))
+            };
+            wanted.flatten().all(is_listed)
+                && manifest.iter().all(|(file, row_blocks)| {
+                    row_blocks
+                        .iter()
+                        .all(|(start, end, len)| *len == 0 || names.contains(&format!("{form}/{file}/{start}-{end}")))
+                })
         };
         let forms =
             label.forms.iter().filter_map(|(form, own)| Some((SpineForm::converted_named(form)?, is_whole(form, own))));
@@ -140,7 +147,7 @@ impl Install {
             blob_store.set_label(&label)?;
         }
 
-        let row_blocks: Vec<_> = model.catalog.matrices.iter().flat_map(|matrix| form.row_blocks(matrix)).collect();
+        let row_blocks: Vec<_> = model.catalog.held().flat_map(|matrix| form.row_blocks(matrix)).collect();
         self.lay_out_spines(self.unbuilt_bytes(model, form), &[])?;
         let total = row_blocks.iter().map(|row_block| row_block.span.len as u64).sum();
         // A spine stands for the model, whatever mirrors a later run has.

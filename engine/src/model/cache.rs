@@ -1,6 +1,7 @@
 //! What the model remembers of a sequence's tokens, and the tokens that come next.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::kda::KdaInputs;
 use crate::backend::{Backend, Tensor};
@@ -12,6 +13,8 @@ pub struct KvCache {
     pub len: usize,
     pub layers: Vec<LayerCache>,
     pub drafter: DrafterCache,
+    /// A number for each full page of positions, which is the same in all the caches that share that page.
+    pub page_numbers: Vec<usize>,
 }
 
 /// It has no layers until a drafter has seen a token.
@@ -71,9 +74,23 @@ impl KdaState {
 }
 
 impl KvCache {
+    /// Of so many tokens, with its layers still to be filled in.
+    pub fn empty(config: &Config, len: usize, page: usize) -> Self {
+        let mut cache = Self { len, layers: vec![LayerCache::default(); config.num_hidden_layers], ..Self::default() };
+        cache.number_pages(page);
+        cache
+    }
+
+    /// Those that have filled since the last call.
+    pub fn number_pages(&mut self, page: usize) {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        self.page_numbers.resize_with(self.len / page, || NEXT.fetch_add(1, Relaxed));
+    }
+
     /// Takes as many pages as its length needs from a cache that is at least as long.
     pub(super) fn share_pages(&mut self, longer: &Self, page: usize) {
         let DrafterCache { first, layers } = &longer.drafter;
+        self.page_numbers = longer.page_numbers[..self.len / page].into();
         self.drafter.first = *first;
         self.drafter.layers.resize_with(layers.len(), Default::default);
         let both = [(&mut self.layers, &longer.layers, self.len), (&mut self.drafter.layers, layers, self.len - first)];
@@ -96,6 +113,14 @@ pub struct Chunk {
     pub snapshots: Vec<KvCache>,
     /// For each KDA layer so far, what it was given for the drafts.
     pub drafted: Vec<KdaInputs>,
+}
+
+impl Chunk {
+    /// With the lengths of its snapshots.
+    pub fn new(cache: KvCache, tokens: Vec<u32>, drafts: usize, snapshots: &[usize]) -> Self {
+        let snapshots = snapshots.iter().map(|&len| KvCache { len, ..KvCache::default() }).collect();
+        Self { cache, tokens, drafts, snapshots, drafted: Vec::new() }
+    }
 }
 
 /// Each chunk with the rows that its tokens have in their batch.

@@ -57,7 +57,7 @@ impl Network {
 
     /// After a chunk's last layer: its cache with so many of the drafts, and its snapshots. No weight is read.
     pub fn commit(&self, ex: &Executor, mut chunk: Chunk, accepted: usize) -> (KvCache, Vec<KvCache>) {
-        let kdas = self.layers.iter().filter_map(|layer| match &layer.self_attn {
+        let kdas = self.layers[ex.layers()].iter().filter_map(|layer| match &layer.self_attn {
             Attention::Kda(kda) => Some(kda),
             Attention::Mla(_) => None,
         });
@@ -65,6 +65,7 @@ impl Network {
             kda.replay(ex, &inputs.rows(0..accepted), &mut chunk.cache);
         }
         chunk.cache.len += chunk.tokens.len() - chunk.drafts + accepted;
+        chunk.cache.number_pages(ex.page);
         chunk.snapshots.iter_mut().for_each(|snapshot| snapshot.share_pages(&chunk.cache, ex.page));
         chunk.cache.share_pages(&chunk.cache.clone(), ex.page);
         (chunk.cache, chunk.snapshots)

@@ -2,6 +2,7 @@
 //! A model without them is the case with no blocks.
 
 use crate::backend::{Backend, Elementwise, Pick, Tensor};
+use crate::checkpoint::Config;
 use crate::error::Result;
 use crate::weights::{Executor, Loader, Vector};
 
@@ -65,6 +66,12 @@ impl Residuals {
             backend.gather(&from, picks, &to);
         }
         selected
+    }
+
+    /// All that they hold before a layer, which another stage may have brought them to.
+    pub fn before(&mut self, layer: usize, config: &Config) -> impl Iterator<Item = Tensor> + use<> {
+        self.finished = config.attn_res_block_size.map_or(0, |size| layer.div_ceil(size));
+        self.finished_blocks().into_iter().chain([self.running.clone()])
     }
 
     fn finished_blocks(&self) -> Option<Tensor> {

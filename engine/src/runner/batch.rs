@@ -1,6 +1,7 @@
 //! A batch takes tokens from any number of sequences through the model, a layer at a step.
 
 use crate::backend::{Pick, Tensor};
+use crate::cluster::Peers;
 use crate::error::Result;
 use crate::model::{Chunk, Network, Residuals, with_rows};
 use crate::weights::{Executor, Routes};
@@ -21,7 +22,7 @@ impl Batch {
     pub fn start(
         ex: &mut Executor,
         network: &Network,
-        mut chunks: Vec<Chunk>,
+        chunks: Vec<Chunk>,
         images: Vec<(usize, Tensor)>,
     ) -> Result<Self> {
         let tokens: Vec<_> = chunks.iter().flat_map(|chunk| chunk.tokens.iter().copied()).collect();
@@ -29,17 +30,34 @@ impl Batch {
         for (first, image) in images {
             ex.backend.copy(&image, &embedded.rows(first..first + image.count));
         }
+        ex.end_span("embedding").map(|()| Self::new(ex, chunks, embedded))
+    }
+
+    pub fn new(ex: &Executor, mut chunks: Vec<Chunk>, running: Tensor) -> Self {
         for cache in chunks.iter_mut().flat_map(|chunk| chunk.snapshots.iter_mut().chain([&mut chunk.cache])) {
-            cache.layers.resize_with(network.layers.len(), Default::default);
+            cache.layers.resize_with(ex.config.num_hidden_layers, Default::default);
         }
-        ex.end_span("embedding")?;
         let requests = vec![0; chunks.len()];
-        Ok(Self { chunks, residuals: Residuals::new(ex, embedded), taps: None, next_layer: 0, number: 0, requests })
+        Self { chunks, residuals: Residuals::new(ex, running), taps: None, next_layer: 0, number: 0, requests }
+    }
+
+    /// Takes its part in handing the residuals before a layer from one stage to another.
+    pub fn pass(&mut self, ex: &Executor, peers: &Peers, layer: usize, [from, to]: [usize; 2]) -> Result<()> {
+        self.next_layer = layer;
+        let width = self.residuals.running.width;
+        let taps = self.taps.iter().flat_map(|(layers, taps)| {
+            let filled = (0..layers.len()).filter(move |&tap| layers[tap] < layer);
+            filled.map(move |tap| taps.columns(tap * width..(tap + 1) * width))
+        });
+        self.residuals.before(layer, &ex.config).chain(taps).try_for_each(|rows| match peers.me == from {
+            true => peers.send_rows(&*ex.backend, &[to], &rows),
+            false => peers.receive_rows(&*ex.backend, from, &rows),
+        })
     }
 
     pub fn tap(&mut self, ex: &Executor, layers: &[usize]) {
         let Tensor { count, width, .. } = self.residuals.running;
-        self.taps = Some((layers.into(), ex.backend.tensor(count, layers.len() * width)));
+        self.taps = (!layers.is_empty()).then(|| (layers.into(), ex.backend.tensor(count, layers.len() * width)));
     }
 
     /// Each row's request, position and token.

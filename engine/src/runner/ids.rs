@@ -7,7 +7,8 @@ use std::sync::{Arc, Weak};
 pub struct Id(Arc<()>);
 
 impl Id {
-    fn key(&self) -> usize {
+    /// No other has it until this one has been freed.
+    pub fn key(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 }
@@ -34,7 +35,8 @@ impl<T> Table<T> {
         self.0.remove(&id.key()).expect("an object lasts as long as its id").1
     }
 
-    pub fn free_unused(&mut self) {
-        self.0.retain(|_, (id, _)| id.strong_count() > 0);
+    /// Returns their keys.
+    pub fn free_unused(&mut self) -> Vec<usize> {
+        self.0.extract_if(|_, (id, _)| id.strong_count() == 0).map(|(key, _)| key).collect()
     }
 }

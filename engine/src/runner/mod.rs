@@ -9,6 +9,8 @@ mod logprobs;
 mod saved;
 mod shapes;
 mod snapshot;
+mod stage;
+mod stages;
 mod states;
 #[cfg(test)]
 pub mod tests;
@@ -25,9 +27,10 @@ pub use drafting::tests::with_drafter;
 pub use footprint::footprint;
 pub use head::{HeadOutput, Wanted};
 pub use logprobs::{Score, ScoreBits, first_highest, from_bits, score, to_bits};
-pub use saved::{LEAST_SAVED, Saved};
+pub use saved::{ARITHMETIC, LEAST_SAVED, Saved};
 pub use shapes::shapes;
 pub use snapshot::{CacheId, Lookup, Snapshot};
+pub use stage::Stage;
 pub use states::States;
 
 pub use crate::model::Draft;
@@ -35,10 +38,11 @@ pub use crate::model::Draft;
 use self::batch::Batch;
 use self::ids::{Id, Table};
 use crate::backend::Tensor;
+use crate::cluster::{ChunkOutline, Message};
 use crate::error::{Error, Result};
 use crate::image::Image;
 use crate::model::{self, KvCache, Network, Tower};
-use crate::weights::{Executor, Plan, Routes, SpanEnd, Workspace};
+use crate::weights::{Executor, Partition, Plan, Routes, SpanEnd, Workspace};
 
 pub struct BatchId(Id);
 
@@ -81,6 +85,8 @@ pub struct ModelRunner {
     batches: Table<Batch>,
     images: Table<Tensor>,
     started: u64,
+    /// If there are other members.
+    pub partition: Option<Arc<Partition>>,
     pub drafter: Option<TrainedDrafter>,
     /// The prefix cache's disk tier.
     pub saved: Option<Saved>,
@@ -100,6 +106,7 @@ impl ModelRunner {
             batches: Table::new(),
             images: Table::new(),
             started: 0,
+            partition: None,
             drafter: None,
             saved: None,
             trace: None,
@@ -124,33 +131,42 @@ impl ModelRunner {
         let requests = chunks.iter().map(|chunk| chunk.request).collect();
         let mut images = Vec::new();
         let mut first_row = 0;
-        let chunks = chunks.into_iter().map(|Chunk { cache, tokens, drafts, snapshots, images: parts, .. }| {
+        let mut outlines = Vec::new();
+        let own = chunks.iter().map(|Chunk { cache, tokens, drafts, snapshots, images: parts, .. }| {
             for ImagePart { image, tokens, first } in parts {
-                images.push((first_row + first, self.images.get(&image.0).rows(tokens)));
+                images.push((first_row + first, self.images.get(&image.0).rows(tokens.clone())));
             }
             first_row += tokens.len();
-            let cache = self.cache(&cache);
-            let snapshots = snapshots.into_iter().map(|len| KvCache { len, ..KvCache::default() }).collect();
-            model::Chunk { cache, tokens, drafts, snapshots, drafted: Vec::new() }
+            let key = cache.id.as_ref().map(Id::key);
+            outlines.push(ChunkOutline {
+                cache: key,
+                tokens: tokens.len(),
+                drafts: *drafts,
+                snapshots: snapshots.clone(),
+            });
+            model::Chunk::new(self.cache(cache), tokens.clone(), *drafts, snapshots)
         });
-        let chunks = chunks.collect();
-        // A cache that nobody else has can now be added to in place.
+        let own = own.collect();
         self.free_unused();
         let mut batch =
-            Batch { number: self.started, requests, ..Batch::start(&mut self.ex, &self.network, chunks, images)? };
-        if let Some(drafter) = &self.drafter {
-            batch.tap(&self.ex, &drafter.network.config.target_layer_ids);
-        }
+            Batch { number: self.started, requests, ..Batch::start(&mut self.ex, &self.network, own, images)? };
+        let taps = self.drafter.as_ref().map_or(Vec::new(), |drafter| drafter.network.config.target_layer_ids.clone());
+        batch.tap(&self.ex, &taps);
         self.started += 1;
-        Ok(BatchId(self.batches.insert(batch)))
+        let id = self.batches.insert(batch);
+        self.tell_the_others(|| Message::Start { batch: id.key(), chunks: outlines, taps });
+        // A cache that nobody else has can now be added to in place.
+        drop(chunks);
+        self.free_unused();
+        Ok(BatchId(id))
     }
 
     /// Runs a batch's next layer. A batch that has failed must be dropped.
-    pub fn step(&mut self, batch: &BatchId) -> Result<Option<ExpertUse>> {
+    pub fn step(&mut self, id: &BatchId) -> Result<Option<ExpertUse>> {
         self.free_unused();
-        let batch = self.batches.get(&batch.0);
-        let Batch { number, next_layer: layer, .. } = *batch;
-        let Some(Routes { ids, weights, .. }) = batch.step(&mut self.ex, &self.network)? else { return Ok(None) };
+        let Some(Routes { ids, weights, .. }) = self.step_in_its_stage(id)? else { return Ok(None) };
+        let batch = self.batches.get(&id.0);
+        let (number, layer) = (batch.number, batch.next_layer - 1);
         if let Some(mut file) = self.trace.as_deref() {
             // Rust prints lists of finite numbers as JSON has them, and each f32 in its shortest form.
             let routes = format!(r#""step": {number}, "layer": {layer}, "ids": {ids:?}, "w": {weights:?}"#);
@@ -166,28 +182,44 @@ impl ModelRunner {
     /// Takes a chunk out, as a batch of its own. Another must be left.
     pub fn split(&mut self, batch: &BatchId, chunk: usize) -> BatchId {
         let alone = self.batches.get(&batch.0).split(&self.ex, chunk);
-        BatchId(self.batches.insert(alone))
+        let alone = self.batches.insert(alone);
+        self.tell_the_others(|| Message::Split { batch: batch.0.key(), chunk, alone: alone.key() });
+        BatchId(alone)
     }
 
     /// Ends a batch after its last layer. Gives each chunk's cache with so many of its drafts, and its snapshots.
     pub fn commit(&mut self, batch: BatchId, accepted: &[usize]) -> Vec<(CacheId, Vec<CacheId>)> {
+        let key = batch.0.key();
         let chunks = self.batches.remove(batch.0).chunks.into_iter().zip(accepted).map(|(chunk, &accepted)| {
             let (cache, snapshots) = self.network.commit(&self.ex, chunk, accepted);
-            (self.keep(cache), snapshots.into_iter().map(|snapshot| self.keep(snapshot)).collect())
+            (self.keep(cache), snapshots.into_iter().map(|snapshot| self.keep(snapshot)).collect::<Vec<_>>())
         });
-        chunks.collect()
+        let chunks: Vec<_> = chunks.collect();
+        self.tell_the_others(|| {
+            let ends = chunks.iter().zip(accepted);
+            let ends = ends
+                .map(|((cache, others), &accepted)| (accepted, cache.key(), others.iter().map(CacheId::key).collect()));
+            Message::Commit { batch: key, chunks: ends.collect() }
+        });
+        chunks
     }
 
     /// Frees what no id names any more.
     pub fn free_unused(&mut self) {
-        self.caches.free_unused();
-        self.batches.free_unused();
+        let keys = [self.caches.free_unused(), self.batches.free_unused()].concat();
+        if !keys.is_empty() {
+            self.tell_the_others(|| Message::Free(keys));
+        }
         self.images.free_unused();
     }
 
-    /// Fails if the device has.
+    /// Fails if the device has, or another member.
     pub fn check_device(&self) -> Result<()> {
-        self.ex.backend.finish()
+        self.check_members().and_then(|()| self.ex.backend.finish())
+    }
+
+    pub fn check_members(&self) -> Result<()> {
+        self.ex.peers.as_ref().map_or(Ok(()), |peers| peers.check())
     }
 
     pub fn now(&self) -> SpanEnd {

@@ -8,18 +8,21 @@ use moonwell_storage::{Source, hexadecimal};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::ids::Table;
 use super::states::{States, owner};
-use super::{Lookup, ScoreBits, Snapshot, TrainedDrafter, from_bits, to_bits};
+use super::{CacheId, Lookup, ScoreBits, Snapshot, TrainedDrafter, from_bits, to_bits};
 use crate::backend::Tensor;
+use crate::checkpoint::Config;
+use crate::cluster::{Message, Peers};
 use crate::error::{Error, Result};
 use crate::model::{DrafterCache, KdaState, KvCache, LayerCache};
-use crate::weights::Executor;
+use crate::weights::{Executor, Partition};
 
 /// Fewer tokens are not worth a file.
 pub const LEAST_SAVED: usize = 32;
 const VERSION: u32 = 1;
 /// Raise this with any change to the order of a sum, which makes earlier snapshots give other bits than a cold run.
-const ARITHMETIC: u32 = 2;
+pub const ARITHMETIC: u32 = 2;
 const MOST_FILES: usize = 1000;
 const READ_BYTES: usize = 8 << 20;
 
@@ -43,6 +46,23 @@ pub struct Saved {
     has_warned: bool,
 }
 
+/// Who has the parts of a cache. A file has them all, so that it counts only when every stage has its own.
+#[derive(Clone, Copy)]
+pub(super) struct Holders<'a> {
+    pub ex: &'a Executor,
+    pub partition: Option<&'a Partition>,
+    pub drafter: Option<&'a TrainedDrafter>,
+}
+
+impl Holders<'_> {
+    /// The layers before the leader's, each with its stage.
+    fn earlier(&self) -> impl Iterator<Item = (usize, usize, &Peers)> {
+        let both = self.partition.zip(self.ex.peers.as_deref());
+        (0..self.ex.layers().start)
+            .filter_map(move |layer| both.map(|(all, peers)| (layer, all.stage_of(layer), peers)))
+    }
+}
+
 fn name(hash: &Sha256, len: usize) -> String {
     format!("{len}-{}", hexadecimal(&hash.clone().finalize()[..16]))
 }
@@ -50,21 +70,15 @@ fn name(hash: &Sha256, len: usize) -> String {
 impl Saved {
     /// `weights` is the model's identity and its spine. Until a mirror's blocks have been read from another copy too, it
     /// may be damaged with nobody the wiser, so the `mirrors` count as well.
-    pub fn open(home: &Home, most_bytes: u64, ex: &Executor, [anchor, weights, mirrors]: [&str; 3]) -> Self {
-        let key = format!("{VERSION} {ARITHMETIC} {weights} {} {}\n{mirrors}", ex.page, ex.backend.info().arithmetic);
+    pub fn open(home: &Home, most_bytes: u64, page: usize, [anchor, weights, arithmetic, mirrors]: [&str; 4]) -> Self {
+        let key = format!("{VERSION} {ARITHMETIC} {weights} {page} {arithmetic}\n{mirrors}");
         let blob_store = States::of(home).blob_store;
         Self { blob_store, key: Sha256::new_with_prefix(key), owner: owner(anchor), most_bytes, has_warned: false }
     }
 
     /// A failure costs only time later, so it is a warning.
-    pub(super) fn save(
-        &mut self,
-        ex: &Executor,
-        drafter: Option<&TrainedDrafter>,
-        snapshot: &Snapshot,
-        cache: &KvCache,
-    ) {
-        if let Err(error) = self.write(ex, drafter, snapshot, cache)
+    pub(super) fn save(&mut self, holders: Holders, snapshot: &Snapshot, cache: &KvCache) {
+        if let Err(error) = self.write(holders, snapshot, cache)
             && !std::mem::replace(&mut self.has_warned, true)
         {
             log::warn!("going on without saving state: {error}");
@@ -82,9 +96,8 @@ impl Saved {
 
     fn write(
         &self,
-        ex: &Executor,
-        drafter: Option<&TrainedDrafter>,
-        Snapshot { keys, logits, scores, .. }: &Snapshot,
+        holders @ Holders { ex, drafter, .. }: Holders,
+        Snapshot { keys, logits, scores, cache: id }: &Snapshot,
         cache: &KvCache,
     ) -> Result<()> {
         if keys.len() < LEAST_SAVED || (logits.is_none() && self.touch(keys)) {
@@ -103,15 +116,20 @@ impl Saved {
         };
         let header = serde_json::to_vec(&header).expect("it is plain data");
         let logits = logits.as_deref().unwrap_or_default();
-        let floats = logits.len() + parts.iter().map(|part| part.count * part.width).sum::<usize>();
+        let earlier: usize = holders.earlier().map(|(layer, ..)| floats(&ex.config, layer, cache.len)).sum();
+        let count = logits.len() + earlier + parts.iter().map(|part| part.count * part.width).sum::<usize>();
         // With its checksums.
-        if !self.make_room((header.len() + 4 * floats + floats / 4096 + 16) as u64)? {
+        if !self.make_room((header.len() + 4 * count + count / 4096 + 16) as u64)? {
             return Ok(());
         }
         self.blob_store.put(&self.name_for(keys), 0o600, |append| {
             [cast_slice(&[VERSION, header.len() as u32]), &header[..], cast_slice(logits)]
                 .into_iter()
                 .try_for_each(&mut *append)?;
+            for (layer, stage, peers) in holders.earlier() {
+                peers.send(stage, Message::Save { cache: id.key(), layer });
+                append(cast_slice(&peers.receive_values(stage, floats(&ex.config, layer, cache.len))?))?;
+            }
             parts.iter().try_for_each(|part| Ok(append(cast_slice(&ex.backend.read(part)?))?))
         })
     }
@@ -137,13 +155,13 @@ impl Saved {
     /// The deepest that a sequence can go on from, if that is deeper than it has reached.
     pub(super) fn find(
         &self,
-        ex: &Executor,
-        drafter: Option<&TrainedDrafter>,
+        holders: Holders,
+        caches: &mut Table<KvCache>,
         lookup: &Lookup,
         reached: usize,
-    ) -> Option<(Snapshot, KvCache)> {
+    ) -> Option<Snapshot> {
         for (len, name) in self.starts_of(lookup.keys, reached).iter().rev() {
-            match self.load(ex, drafter, lookup, name, *len) {
+            match self.load(holders, caches, lookup, name, *len) {
                 Ok(Some(snapshot)) => {
                     if !lookup.is_private {
                         self.blob_store.touch(name);
@@ -182,19 +200,19 @@ impl Saved {
 
     fn load(
         &self,
-        ex: &Executor,
-        drafter: Option<&TrainedDrafter>,
+        holders @ Holders { ex, drafter, .. }: Holders,
+        caches: &mut Table<KvCache>,
         lookup: &Lookup,
         name: &str,
         len: usize,
-    ) -> Result<Option<(Snapshot, KvCache)>> {
+    ) -> Result<Option<Snapshot>> {
         let Some(size) = crate::checkpoint::files::optional(self.blob_store.describe(name))?.map(|info| info.size)
         else {
             return Ok(None);
         };
         let damaged = || Error::Checkpoint(format!("{name} is damaged"));
         let (header, mut file) = read_header(&self.blob_store, name, size, READ_BYTES).ok_or_else(damaged)?;
-        let mut floats = |count: usize| {
+        let mut next = |count: usize| {
             let mut values = vec![0f32; count];
             file.read_exact(cast_slice_mut(&mut values)).map_or_else(|_| Err(damaged()), |()| Ok(values))
         };
@@ -202,28 +220,39 @@ impl Saved {
         let snapshot = Snapshot {
             keys: lookup.keys[..len].into(),
             cache: Default::default(),
-            logits: header.has_logits.then(|| floats(ex.config.vocab_size)).transpose()?.map(Into::into),
+            logits: header.has_logits.then(|| next(ex.config.vocab_size)).transpose()?.map(Into::into),
             scores: scores.map(|scores| scores.iter().map(from_bits).collect()),
         };
         if !lookup.accepts(&snapshot) {
             return Ok(None);
         }
-        let mut cache = restore(ex, len, &mut floats)?;
+        let id = caches.insert(KvCache::empty(&ex.config, len, ex.page));
+        let cache = caches.get(&id);
+        ex.peers.iter().for_each(|peers| peers.send_to_all(&Message::Create { cache: id.key(), len }));
+        for (layer, stage, peers) in holders.earlier() {
+            let values = next(floats(&ex.config, layer, len))?;
+            peers.send(stage, Message::Load { cache: id.key(), layer });
+            peers.send_values(&[stage], &values);
+        }
+        for layer in ex.layers() {
+            cache.layers[layer] = restore(ex, layer, len, &mut next)?;
+        }
         if let Some((drafter, (identity, first))) = drafter.zip(header.drafter)
             && identity == drafter.identity
         {
             let config = &drafter.network.config;
             let shape = [len.checked_sub(first).ok_or_else(damaged)?, config.mla.key_width()];
-            let layers = (0..config.num_hidden_layers).map(|_| restore_pages(ex, shape, &mut floats));
+            let layers = (0..config.num_hidden_layers).map(|_| restore_pages(ex, shape, &mut next));
             cache.drafter = DrafterCache { first, layers: layers.collect::<Result<_>>()? };
         }
+        let cache = CacheId { pages: cache.page_numbers.clone(), len, id: Some(id) };
         // Another process may meanwhile have put one with logits or scores in its place, and moved all that follows.
-        Ok(self.blob_store.describe(name).is_ok_and(|info| info.size == size).then_some((snapshot, cache)))
+        Ok(self.blob_store.describe(name).is_ok_and(|info| info.size == size).then_some(Snapshot { cache, ..snapshot }))
     }
 }
 
 /// All that some layers hold of so many positions, in the order in which it is restored.
-fn tensors(layers: &[LayerCache], len: usize, page: usize) -> impl Iterator<Item = Tensor> {
+pub(super) fn tensors(layers: &[LayerCache], len: usize, page: usize) -> impl Iterator<Item = Tensor> {
     layers.iter().flat_map(move |layer| {
         layer.kda.iter().flat_map(|kda| [kda.conv.clone(), kda.recurrent.clone()]).chain(layer.up_to(len, page))
     })
@@ -232,16 +261,19 @@ fn tensors(layers: &[LayerCache], len: usize, page: usize) -> impl Iterator<Item
 /// Gives the next so many values.
 type Next<'a> = &'a mut dyn FnMut(usize) -> Result<Vec<f32>>;
 
-fn restore(ex: &Executor, len: usize, next: Next) -> Result<KvCache> {
-    let layers = (0..ex.config.num_hidden_layers).map(|layer| {
-        if !ex.config.is_kda(layer) {
-            return restore_pages(ex, [len, ex.config.cached_width()], next);
-        }
-        let mut read = |[count, width]: [usize; 2]| next(count * width).map(|values| ex.backend.upload(&values, width));
-        let [conv, recurrent] = KdaState::shapes(&ex.config);
-        Ok(LayerCache { kda: Some(KdaState { conv: read(conv)?, recurrent: read(recurrent)? }), pages: Vec::new() })
-    });
-    Ok(KvCache { len, layers: layers.collect::<Result<_>>()?, drafter: DrafterCache::default() })
+/// How many values a layer holds of so many positions.
+pub(super) fn floats(config: &Config, layer: usize, len: usize) -> usize {
+    let state = KdaState::shapes(config).iter().map(|[count, width]| count * width).sum();
+    if config.is_kda(layer) { state } else { len * config.cached_width() }
+}
+
+pub(super) fn restore(ex: &Executor, layer: usize, len: usize, next: Next) -> Result<LayerCache> {
+    if !ex.config.is_kda(layer) {
+        return restore_pages(ex, [len, ex.config.cached_width()], next);
+    }
+    let mut read = |[count, width]: [usize; 2]| next(count * width).map(|values| ex.backend.upload(&values, width));
+    let [conv, recurrent] = KdaState::shapes(&ex.config);
+    Ok(LayerCache { kda: Some(KdaState { conv: read(conv)?, recurrent: read(recurrent)? }), pages: Vec::new() })
 }
 
 fn restore_pages(ex: &Executor, [len, width]: [usize; 2], next: Next) -> Result<LayerCache> {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::ids::Id;
+use super::saved::Holders;
 use super::{ModelRunner, Score};
+use crate::cluster::Key;
 use crate::model::KvCache;
 
 /// A cache never changes, so a clone is a snapshot. The default has no tokens.
@@ -16,6 +18,11 @@ pub struct CacheId {
 }
 
 impl CacheId {
+    /// For one that has tokens.
+    pub(super) fn key(&self) -> Key {
+        self.id.as_ref().map_or(0, Id::key)
+    }
+
     /// For a chunk. What is left behind only describes the cache.
     pub fn take(&mut self) -> Self {
         Self { id: self.id.take(), len: self.len, pages: Vec::new() }
@@ -57,25 +64,22 @@ impl ModelRunner {
     }
 
     pub(super) fn keep(&mut self, cache: KvCache) -> CacheId {
-        let pages = cache.layers.iter().flat_map(|layer| &layer.pages).take(cache.len / self.ex.page);
-        CacheId {
-            pages: pages.map(|page| page.address()).collect(),
-            len: cache.len,
-            id: Some(self.caches.insert(cache)),
-        }
+        CacheId { pages: cache.page_numbers.clone(), len: cache.len, id: Some(self.caches.insert(cache)) }
     }
 
     /// Writes a snapshot to the disk tier, if there is one.
     pub fn save(&mut self, snapshot: &Snapshot) {
         if let Some((saved, id)) = self.saved.as_mut().zip(snapshot.cache.id.as_ref()) {
-            saved.save(&self.ex, self.drafter.as_ref(), snapshot, self.caches.get(id));
+            let holders =
+                Holders { ex: &self.ex, partition: self.partition.as_deref(), drafter: self.drafter.as_ref() };
+            saved.save(holders, snapshot, self.caches.get(id));
         }
     }
 
     /// The deepest snapshot on disk that a sequence can go on from, if that is deeper than it has reached.
     pub fn load(&mut self, lookup: &Lookup, reached: usize) -> Option<Snapshot> {
         self.free_unused();
-        let (snapshot, cache) = self.saved.as_ref()?.find(&self.ex, self.drafter.as_ref(), lookup, reached)?;
-        Some(Snapshot { cache: self.keep(cache), ..snapshot })
+        let holders = Holders { ex: &self.ex, partition: self.partition.as_deref(), drafter: self.drafter.as_ref() };
+        self.saved.as_ref()?.find(holders, &mut self.caches, lookup, reached)
     }
 }

@@ -16,7 +16,7 @@ use crate::model::Chunk;
 use crate::random::noise;
 use crate::support::deadline::block_on;
 use crate::support::{self, Case, TOLERANCE};
-use crate::weights::Help;
+use crate::weights::{Help, Machine};
 use crate::{Engine, Event, Finish, Model, Prompt, Reply, Request, Settings};
 
 /// A folder whose reads are logged, and can be slowed, so that they end out of order, or made to fail.
@@ -63,7 +63,7 @@ fn cpu(threads: usize) -> Rc<dyn Backend> {
 }
 
 fn chunk(cache: KvCache, tokens: &[u32]) -> Chunk {
-    Chunk { cache, tokens: tokens.into(), ..Chunk::default() }
+    Chunk::new(cache, tokens.into(), 0, &[])
 }
 
 /// Each chunk's cache, and the logits of up to so many of its last tokens.
@@ -363,26 +363,38 @@ fn a_card_that_repeats_some_of_the_hosts_experts_gives_the_same_bits() {
     }
 }
 
+/// On texts of up to so many tokens.
+fn the_cpu_changes_no_bit(preset: &str, most: usize) {
+    let card = |gpu: Gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }));
+    let Some((gpu, folder)) = gpu().map(card).zip(support::checkpoint(preset)) else { return };
+    let model = Model::open(Arc::new(Folder::open(folder).unwrap())).unwrap();
+    let tile_bytes = (model.catalog.spine_bytes() / 100).clamp(20_000, 64 << 20);
+    let plain = Settings { context: Some(512), sweep_rows: Some(1), tile_bytes, ..Settings::default() };
+    let texts: Vec<_> = Case::all(preset).iter().map(|case| case.rows().into_iter().take(most).collect()).collect();
+    let (ex, _) = &mut model.load(gpu.clone(), &Settings { cpu_helps: false, ..plain.clone() }).unwrap();
+    let expected: Vec<_> = texts.iter().map(|text: &Vec<_>| alone(ex, &model, text).unwrap()).collect();
+    // The smallest card that will do, behind a slow link.
+    let on = |bytes| Settings { gpu_memory: Some(bytes), link_rate: Some(10_000 * tile_bytes as u64), ..plain.clone() };
+    let sizes = (0..).map(|step| (256 << 20) + step * 5 * tile_bytes as u64);
+    let smallest = sizes.map(on).find(|it| model.plan(&Machine::here(gpu.info(), 1), it).is_ok()).unwrap();
+    for help in [Help::Off, Help::WhereQuicker, Help::AtRandom(1)] {
+        let (ex, plan) = &mut model.load(gpu.clone(), &Settings { help, ..smallest.clone() }).unwrap();
+        assert!(plan.spine_in(Some(Tier::Host)) > 0 && plan.experts_on_host > 0 && plan.packs);
+        assert!(in_turmoil(ex, &model, &texts, &mut Seeded::new(14)) == expected, "{preset}, {help:?}");
+        println!("{preset}, {help:?}: the CPU multiplied {} bytes", ex.now().counters.helped);
+        assert_eq!(ex.now().counters.helped > 0, help != Help::Off, "{preset}, {help:?}");
+    }
+}
+
 #[test]
 fn the_cpu_beside_a_card_changes_no_bit() {
-    let card = |gpu: Gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }));
-    let Some(gpu) = gpu().map(card) else { return };
-    for preset in TINY {
-        let (model, _) = open(&support::fixture(preset));
-        let plain = Settings { context: Some(256), sweep_rows: Some(1), tile_bytes: 20_000, ..Settings::default() };
-        let texts: Vec<_> = Case::all(preset).iter().map(Case::rows).collect();
-        let (ex, _) = &mut model.load(gpu.clone(), &Settings { cpu_helps: false, ..plain.clone() }).unwrap();
-        let expected: Vec<_> = texts.iter().map(|text| alone(ex, &model, text).unwrap()).collect();
-        for help in [Help::Off, Help::WhereQuicker, Help::AtRandom(1)] {
-            // The smallest card that will do, behind a slow link.
-            let on = |bytes| Settings { gpu_memory: Some(bytes), link_rate: Some(50_000_000), help, ..plain.clone() };
-            let mut loads = (0..).filter_map(|step| model.load(gpu.clone(), &on((256 << 20) + step * 100_000)).ok());
-            let (ex, plan) = &mut loads.next().unwrap();
-            assert!(plan.spine_in(Some(Tier::Host)) > 0 && plan.experts_on_host > 0 && plan.packs);
-            assert!(in_turmoil(ex, &model, &texts, &mut Seeded::new(14)) == expected, "{preset}, {help:?}");
-            assert_eq!(ex.now().counters.helped > 0, help != Help::Off, "{preset}, {help:?}");
-        }
-    }
+    the_cpu_changes_no_bit("k3-tiny", 30);
+}
+
+#[test]
+#[ignore = "needs the 16 GB k3-wide, and a real GPU to be quick"]
+fn the_cpu_beside_a_card_changes_no_bit_of_any_case() {
+    TINY.into_iter().chain(["demo", "k3-wide"]).for_each(|preset| the_cpu_changes_no_bit(preset, usize::MAX));
 }
 
 #[test]

@@ -78,6 +78,11 @@ impl Scheduler {
         }
     }
 
+    /// A worker may have gone while there was nothing to do.
+    pub fn is_whole(&self) -> bool {
+        self.runner.check_members().is_ok()
+    }
+
     /// Until there is nothing to do. Returns itself if the device still works.
     pub fn work(mut self, queue: &mut Queue) -> Option<Self> {
         loop {

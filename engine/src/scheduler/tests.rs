@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::drafts::Drafter;
 use super::*;
 use crate::allowance::Allowance;
-use crate::api::serve;
+use crate::api::{prepare, serve};
 use crate::backend::seeded::Seeded;
 use crate::backend::tests::gpu;
 use crate::backend::{Backend, cpu};
@@ -93,10 +93,14 @@ fn text(first: u32, len: usize) -> Vec<u32> {
 
 impl Rig {
     fn new(model: &Arc<Model>, backend: &Rc<dyn Backend>, settings: &Settings) -> Self {
-        let ((arrivals, receiver), loaded) = (mpsc::channel(), model.load(backend.clone(), settings).unwrap());
+        let (arrivals, receiver) = mpsc::channel();
+        let scheduler = match settings.cluster {
+            Some(_) => prepare(model, settings).map(|(scheduler, _)| scheduler),
+            None => model.scheduler(model.load(backend.clone(), settings).unwrap(), settings),
+        };
         Self {
             model: model.clone(),
-            scheduler: model.scheduler(loaded, settings).unwrap(),
+            scheduler: scheduler.unwrap(),
             queue: Queue::new(receiver),
             arrivals,
             began: Instant::now(),
@@ -180,7 +184,7 @@ fn relatives(plain: &mut Rig, dice: &mut Seeded, count: usize) -> Vec<(Request, 
     all
 }
 
-fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>, lives: usize) {
+fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>, lives: usize, workers: usize) {
     // Cached tokens, accepted and rejected drafts, cancellations, requests that gave way, and prefills taken up again.
     let mut seen = [0; 6];
     for seed in seeds.start..8 * seeds.end {
@@ -192,15 +196,14 @@ fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>
         let (model, home, dice) = (model(preset), tempfile::tempdir().unwrap(), &mut Seeded::new(seed));
         let drafted = (preset != "linear-tiny").then(|| with_drafter(preset, &support::fixture("dspark-tiny")));
         let (cases, layers) = (relatives(&mut Rig::plain(&model, backend), dice, 10), model.config.num_hidden_layers);
+        let cluster = (workers > 0).then(|| crate::worker::tests::cluster(&model, workers, home.path()));
         for life in 0..lives {
             let sweep_rows = [None, Some(24), Some(150)][dice.below(3)];
             // Each finds the state that the other saved.
             let model = drafted.as_ref().filter(|_| life % 3 != 1).map_or(&model, |(drafted, _)| drafted);
-            let mut rig = Rig::new(
-                model,
-                backend,
-                &Settings { sweep_rows, state_size: 2_000_000, ..settings(2 + dice.below(4), Some(home.path())) },
-            );
+            let (cluster, weight_memory) = (cluster.clone(), cluster.as_ref().map(|_| 1_500_000));
+            let settings = Settings { cluster, weight_memory, ..settings(2 + dice.below(4), Some(home.path())) };
+            let mut rig = Rig::new(model, backend, &Settings { sweep_rows, state_size: 2_000_000, ..settings });
             let plan = &mut rig.scheduler.plan;
             if life % 2 == 1 {
                 (plan.workspace.live_bytes, plan.workspace.snapshots) = (plan.footprint.state(2, 110), dice.below(3));
@@ -251,12 +254,18 @@ fn turmoil_changes_no_bit(backend: &Rc<dyn Backend>, seeds: std::ops::Range<u64>
 
 #[test]
 fn turmoil_changes_no_bit_on_the_cpu() {
-    turmoil_changes_no_bit(&on_cpu(), 0..24, 4);
+    turmoil_changes_no_bit(&on_cpu(), 0..24, 4, 0);
+}
+
+#[cfg(feature = "cluster")]
+#[test]
+fn turmoil_changes_no_bit_over_three_machines() {
+    turmoil_changes_no_bit(&on_cpu(), 0..3, 4, 2);
 }
 
 #[test]
 fn turmoil_changes_no_bit_on_the_gpu() {
-    gpu().into_iter().for_each(|gpu| turmoil_changes_no_bit(&(Rc::new(gpu) as _), 0..3, 2));
+    gpu().into_iter().for_each(|gpu| turmoil_changes_no_bit(&(Rc::new(gpu) as _), 0..3, 2, 0));
 }
 
 /// In tests the CPU's new buffers are full of NaNs, so state that is read before it is written would show.

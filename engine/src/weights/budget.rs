@@ -1,6 +1,8 @@
 //! What a memory plan may spend, and on what. Sizes are bytes, and what is `None` is chosen to suit the machine.
 
-#[derive(Clone, Copy, Debug)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Budget {
     pub memory: Option<u64>,
     pub gpu_memory: Option<u64>,
@@ -22,8 +24,16 @@ pub struct Budget {
     pub workload: Workload,
 }
 
+impl Budget {
+    /// What is to be done is the leader's to say, and what may be spent on it each machine's owner's.
+    pub fn for_work(self, leaders: &Self) -> Self {
+        let Self { context, batch_tokens, sequences, drafts, keeps_state, saves_state, workload, .. } = *leaders;
+        Self { context, batch_tokens, sequences, drafts, keeps_state, saves_state, workload, ..self }
+    }
+}
+
 /// How the CPU works beside a discrete GPU.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Help {
     Off,
     WhereQuicker,
@@ -32,7 +42,7 @@ pub enum Help {
 }
 
 /// What an engine will be given, so that it sets aside no more memory than that needs.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Workload {
     /// How many requests there are, if nobody is waiting for any one of them.
     pub offline: Option<usize>,
@@ -42,7 +52,7 @@ pub struct Workload {
 }
 
 /// Counts are tokens.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct OnlyRequest {
     pub prompt: usize,
     pub reply: Option<usize>,

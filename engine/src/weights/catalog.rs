@@ -1,7 +1,11 @@
 //! The weights that the forward pass uses, checked against the shards and listed in the order of their use.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use moonwell_storage::Source;
+
+use super::Share;
 use crate::backend::Format;
 use crate::checkpoint::{Config, Dtype, Span, Tensors};
 use crate::error::Result;
@@ -83,6 +87,8 @@ impl MatrixEntry {
 pub struct VectorEntry {
     pub parts: Vec<(Span, Dtype)>,
     pub width: usize,
+    pub layer: usize,
+    pub owner: Owner,
 }
 
 /// An expert is its gate, down and up matrices, each of this many bytes, in that order. As published they lie
@@ -93,7 +99,7 @@ pub type ExpertEntry = Box<[Span]>;
 pub struct Catalog {
     pub matrices: Vec<MatrixEntry>,
     pub vectors: Vec<VectorEntry>,
-    pub experts: Vec<Vec<ExpertEntry>>,
+    pub experts: Arc<Vec<Vec<ExpertEntry>>>,
     /// For each set of experts, what scores them and what biases the choice.
     pub gates: Vec<(Matrix, Vector)>,
     pub expert_bytes: usize,
@@ -105,15 +111,55 @@ pub struct Catalog {
     pub remote_experts: f64,
     /// Whether some drive has less of the experts than its speed could take.
     pub has_unequal_drives: bool,
+    /// What one member has of it, if there are several. The counts and sizes below are of that alone.
+    pub share: Option<Share>,
 }
 
 impl Catalog {
+    pub fn with_share(&self, share: Share) -> Self {
+        Self { share: Some(share), ..self.clone() }
+    }
+
+    pub fn count_remote(&mut self, source: &dyn Source) {
+        let remote = self.owned().filter(|spans| !spans[0].is_held_by(source)).count();
+        self.remote_experts = remote as f64 / self.expert_count().max(1) as f64;
+    }
+
+    pub fn holds(&self, owner: Owner, layer: usize) -> bool {
+        self.share.as_ref().is_none_or(|share| share.holds(owner, layer))
+    }
+
+    pub fn has_head(&self) -> bool {
+        self.share.as_ref().is_none_or(|share| share.has_head)
+    }
+
+    pub fn owns(&self, expert: usize) -> bool {
+        self.share.as_ref().is_none_or(|share| share.experts.get(expert) == Some(&true))
+    }
+
+    pub fn layers(&self) -> Range<usize> {
+        self.share.as_ref().map_or(0..self.matrices[self.head()].layer, |share| share.layers.clone())
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = &MatrixEntry> {
+        self.matrices.iter().filter(|matrix| self.holds(matrix.owner, matrix.layer))
+    }
+
+    pub fn owned(&self) -> impl Iterator<Item = &ExpertEntry> {
+        self.experts.iter().flat_map(|set| set.iter().enumerate().filter(|(id, _)| self.owns(*id)).map(|(_, own)| own))
+    }
+
     pub fn expert_count(&self) -> usize {
-        self.experts.iter().map(Vec::len).sum()
+        self.experts.len() * self.experts.first().map_or(0, |set| (0..set.len()).filter(|&id| self.owns(id)).count())
+    }
+
+    /// The share of a layer's experts that a row wants.
+    pub fn chosen(&self) -> f64 {
+        self.experts.first().map_or(1.0, |set| self.top_k as f64 / set.len() as f64)
     }
 
     pub fn spine(&self) -> impl Iterator<Item = &MatrixEntry> {
-        self.matrices.iter().filter(|matrix| matrix.owner == Owner::Spine)
+        self.held().filter(|matrix| matrix.owner == Owner::Spine)
     }
 
     /// Where the spine's last matrix is among them all.
@@ -129,7 +175,7 @@ impl Catalog {
     /// How many weights a row meets, the head's among them.
     pub fn weights_of_a_row(&self) -> usize {
         self.spine().map(|matrix| matrix.span.len / 2).sum::<usize>()
-            + self.experts.len() * self.top_k * self.expert_weights
+            + (self.expert_count() as f64 * self.chosen()).round() as usize * self.expert_weights
     }
 
     /// In its form.
@@ -199,7 +245,7 @@ impl<'a> Loader<'a> {
             Ok((tensor.span.part(0..bytes), tensor.dtype))
         });
         let parts = parts.collect::<Result<_>>()?;
-        self.catalog.vectors.push(VectorEntry { parts, width });
+        self.catalog.vectors.push(VectorEntry { parts, width, layer: self.layer, owner: self.owner });
         Ok(Vector(self.catalog.vectors.len() - 1))
     }
 
@@ -226,7 +272,7 @@ impl<'a> Loader<'a> {
             Ok(spans.into())
         });
         let experts = experts.collect::<Result<_>>()?;
-        self.catalog.experts.push(experts);
+        Arc::make_mut(&mut self.catalog.experts).push(experts);
         self.catalog.gates.push((gate, bias));
         self.catalog.expert_bytes = 3 * format.bytes(width * inner);
         self.catalog.expert_weights = 3 * width * inner;

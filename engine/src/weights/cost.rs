@@ -45,13 +45,16 @@ pub struct SweepCost {
 impl SweepCost {
     pub(super) fn new(plan: &Plan, catalog: &Catalog, machine: &Machine) -> Self {
         let cores = machine.threads as f64;
-        let (memory, peak) =
-            if machine.device.memory == Memory::Host { ((1e10 * cores).min(1e11), 3e10 * cores) } else { (4e11, 5e12) };
+        let cpu = ((1e10 * cores).min(1e11), 3e10 * cores);
+        let (memory, peak) = if machine.device.memory == Memory::Host { cpu } else { (4e11, 5e12) };
+        // The CPU takes about half of what lies on the host, and then each token costs it arithmetic too.
+        let helped = if plan.helper.is_some() { plan.spine_in(Some(Tier::Host)) as f64 / 2.0 } else { 0.0 };
+        let upload = if plan.helper.is_some() { 2.0 * UPLOAD } else { UPLOAD };
         let head = catalog.head();
         let tiles = plan.tiles.iter().filter(|tile| tile.owner != Owner::Vision).map(|tile| {
             let transfer = match tile.tier {
                 None => 1.0 / STORAGE,
-                Some(Tier::Host) if plan.device_budget.is_some() => 1.0 / UPLOAD,
+                Some(Tier::Host) if plan.device_budget.is_some() => 1.0 / upload,
                 Some(_) => 0.0,
             };
             let uses = if tile.matrix == head && plan.footprint.block > 0 { 2.0 } else { 1.0 };
@@ -61,13 +64,26 @@ impl SweepCost {
         let count = catalog.expert_count().max(1) as f64;
         let expert_bytes = count * catalog.expert_bytes as f64;
         Self {
-            fixed: tiles.sum::<f64>() + block + catalog.matrices[head].layer as f64 * LAYER,
-            token: 2.0 * catalog.weights_of_a_row() as f64 / peak,
+            fixed: tiles.sum::<f64>() + block + catalog.layers().len() as f64 * LAYER,
+            token: 2.0 * catalog.weights_of_a_row() as f64 / peak + helped / (4.0 * cpu.1),
             stored_experts: expert_bytes * (1.0 / STORAGE + catalog.remote_experts / NETWORK),
             experts: expert_bytes / memory,
-            chosen: (catalog.experts.len() * catalog.top_k).max(1) as f64 / count,
+            chosen: catalog.chosen(),
             cached: plan.experts() as f64 / count,
         }
+    }
+
+    /// With another member's. Stages take turns, and experts are read at once, unless from the same drives.
+    pub fn add(&mut self, other: &Self, shares_drives: bool) {
+        let all = self.experts + other.experts;
+        self.cached = (self.cached * self.experts + other.cached * other.experts) / all.max(f64::MIN_POSITIVE);
+        self.fixed += other.fixed;
+        self.token += other.token;
+        self.experts = all;
+        self.stored_experts = match shares_drives {
+            true => self.stored_experts + other.stored_experts,
+            false => self.stored_experts.max(other.stored_experts),
+        };
     }
 
     /// For runs of consecutive tokens.

@@ -10,9 +10,10 @@ use moonwell_storage::{Source, parallel};
 use super::experts::Experts;
 use super::spine::Spine;
 use super::streamer::Streamer;
-use super::{Catalog, IoCounters, Matrix, Plan, Routes, Vector};
+use super::{Catalog, IoCounters, Matrix, Partition, Plan, Routes, Vector};
 use crate::backend::{Backend, Elementwise, Format, Job, Tensor, WeightSlice};
 use crate::checkpoint::{Config, Dtype, Span};
+use crate::cluster::Peers;
 use crate::error::Result;
 
 pub struct Executor {
@@ -24,10 +25,15 @@ pub struct Executor {
     pub spans: Option<Vec<SpanEnd>>,
     /// Of the last layer with experts.
     pub routes: Option<Routes>,
+    /// If there are other members.
+    pub peers: Option<Rc<Peers>>,
+    /// The member that has each expert, if so.
+    pub(super) owners: Vec<usize>,
     pub(super) spine: Spine,
     pub(super) experts: Experts,
     pub(super) catalog: Arc<Catalog>,
-    vectors: Vec<Tensor>,
+    /// But for other members'.
+    vectors: Vec<Option<Tensor>>,
     pub(super) streamer: Rc<Streamer>,
     /// The last input that the CPU was given, and its copy there.
     fetched: Option<(Tensor, Option<Tensor>)>,
@@ -59,24 +65,51 @@ impl Executor {
     ) -> Result<Self> {
         backend.keep_spare(plan.workspace.spare_bytes);
         let streamer = Rc::new(Streamer::new(backend.clone(), source.clone(), plan)?);
-        let mut vectors = Vec::new();
-        for entries in catalog.vectors.chunks(256) {
-            let values = parallel::map(source.parallelism(), entries, |entry| {
+        let mut vectors = vec![None; catalog.vectors.len()];
+        let held = catalog.vectors.iter().enumerate().filter(|(_, entry)| catalog.holds(entry.owner, entry.layer));
+        for entries in held.collect::<Vec<_>>().chunks(256) {
+            let values = parallel::map(source.parallelism(), entries, |(_, entry)| {
                 let parts = entry.parts.iter().map(|(span, dtype)| floats(span, *dtype, Source::read, &*source));
                 parts.collect::<Result<Vec<_>>>().map(|parts| parts.concat())
             })?;
-            vectors.extend(entries.iter().zip(values).map(|(entry, values)| backend.upload(&values, entry.width)));
-            streamer.io.count(entries.iter().flat_map(|entry| &entry.parts).map(|(span, _)| span.len).sum());
+            for ((index, entry), values) in entries.iter().zip(values) {
+                vectors[*index] = Some(backend.upload(&values, entry.width));
+                streamer.io.count(entry.parts.iter().map(|(span, _)| span.len).sum());
+            }
         }
         let spine = Spine::new(streamer.clone(), plan)?;
         let experts = Experts::new(streamer.clone(), catalog.clone(), plan)?;
         let page = plan.footprint.page;
-        let (spans, routes, fetched) = Default::default();
-        Ok(Self { backend, config, page, spans, routes, spine, experts, catalog, vectors, streamer, fetched })
+        let (spans, routes, peers, owners, fetched) = Default::default();
+        Ok(Self {
+            backend,
+            config,
+            page,
+            spans,
+            routes,
+            peers,
+            owners,
+            spine,
+            experts,
+            catalog,
+            vectors,
+            streamer,
+            fetched,
+        })
+    }
+
+    pub fn join(&mut self, peers: Peers, partition: &Partition) {
+        self.peers = Some(peers.into());
+        self.owners = partition.owners();
+    }
+
+    /// This member's.
+    pub fn layers(&self) -> Range<usize> {
+        self.catalog.layers()
     }
 
     pub fn vector(&self, vector: Vector) -> &Tensor {
-        &self.vectors[vector.0]
+        self.vectors[vector.0].as_ref().expect("a member runs only its own layers")
     }
 
     /// Some tokens' rows of an embedding, which stays in storage.
@@ -188,7 +221,14 @@ impl Executor {
 
     pub fn now(&self) -> SpanEnd {
         let helped = self.streamer.helper.as_ref().map_or(0, |helper| helper.bytes.get());
-        SpanEnd { part: "", ended: Instant::now(), counters: IoCounters { helped, ..self.streamer.io.counters() } }
+        let own = self.streamer.io.counters();
+        let bytes = own.bytes + self.peers.as_ref().map_or(0, |peers| peers.read_by_others());
+        SpanEnd { part: "", ended: Instant::now(), counters: IoCounters { bytes, helped, ..own } }
+    }
+
+    /// From storage, by this member alone.
+    pub fn bytes_read(&self) -> u64 {
+        self.streamer.io.counters().bytes
     }
 
     /// The experts that are cached for the layer with so many sets of experts before it.

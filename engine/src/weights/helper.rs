@@ -44,10 +44,10 @@ pub fn may_be_tiny(matrix: &WeightSlice, format: Format, weights: usize) -> bool
 }
 
 impl Helper {
-    pub fn new(arithmetic: &str, threads: usize, help: Help) -> Result<Option<Self>> {
-        let cpu = cpu::open_each(threads)?.into_iter().find(|cpu| cpu.info().arithmetic == arithmetic);
+    pub fn new(arithmetic: &str, threads: usize, help: Help) -> Result<Self> {
+        let cpu = cpu::open_with(arithmetic, threads)?;
         let dice = if let Help::AtRandom(seed) = help { Some(Seeded::new(seed).into()) } else { None };
-        Ok(cpu.map(|cpu| Self { cpu, timings: RefCell::default(), dice, bytes: 0.into() }))
+        Ok(Self { cpu, timings: RefCell::default(), dice, bytes: 0.into() })
     }
 
     /// None, for work that it has not tried yet.
@@ -68,9 +68,7 @@ impl Helper {
 
     /// A copy of some of the GPU's rows. `None` if they must stay there.
     pub fn fetch(&self, gpu: &dyn Backend, x: &Tensor) -> Result<Option<Tensor>> {
-        let dense = gpu.tensor(x.count, x.width);
-        gpu.copy(x, &dense);
-        let values = gpu.read(&dense)?;
+        let values = gpu.read_any(x)?;
         Ok((!tiny::is_among(&values)).then(|| self.cpu.upload(&values, x.width)))
     }
 

@@ -9,6 +9,7 @@ use moonwell_storage::Source;
 
 use crate::backend::{Fence, Task};
 use crate::error::{Error, Result};
+use crate::progress::{self, Duty};
 
 /// Enough to keep the next copy queued behind the one that runs.
 const COPY_THREADS: usize = 3;
@@ -120,6 +121,7 @@ struct Shared {
     /// For each queue.
     work: [Condvar; 2],
     done: Condvar,
+    may_download: bool,
 }
 
 impl Shared {
@@ -157,6 +159,7 @@ impl Shared {
             transfer.steps.retain(|_| outcome.is_ok());
             transfer.outcome = outcome;
             self.pass_on(state, id);
+            progress::note();
         }
     }
 }
@@ -168,7 +171,12 @@ impl IoThreads {
         let (transfers, counters, sent) = Default::default();
         let counted = Instant::now();
         let state = Mutex::new(State { transfers, issued: 0, counters, counted, sent, is_closed: false });
-        let io = Self(Arc::new(Shared { state, work: Default::default(), done: Condvar::new() }));
+        let io = Self(Arc::new(Shared {
+            state,
+            work: Default::default(),
+            done: Condvar::new(),
+            may_download: !source.is_local(),
+        }));
         let readers = source.parallelism().max(1);
         let (more, ahead) = if source.drives().len() > 1 { (AHEAD_THREADS, AHEAD_THREADS) } else { (0, readers) };
         let most_reads = [readers, ahead, readers.div_ceil(4)];
@@ -198,6 +206,7 @@ impl IoThreads {
 
     /// Blocks until one of these transfers is over.
     pub fn wait_for_any<'a>(&self, handles: impl Iterator<Item = &'a TransferHandle> + Clone) {
+        let _waiting = self.0.may_download.then(Duty::pause);
         let started = Instant::now();
         let has_ended = |state: &State| handles.clone().any(|handle| state.transfers[&handle.id].is_over());
         self.0.wait_until(&self.0.done, has_ended).counters.waited += started.elapsed();

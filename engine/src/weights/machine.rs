@@ -3,11 +3,20 @@
 use std::fs;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::Budget;
 use crate::backend::Info;
 
-#[derive(Clone, Debug)]
+/// A device that has a share of the model, with what it may spend.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Member {
+    pub machine: Machine,
+    pub budget: Budget,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub ram: u64,
     /// What other programs leave, if that is known.

@@ -5,7 +5,7 @@ use moonwell_storage::BLOCK;
 use super::budget::{Budget, Help, Workload};
 use super::catalog::{Catalog, MatrixEntry, Owner, Role, RowBlock};
 use super::cost::SweepCost;
-use super::machine::Machine;
+use super::machine::{Machine, Member};
 use super::pool::Pool;
 use super::streamer::room_for;
 use super::workspace::{Footprint, Workspace};
@@ -42,6 +42,8 @@ pub struct RequestMemory {
 }
 
 impl RequestMemory {
+    const NONE: Self = Self { held: 0, decoding: 0 };
+
     fn reserve(host: &mut Pool, footprint: &Footprint, workload: Workload) -> Self {
         let usual = (host.budget / REQUEST_SHARE).clamp(REQUEST_BYTES.0, REQUEST_BYTES.1) as usize;
         let with_grammars = usual + 2 * footprint.grammar;
@@ -132,7 +134,10 @@ impl Plan {
         }
         let least_staging = SPINE_STAGING.0 * tile_room as u64 + EXPERT_STAGING.0 * expert_room as u64;
         pools.reserve_margins(catalog, machine, tiles.len(), least_staging);
-        let requests = RequestMemory::reserve(&mut pools.host, footprint, budget.workload);
+        let requests = match catalog.has_head() {
+            true => RequestMemory::reserve(&mut pools.host, footprint, budget.workload),
+            false => RequestMemory::NONE,
+        };
         let workspace = pools.reserve_workspace(catalog, footprint, machine, budget)?;
 
         let is_wide = workspace.batch_tokens >= WIDE_BATCH;
@@ -183,6 +188,18 @@ impl Plan {
             link_rate: budget.link_rate,
         };
         Ok(Self { cost: SweepCost::new(&plan, catalog, machine), ..plan })
+    }
+
+    /// The bytes that a member may use on the host, and on a discrete GPU.
+    pub fn budgets(machine: &Machine, budget: &Budget) -> (u64, Option<u64>) {
+        let (pools, _) = Pools::new(machine, budget);
+        (pools.host.budget, pools.device.map(|device| device.budget))
+    }
+
+    /// About what it has for weights, whatever its share.
+    pub fn room(Member { machine, budget }: &Member) -> u64 {
+        let (host, device) = Self::budgets(machine, budget);
+        (host.saturating_sub(machine.in_use) + device.unwrap_or(0)).min(budget.weight_memory.unwrap_or(u64::MAX))
     }
 
     /// How many different ones have slots.
@@ -323,14 +340,16 @@ impl Pools {
 }
 
 fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
-    let tiles = catalog.matrices.iter().enumerate().flat_map(|(matrix, entry)| {
-        let row_blocks = if entry.converted.is_empty() { entry.cut(tile_bytes) } else { entry.converted.clone() };
-        let MatrixEntry { role, owner, outputs, ref span, .. } = *entry;
-        row_blocks.into_iter().map(move |row_block| {
-            let weights = span.len / 2 / outputs * row_block.rows.len();
-            SpineTile { matrix, row_block, weights, role, owner, tier: None }
-        })
-    });
+    let tiles = catalog.matrices.iter().enumerate().filter(|(_, it)| catalog.holds(it.owner, it.layer)).flat_map(
+        |(matrix, entry)| {
+            let row_blocks = if entry.converted.is_empty() { entry.cut(tile_bytes) } else { entry.converted.clone() };
+            let MatrixEntry { role, owner, outputs, ref span, .. } = *entry;
+            row_blocks.into_iter().map(move |row_block| {
+                let weights = span.len / 2 / outputs * row_block.rows.len();
+                SpineTile { matrix, row_block, weights, role, owner, tier: None }
+            })
+        },
+    );
     tiles.collect()
 }
 

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 pub struct Routes {
     pub ids: Vec<usize>,
     pub weights: Vec<f32>,
-    top_k: usize,
+    pub top_k: usize,
 }
 
 /// One row for each token and chosen expert, sorted by expert, so that an expert's rows lie together.
@@ -45,6 +45,11 @@ impl Routes {
         let mut used: Vec<_> = totals.into_iter().enumerate().filter(|(_, (_, rows))| *rows > 0).collect();
         used.sort_by(|(_, (a, _)), (_, (b, _))| f32::total_cmp(b, a));
         used.into_iter().map(|(id, (_, rows))| (id, rows)).collect()
+    }
+
+    /// For a member that only runs experts, and so needs no weights.
+    pub fn unweighted(ids: Vec<usize>, top_k: usize) -> Self {
+        Self { weights: vec![0.0; ids.len()], ids, top_k }
     }
 
     pub fn permutation(&self, experts: usize) -> Permutation {

@@ -7,6 +7,7 @@ use super::routes::Permutation;
 use super::{Executor, ExpertSet, Routes};
 use crate::backend::{Backend, Job, Memory, Pending, Tensor, WeightBuffer};
 use crate::checkpoint::Config;
+use crate::cluster::Message;
 use crate::error::Result;
 
 /// Experts that are ready together run together, on up to so many permuted tokens: this many, and two for each token.
@@ -51,15 +52,23 @@ impl Executor {
         };
         self.end_span("router, shared experts")?;
 
-        let permuted = self.run(x, &permutation, experts)?;
+        let mut awaited = self.send_input(x, &permutation)?;
+        let permuted = self.run(x, &permutation, experts, |permuted, _| awaited.take_in(permuted, false))?;
+        awaited.take_in(&permuted, true)?;
         let y = self.backend.tensor(x.count, x.width);
         self.backend.gather(&permuted, &permutation.gather, &y);
         self.routes = Some(routes);
         self.end_span("routed experts").map(|()| y)
     }
 
-    /// The outputs of the pending experts, each in its rows of the permutation.
-    fn run(&mut self, x: &Tensor, permutation: &Permutation, experts: PendingExperts) -> Result<Tensor> {
+    /// The outputs of the pending experts, each in its rows of the permutation. `on_done` hears of them as they come.
+    pub(super) fn run(
+        &mut self,
+        x: &Tensor,
+        permutation: &Permutation,
+        experts: PendingExperts,
+        mut on_done: impl FnMut(&Tensor, &[(usize, Range<usize>)]) -> Result<()>,
+    ) -> Result<Tensor> {
         let Self { backend, config, streamer, .. } = self;
         let permuted = backend.tensor(permutation.scatter.len(), x.width); // [tokens * top_k, latent]
         backend.gather(x, &permutation.scatter, &permuted);
@@ -68,15 +77,15 @@ impl Executor {
             let experts: Vec<_> = experts.iter().map(|&(id, at)| (at, permutation.by_expert[id].clone())).collect();
             let Some(helper) = streamer.helper.as_ref().filter(|_| buffer.host.is_some()) else {
                 run_in_parts(&**backend, config, &buffer, &experts, &permuted, x.count);
-                return Ok(true);
+                return on_done(&permuted, &experts).map(|()| true);
             };
             if on_the_cpu.is_none() {
                 on_the_cpu = helper.fetch(&**backend, x)?.map(|x| helper.gather(&x, &permutation.scatter));
             }
             let Some(own) = &on_the_cpu else { return Ok(false) };
             let Some(outputs) = helper.experts(config, &buffer, &experts, own, x.count)? else { return Ok(false) };
-            experts.into_iter().zip(outputs).for_each(|((_, rows), y)| backend.write(&y, &permuted.rows(rows)));
-            Ok(true)
+            experts.iter().zip(outputs).for_each(|((_, rows), y)| backend.write(&y, &permuted.rows(rows.clone())));
+            on_done(&permuted, &experts).map(|()| true)
         })?;
         Ok(permuted)
     }
@@ -103,15 +112,35 @@ impl Executor {
         let tables = tables()?;
         let (chosen, next) = tables.split_at(2 * tokens * top_k);
         let routes = Routes::parse(chosen, top_k, count)?;
-        let next = Routes::parse(next, predicted.max(1), count)?;
+        let predicted = Routes::parse(next, predicted.max(1), count)?.ranked(count);
+        if let Some(peers) = &self.peers {
+            peers.send_to_all(&Message::Experts {
+                set: set.0,
+                chosen: routes.ids.clone(),
+                predicted: predicted.clone(),
+            });
+        }
         let permutation = routes.permutation(count);
-        let wanted = permutation.by_expert.iter().enumerate().filter(|(_, rows)| !rows.is_empty());
+        let experts = self.request_own(set, &permutation, predicted);
+        Ok(Requested { routes, permutation, experts })
+    }
+
+    pub(super) fn request_own(
+        &mut self,
+        set: ExpertSet,
+        permutation: &Permutation,
+        mut predicted: Vec<(usize, usize)>,
+    ) -> PendingExperts {
+        let tokens = permutation.scatter.len() / self.catalog.top_k;
+        let wanted =
+            permutation.by_expert.iter().enumerate().filter(|(id, rows)| !rows.is_empty() && self.catalog.owns(*id));
         let wanted: Vec<_> = wanted.map(|(expert, rows)| (expert, rows.len() as f32 / tokens as f32)).collect();
         let mut experts = self.experts.request(set, &wanted, tokens);
-        if predicted > 0 {
-            self.experts.prefetch(ExpertSet(set.0 + 1), &next.ranked(count), &mut experts);
+        if !predicted.is_empty() && self.experts.prefetches() {
+            predicted.retain(|(expert, _)| self.catalog.owns(*expert));
+            self.experts.prefetch(ExpertSet(set.0 + 1), &predicted, &mut experts);
         }
-        Ok(Requested { routes, permutation, experts })
+        experts
     }
 }
 

@@ -139,7 +139,7 @@ impl Spine {
         mut use_tile: impl FnMut(&WeightSlice, Format, Range<usize>),
     ) -> bool {
         let [first, end] = [0, 1].map(|next| self.tiles.partition_point(|tile| tile.matrix < matrix.index + next));
-        let is_resident = (first..end).all(|index| self.is_ready(index));
+        let is_resident = first < end && (first..end).all(|index| self.is_ready(index));
         let slots = self.tiles[first..end].iter().zip(self.slots[first..end].iter().flatten()).filter(|_| is_resident);
         slots.for_each(|(tile, slot)| use_tile(slot, tile.row_block.format, tile.row_block.rows.clone()));
         is_resident

@@ -8,7 +8,7 @@ use crate::backend::formats::{int8, packed};
 use crate::checkpoint::Span;
 
 /// The form in which everything but the routed experts is read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum SpineForm {
     /// The best exact one: packed if it has been built, or else BF16.

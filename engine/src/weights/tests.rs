@@ -13,7 +13,8 @@ const GB: u64 = 1_000_000_000;
 
 fn machine(gib: u64, memory: Memory) -> Machine {
     let (name, matching_cpu) = ("a device".into(), Some("CPU".into()));
-    let device = Info { name, largest_buffer: (1 << 31) - 8192, alignment: 16, memory, matching_cpu, ..Info::default() };
+    let device =
+        Info { name, largest_buffer: (1 << 31) - 8192, alignment: 16, memory, matching_cpu, ..Info::default() };
     Machine { ram: gib << 30, available: None, cgroup: None, in_use: GB / 5, threads: 8, device }
 }
 

@@ -1,5 +1,7 @@
 //! What is set aside for tokens and sequences, in the memory where kernels work. Pure logic.
 
+use serde::{Deserialize, Serialize};
+
 use super::budget::{Budget, OnlyRequest};
 use super::catalog::Catalog;
 use super::machine::Machine;
@@ -13,7 +15,7 @@ const DRAFT_TOKENS: u64 = 16;
 const LARGEST_IMAGE: usize = 17_000;
 
 /// What the forward pass needs beside its weights, in bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Footprint {
     pub batch: usize,
     pub token: usize,
@@ -50,7 +52,7 @@ impl Footprint {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Workspace {
     /// The most tokens in a batch, and how many of them may be drafts.
     pub batch_tokens: usize,
@@ -70,6 +72,16 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// The leader asks no more of another member than that has room for.
+    pub fn limit_to(&mut self, other: &Self) {
+        self.batch_tokens = self.batch_tokens.min(other.batch_tokens);
+        self.draft_tokens = self.draft_tokens.min(other.draft_tokens);
+        self.sequences = self.sequences.min(other.sequences);
+        self.context = self.context.min(other.context);
+        self.live_bytes = self.live_bytes.min(other.live_bytes);
+        self.snapshots = self.snapshots.min(other.snapshots);
+    }
+
     /// Each step takes its share of what the ones before it have left.
     pub fn reserve(
         pool: &mut Pool,
@@ -127,7 +139,8 @@ impl Reservation<'_> {
     }
 
     fn constants(&mut self, catalog: &Catalog) {
-        let vectors = catalog.vectors.iter().flat_map(|vector| &vector.parts);
+        let vectors =
+            catalog.vectors.iter().filter(|it| catalog.holds(it.owner, it.layer)).flat_map(|vector| &vector.parts);
         let vector_bytes = vectors.map(|(span, dtype)| span.len * 32 / dtype.bitsize()).sum();
         self.pool.taken += (self.lasting(vector_bytes) + self.passing(self.footprint.batch)) as u64;
     }

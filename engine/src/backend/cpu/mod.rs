@@ -35,6 +35,11 @@ pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
     Ok(open_each(threads)?.swap_remove(0))
 }
 
+/// The best that has some [arithmetic](Info::arithmetic), which must be one of theirs.
+pub fn open_with(arithmetic: &str, threads: usize) -> Result<Box<dyn Backend>> {
+    Ok(open_each(threads)?.into_iter().find(|cpu| cpu.info().arithmetic == arithmetic).expect("one has it"))
+}
+
 /// A back end for each instruction set that this processor has, from the best to the portable one. That alone does not
 /// fuse its multiply-adds, and the others all give the same bits.
 pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {

@@ -41,6 +41,7 @@ impl Threads {
                 taken.drain(..).for_each(|item| work(&mut own, item));
             }
         });
+        crate::progress::note();
     }
 
     fn together(&self, threads: usize, work: &(dyn Fn() + Sync)) {

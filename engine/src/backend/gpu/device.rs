@@ -41,6 +41,9 @@ pub struct Adapter {
     pub name: String,
     pub driver: String,
     pub is_software: bool,
+    pub is_discrete: bool,
+    /// Its place on the PCI bus, if that is known.
+    pub slot: String,
 }
 
 /// In the order of [`find_adapter`].
@@ -50,6 +53,8 @@ pub fn adapters() -> Vec<Adapter> {
         name: format!("{} ({:?})", about.name, about.backend),
         driver: format!("{} {}", about.driver, about.driver_info).trim().into(),
         is_software: about.device_type == DeviceType::Cpu,
+        is_discrete: about.device_type == DeviceType::DiscreteGpu,
+        slot: about.device_pci_bus_id,
     };
     about.map(adapter).collect()
 }
@@ -246,7 +251,7 @@ impl Device {
     pub fn poll(&self, kind: wgpu::PollType) {
         // wgpu panics here when the device is lost.
         match catch_unwind(AssertUnwindSafe(|| self.raw.poll(kind))) {
-            Ok(Ok(_)) => {}
+            Ok(Ok(_) | Err(wgpu::PollError::Timeout)) => {}
             Ok(Err(cause)) => self.fail(cause),
             Err(_) => self.fail("it was lost"),
         }

@@ -13,6 +13,8 @@ use crate::error::Result;
 
 /// Waking from a sleep takes longer than a layer of a fast GPU, so short waits spin.
 const SPIN: Duration = Duration::from_millis(2);
+/// Each waking notes the progress that has been made.
+const SLEEP: Duration = Duration::from_secs(1);
 
 /// The buffer of the last read-back, for the next.
 pub type Spare = Rc<Cell<Option<Buffer>>>;
@@ -40,7 +42,7 @@ impl ReadBack {
         self.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |_| signal.store(true, Ordering::Release));
         move || {
             let started = Instant::now();
-            let sleep = PollType::Wait { submission_index: submission, timeout: None };
+            let sleep = PollType::Wait { submission_index: submission, timeout: Some(SLEEP) };
             while !is_mapped.load(Ordering::Acquire) {
                 self.device.check()?;
                 self.device.poll(if started.elapsed() < SPIN { PollType::Poll } else { sleep.clone() });

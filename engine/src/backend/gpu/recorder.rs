@@ -181,6 +181,7 @@ impl Recorder {
             self.table.clear();
         }
         self.last_submission = self.device.queue.submit(self.encoder.take().map(wgpu::CommandEncoder::finish));
+        self.device.queue.on_submitted_work_done(crate::progress::note);
         self.recorded_work = 0;
         self.unsubmitted = 0;
         #[cfg(target_vendor = "apple")]
