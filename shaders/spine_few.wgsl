@@ -2,13 +2,13 @@
 // each lane, reads a few weight rows side by side. Every bound is a constant, so that the arrays stay in registers.
 
 override DEPTH: u32;
-override ROWS: u32; // at most 4
+override ROWS: u32; // at most 8
 override OUTPUTS: u32; // of a team; at most 4
 override TEAMS: u32;
+// Units of a row that a thread loads before it uses any; at most 4.
+override AHEAD: u32;
 override UNITS: u32 = DEPTH / 8u;
 
-// Units of a row that a thread loads before it uses any.
-const AHEAD = 4u;
 // One more than the lanes, which spreads the final sums over the memory banks.
 const STRIDE = LANES + 1u;
 
@@ -20,10 +20,11 @@ fn exists(unit: u32) -> bool { return UNITS % (AHEAD * LANES) == 0u || unit < UN
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = job_of(group);
     let first_team = output_group(group, groups) * TEAMS;
-    let team = thread / LANES;
-    let lane = thread % LANES;
+    // The teams take turns, 8 lanes at a time, so that neighbouring threads share their reads of x.
+    let team = thread / 8u % TEAMS;
+    let lane = thread / (TEAMS * 8u) * 8u + thread % 8u;
 
-    var sums: array<f32, 16>; // [row, output]
+    var sums: array<f32, 32>; // [row, output]
     for (var step = 0u; step < ceil_div(UNITS, AHEAD * LANES); step++) {
         let first_unit = step * AHEAD * LANES + lane;
         var loaded: array<vec4u, 16>; // [unit, output]
@@ -50,9 +51,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
 
     for (var sum = 0u; sum < ROWS * OUTPUTS; sum++) { lane_sums[(team * ROWS * OUTPUTS + sum) * STRIDE + lane] = sums[sum]; }
     workgroupBarrier();
-    if thread < TEAMS * ROWS * OUTPUTS {
+    for (var sum = thread; sum < TEAMS * ROWS * OUTPUTS; sum += TEAMS * LANES) {
         var total = 0.0;
-        for (var i = 0u; i < LANES; i++) { total = fma(lane_sums[thread * STRIDE + i], opaque_one(), total); }
-        store(job, thread / OUTPUTS % ROWS, (first_team + thread / (ROWS * OUTPUTS)) * OUTPUTS + thread % OUTPUTS, total);
+        for (var i = 0u; i < LANES; i++) { total = fma(lane_sums[sum * STRIDE + i], opaque_one(), total); }
+        store(job, sum / OUTPUTS % ROWS, (first_team + sum / (ROWS * OUTPUTS)) * OUTPUTS + sum % OUTPUTS, total);
     }
 }

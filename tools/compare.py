@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
 """Run `moonwell bench` and another engine in turn, and print the medians of both beside the limit.
 
-compare.py llama.cpp --model DIR --llama-bench PATH --gguf FILE    decoding and prefill on the CPU
+compare.py llama.cpp --model DIR --llama-bench PATH --gguf FILE    decoding and prefill, on the CPU unless told
 compare.py pytorch --model DIR                                     the BF16 matrix-vector product on the GPU
+
+Other options are passed on to `bench`.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 Measurement = dict[str, Any]
-PREFILL, DECODE = 128, 16
+DECODE = 16
 
 
 def output_of(*command: object) -> Any:
@@ -31,12 +33,22 @@ def all_memory_but(spared: int) -> bytes:
     return b"\1" * (kilobytes["MemAvailable"] * 1024 - spared)
 
 
+def llama_placement(gpu_gigabytes: float | None) -> list[object]:
+    """It is told how much of the card to leave free."""
+    if gpu_gigabytes is None:
+        return ["-ngl", 0, "-dev", "none", "-nopo", 1]
+    free = output_of("nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits")
+    return ["-fitt", max(512, free - int(gpu_gigabytes * 1e9 / 2**20))]
+
+
 def llama_cpp(args: argparse.Namespace, _: list[Measurement]) -> list[float]:
-    """Tokens a second in decoding and in prefill."""
-    prefill, loading = (0, "mmap") if args.gigabytes else (PREFILL, "none")
-    options = ["-t", args.threads, "-p", prefill, "-n", DECODE, "-r", args.rounds, "--load-mode", loading, "-o", "json"]
-    rows = output_of(args.llama_bench, "-m", args.gguf, *options)
-    return [statistics.median(row["samples_ts"]) for row in sorted(rows, key=lambda row: row["n_prompt"])]
+    """Tokens a second in decoding and in prefill, each on all the threads or on half, whichever is quicker."""
+    prefill, loading = (0, "mmap") if args.gigabytes else (args.prefill, "none")
+    threads = f"{args.threads // 2},{args.threads}" if args.threads > 2 else args.threads
+    options = ["-t", threads, "-p", prefill, "-n", DECODE, "-r", args.rounds, "--load-mode", loading, "-o", "json"]
+    rows = output_of(args.llama_bench, "-m", args.gguf, *options, *llama_placement(args.gpu_gigabytes))
+    prompts = sorted({row["n_prompt"] for row in rows})
+    return [max(statistics.median(row["samples_ts"]) for row in rows if row["n_prompt"] == each) for each in prompts]
 
 
 def pytorch(args: argparse.Namespace, ours: list[Measurement]) -> list[float]:
@@ -68,21 +80,27 @@ def main() -> None:
     parser.add_argument("--llama-bench")
     parser.add_argument("--gguf")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--prefill", type=int, default=128, help="tokens in the prompt")
+    parser.add_argument(
+        "--gpu-gigabytes", type=float, help="on an NVIDIA GPU, with both engines held to this much of it"
+    )
     parser.add_argument("--gigabytes", type=float, help="decode only, with both engines held to this much RAM")
     parser.add_argument("--turns", type=int, default=3, help="how often each engine is started")
     parser.add_argument("--rounds", type=int, default=3, help="measurements in each turn")
-    args = parser.parse_args()
+    args, for_moonwell = parser.parse_known_args()
 
     rival: Callable[[argparse.Namespace, list[Measurement]], list[float]]
     if args.rival == "pytorch":
         rival, options = pytorch, ["--device", "gpu", "--only", "kernels"]
     elif args.llama_bench and args.gguf:
         rival = llama_cpp
-        work = f"--only decode --memory {args.gigabytes}GB" if args.gigabytes else f"--only model --prefill {PREFILL}"
-        options = f"--device cpu --threads {args.threads} --decode {DECODE} {work}".split()
+        work = f"decode --memory {args.gigabytes}GB" if args.gigabytes else f"model --prefill {args.prefill}"
+        device = f"gpu --gpu-memory {args.gpu_gigabytes}GB" if args.gpu_gigabytes else "cpu"
+        options = f"--device {device} --threads {args.threads} --decode {DECODE} --only {work}".split()
     else:
         parser.error("llama.cpp needs --llama-bench and --gguf")
 
+    options += for_moonwell
     _ballast = args.gigabytes and all_memory_but(int(args.gigabytes * 1e9))
     ours, theirs = [], []
     for _ in range(args.turns):

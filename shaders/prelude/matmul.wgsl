@@ -41,8 +41,10 @@ fn store(job: Job, row: u32, output: u32, value: f32) {
     if row < job.rows && output < p.outputs { y[at(p.y, job.y_row + row, output)] = value; }
 }
 
-// The scale of a matrix's `index`th block, times the 2^14 that `mxfp4_unit` leaves out. The scales follow the codes.
-fn block_scale(job: Job, index: u32) -> f32 {
-    let word = weight_words[(job.weights + p.outputs * (p.depth / 32u)) * 4u + index / 4u];
-    return bitcast<f32>(min(((word >> (index % 4u * 8u)) & 255u) + 14u, 254u) << 23u);
-}
+// Four blocks' scales. They follow the codes.
+fn scale_word(job: Job, word: u32) -> u32 { return weight_words[(job.weights + p.outputs * (p.depth / 32u)) * 4u + word]; }
+
+// One of them, times the 2^14 that `mxfp4_unit` leaves out.
+fn scale_of(word: u32, byte: u32) -> f32 { return bitcast<f32>(min(((word >> (byte * 8u)) & 255u) + 14u, 254u) << 23u); }
+
+fn block_scale(job: Job, block: u32) -> f32 { return scale_of(scale_word(job, block / 4u), block % 4u); }

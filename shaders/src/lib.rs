@@ -29,6 +29,7 @@ shaders! {
     SPINE_FEW = "spine_few" with "chain", "matmul", "spine";
     SPINE_MANY = "spine_many" with "chain", "matmul", "spine", "tile";
     MXFP4_ONE = "mxfp4_one" with "chain", "matmul";
+    MXFP4_FEW = "mxfp4_few" with "chain", "matmul";
     MXFP4_MANY = "mxfp4_many" with "chain", "matmul", "tile";
     APPROXIMATE_8 = "approximate" with "blocks_8", "chain", "matmul", "spine";
     APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "spine";

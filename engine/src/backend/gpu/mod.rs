@@ -49,9 +49,9 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
-    /// Uses both axes and several dispatches even for a short list of workgroups, so that the self-check covers what
-    /// long ones need.
-    always_folds: bool,
+    /// Treats small work as it would large, with both axes, several dispatches and every kernel, so that the self-check
+    /// covers what a model needs.
+    is_checking: bool,
     pool: Pool,
     recorder: RefCell<Recorder>,
 }
@@ -117,7 +117,7 @@ fn address(slice: &WeightSlice) -> (wgpu::Buffer, u64) {
 impl Gpu {
     /// Two axes of a dispatch that together hold at least this many workgroups.
     fn fold(&self, groups: usize) -> [usize; 2] {
-        let across = groups.div_ceil(MOST_GROUPS).max(1 + usize::from(self.always_folds && groups > 2));
+        let across = groups.div_ceil(MOST_GROUPS).max(1 + usize::from(self.is_checking && groups > 2));
         [groups.div_ceil(across), across]
     }
 
@@ -125,7 +125,7 @@ impl Gpu {
     fn cut(&self, count: usize, each: usize) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
         // Parts of one would leave a dispatch's later workgroups unchecked.
         let pace = self.device.pace;
-        if self.always_folds && count > 2 { pace.within(count * each / 4 * 3) } else { pace }.parts(count, each)
+        if self.is_checking && count > 2 { pace.within(count * each / 4 * 3) } else { pace }.parts(count, each)
     }
 
     /// Cuts rows, each of which moves so many f32, into dispatches.

@@ -113,7 +113,7 @@ impl Gpu {
 
     fn on(device: Device, info: Info, paths: Paths) -> Self {
         let recorder = RefCell::new(Recorder::new(&device));
-        Self { device, info, paths, always_folds: false, pool: Pool::default(), recorder }
+        Self { device, info, paths, is_checking: false, pool: Pool::default(), recorder }
     }
 
     /// Makes back ends on this device, with its pipelines, for any thread to check.
@@ -121,7 +121,7 @@ impl Gpu {
         let device = self.device.clone();
         let info = self.info.clone();
         let paths = self.paths;
-        move || Self { always_folds: true, ..Self::on(device.clone(), info.clone(), paths) }
+        move || Self { is_checking: true, ..Self::on(device.clone(), info.clone(), paths) }
     }
 
     /// The first fault: a wrong result, a kernel that does not compile, or any other error of the device.

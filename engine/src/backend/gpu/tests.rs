@@ -102,7 +102,7 @@ fn a_model_runs_no_pipeline_that_has_not_been_checked() {
         gpu.self_check(&shapes_of(&model)).unwrap();
         let checked = gpu.compiled();
         let (mut pass, _) = model.load(gpu.clone(), &Settings::default()).unwrap();
-        for rows in [1, 3, 40, 140] {
+        for rows in [1, 3, 6, 40, 140] {
             alone(&mut pass, &model, &Vec::from_iter(0..rows)).unwrap();
         }
         preset.into_iter().for_each(|preset| matches_the_reference(preset, gpu.clone(), 1024));
@@ -163,7 +163,7 @@ fn the_self_check_catches_flushed_subnormals_and_reordered_sums() {
     let shapes = Shapes { matrices: vec![(Format::Bf16, 512), (Format::Mxfp4, 64)], ..shapes_of(&tiny("k3-tiny")) };
     for (old, new, report) in [
         ("even & 0x8e008e00u", "even & 0x8c008c00u", "the MXFP4 product of depth 64 differs from the CPU's"),
-        ("lane_sums[thread * STRIDE + i]", "lane_sums[thread * STRIDE + 31u - i]", "other bits in another batch"),
+        ("lane_sums[sum * STRIDE + i]", "lane_sums[sum * STRIDE + 31u - i]", "other bits in another batch"),
     ] {
         NEXT_FAULT.set(Some(Arc::new(move |_, source| Some(source.replace(old, new)))));
         let (Some(gpu), twin) = (Gpu::any(), cpu::open(1).unwrap()) else { return };

@@ -113,7 +113,7 @@ fn every_kernel_of_k3_translates_to_msl_that_compiles() {
     let mut all = dispatches(|| {
         for address in [SYNTHETIC_K3, SYNTHETIC_K3_1] {
             // A piece for each height of tile. The number of outputs makes no variant.
-            let mut shapes = Shapes { pieces: vec![1, 4, 30, 130], outputs: 8, ..shapes_of(address) };
+            let mut shapes = Shapes { pieces: vec![1, 4, 8, 30, 130], outputs: 8, ..shapes_of(address) };
             let spine = shapes.matrices.extract_if(.., |(format, _)| *format != Format::Mxfp4);
             let spine: Vec<_> = spine.flat_map(|(_, depth)| SPINE_FORMATS.map(|format| (format, depth))).collect();
             shapes.matrices.extend(spine);
@@ -136,7 +136,7 @@ fn every_kernel_of_k3_translates_to_msl_that_compiles() {
 
     let variants: BTreeMap<_, _> = all.into_iter().map(|dispatch| (key(&dispatch), dispatch)).collect();
     let names: BTreeSet<_> = variants.keys().map(|(name, _)| name).collect();
-    assert!(names.len() >= 21, "{names:?}");
+    assert!(names.len() >= 22, "{names:?}");
     compile(tempfile::tempdir().unwrap().path(), variants.values(), &["-fsyntax-only"]);
     // Metal has no 16 x 16 matrices, so these are only translated.
     for dispatch in variants.into_values().filter(|dispatch| *dispatch.shader == shaders::APPROXIMATE_8) {
@@ -182,8 +182,7 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
         let mut batches = Vec::new();
         for f16_subnormals in [true, false].into_iter().filter(|&is_on| is_on || format == Format::Mxfp4) {
             gpu.paths.f16_subnormals = f16_subnormals;
-            // Experts have no kernel for a few rows.
-            for rows in [128, 64, 4, 1].into_iter().filter(|&rows| rows != 4 || format != Format::Mxfp4) {
+            for rows in [128, 64, 8, 4, 1] {
                 batches.push((rows, dispatches(|| _ = multiply(&gpu, rows))));
             }
         }
