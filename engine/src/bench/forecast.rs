@@ -286,13 +286,20 @@ impl Hardware {
             self.reads(model, streamed, missed(plan.experts()), on_disk.map_or(0.0, missed));
         // Each layer's experts wait for its spine, but for those that are prefetched, and what can be staged of the
         // spine is sent while the experts before it are read.
-        let unguessed = if plan.prefetches { if rows > FEW_ROWS { 0.0 } else { 1.0 - GUESSED } } else { 1.0 };
+        let helper = self.helper.filter(|_| rows <= MOST_HELPED_TOKENS);
+        let unguessed = match plan.prefetches {
+            // The CPU's help leaves a guess little time to be read in.
+            _ if helper.is_some() => 1.0,
+            true if rows > FEW_ROWS => 0.0,
+            true => 1.0 - GUESSED,
+            false => 1.0,
+        };
         let sent_early = upload(layers * (plan.spine_staging.device * plan.tile_bytes) as f64);
         let striped = if self.drives.len() > 1 { experts_read.min(sets * STRIPED) } else { 0.0 };
         let waiting = (unguessed * experts_read).max(expert_work);
         let handover = experts_sent.min(sets * HANDOVER);
 
-        let (spine_turn, experts_turn, sending) = match self.helper.filter(|_| rows <= MOST_HELPED_TOKENS) {
+        let (spine_turn, experts_turn, sending) = match helper {
             None => (spine_sent - sent_early, waiting.max(experts_sent), spine_sent + experts_sent),
             Some(helper) => {
                 // The link and the CPU share what is left, each at its rate.

@@ -1,11 +1,13 @@
 //! For a build without the `cluster` feature, which has no C to compile.
 
+use std::convert::Infallible;
 use std::sync::mpsc::SyncSender;
 
 use super::{Access, Link};
 use crate::error::{Error, Result};
 
-pub enum Connection {}
+/// There is never one. The field hides that, or its users would be warned of as unreachable.
+pub struct Connection(Infallible);
 
 pub enum Listener {}
 
@@ -19,15 +21,15 @@ impl Connection {
     }
 
     pub fn name(&self) -> &str {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn sender(&self) -> &SyncSender<Vec<u8>> {
-        match *self {}
+        match self.0 {}
     }
 
     pub fn receive(&self) -> Result<Vec<u8>> {
-        match *self {}
+        match self.0 {}
     }
 }
 

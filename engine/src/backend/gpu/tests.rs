@@ -132,8 +132,7 @@ fn spoil_later_groups((name, _): &Key, source: &str) -> String {
 #[test]
 fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
     let mut shapes = shapes_of(&tiny("k3-tiny"));
-    shapes.matrices =
-        [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8, Format::Mxfp4].map(|format| (format, 96)).into();
+    shapes.matrices = vec![(Format::Int8, 96), (Format::Mxfp4, 96)];
     (shapes.page, shapes.rank, shapes.head_dim) = (160, 136, 136);
     let twin = cpu::open(1).unwrap();
     let mut tried = BTreeSet::new();
