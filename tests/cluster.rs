@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -128,6 +128,8 @@ fn a_wrong_key_model_or_arithmetic_is_refused_by_name() {
         tiny("Hi --worker").arg(bad).envs([KEY]).fails_with(&["not a host and a port"]);
     }
     tiny(&words).envs([KEY]).succeeds();
+    let score = format!("score Cargo.toml --model demo --against int8{}", named(&workers));
+    moonwell().args(score.split(' ')).envs([KEY]).fails_with(&["leave out --worker"]);
 }
 
 /// Its port, and all that has passed through it.
@@ -184,6 +186,19 @@ fn a_worker_that_is_stuck_on_its_drive_is_named() {
         run("demo", &format!("Hi --weight-memory 1MB{}", named(&workers))).envs([KEY, SHORT_PATIENCE]).with_input(b"");
     let expected = format!("the worker at 127.0.0.1:{} has been stuck", workers[0].port);
     assert!(outcome.code == Some(1) && outcome.err.contains(&expected), "{}", outcome.err);
+}
+
+#[test]
+fn an_idle_worker_with_more_patience_is_not_taken_for_stuck() {
+    let workers = [Worker::start(worker("demo".as_ref(), "").env(SHORT_PATIENCE.0, "600"), free_port())];
+    let words = format!("chat --model demo --no-history --think off{}", named(&workers));
+    let mut chat = Process::spawn(moonwell().args(words.split(' ')).envs([KEY, SHORT_PATIENCE]).stdin(Stdio::piped()));
+    let mut lines = BufReader::new(chat.child.stderr.take().unwrap()).lines().map_while(Result::ok);
+    assert!(lines.any(|line| line.contains("; also ")));
+    std::thread::sleep(Duration::from_secs(4));
+    chat.child.stdin.take().unwrap().write_all(b"Hello!\n").unwrap();
+    let (errors, outcome) = (lines.collect::<String>(), chat.outcome());
+    assert!(outcome.code == Some(0) && !errors.contains("stuck") && !errors.contains("started again"), "{errors}");
 }
 
 #[test]
@@ -253,6 +268,11 @@ fn plan_forecasts_described_and_real_workers() {
     assert!(
         seconds(&plan(&format!("{laptop} --worker 64GiB@6.6GB/s --worker-link 1Gbit/s:1ms"))) > seconds(&two) + 0.2
     );
+    let prefill = |plan: &Value| plan["spines"][1]["prefill_seconds"].as_f64().unwrap();
+    let slow =
+        |workers| prefill(&plan(&format!("{laptop} --tflops 0.01{}", " --worker 64GiB@6.6GB/s".repeat(workers))));
+    // The stages take turns, and the experts' half of the arithmetic is shared.
+    assert!((0.7..0.8).contains(&(slow(1) / slow(0))));
     assert_eq!([&two["machines"][0]["layers"], &two["machines"][1]["experts_of_a_layer"]], [47, 448]);
 
     let workers = [Worker::of("demo".as_ref(), "")];

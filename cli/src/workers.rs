@@ -19,7 +19,9 @@ pub struct WorkerOptions {
 impl WorkerOptions {
     pub fn cluster(&self) -> Result<Option<Cluster>> {
         let named = self.worker.iter().map(|worker| worker.trim()).filter(|worker| !worker.is_empty());
-        let workers: Vec<_> = named.map(address).collect::<Result<_>>()?;
+        let mut workers: Vec<_> = named.map(address).collect::<Result<_>>()?;
+        // Their order decides their shares.
+        workers.sort();
         if workers.is_empty() {
             return Ok(None);
         }
@@ -34,6 +36,11 @@ impl WorkerOptions {
             emulated_link: None,
         }))
     }
+}
+
+/// As they are typed, each after a space.
+pub fn flags(workers: &[String]) -> String {
+    workers.iter().map(|worker| format!(" --worker {worker}")).collect()
 }
 
 /// Zenoh would take more from an address than a host and a port.

@@ -14,9 +14,11 @@ fn each_machine_pulls_only_its_share_and_then_needs_no_hub() {
     let start = |user: &User| {
         Worker::start(user.command("worker --model owner/model --weight-memory 1MB").envs([KEY]), free_port())
     };
-    let workers = [start(&users[0]), start(&users[1])];
+    let mut workers = [start(&users[0]), start(&users[1])];
+    let first_named = named(&workers);
+    workers.reverse();
     let pull = || {
-        let mut command = users[2].command(&format!("pull --model owner/model --spine packed{}", named(&workers)));
+        let mut command = users[2].command(&format!("pull --model owner/model --spine packed{first_named}"));
         command.envs([KEY, ("MOONWELL_WEIGHT_MEMORY", "1MB")]).succeeds().err
     };
     let said = pull();
@@ -38,4 +40,10 @@ fn each_machine_pulls_only_its_share_and_then_needs_no_hub() {
     assert_eq!(serde_json::from_str::<Value>(&together.out).unwrap()["logprobs"], alone["logprobs"]);
     let shares = |said: &str| said.lines().filter(|line| line.contains(" takes ")).collect::<String>();
     assert_eq!(shares(&pull()), shares(&said));
+
+    for others in [String::new(), named(&workers[..1])] {
+        users[2].run(&others).envs([KEY]).fails_with(&["only its share", &named(&workers[1..])]);
+    }
+    users[2].command("pull --stream").succeeds();
+    users[2].run("").succeeds();
 }

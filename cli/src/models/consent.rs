@@ -8,6 +8,7 @@ use moonwell_storage::size;
 
 use super::ModelOptions;
 use crate::say;
+use crate::workers::flags;
 
 /// Nobody is asked about a download of up to this.
 const SMALL_DOWNLOAD: u64 = 10_000_000_000;
@@ -21,6 +22,13 @@ impl ModelOptions {
         let [total, missing, spine, token] =
             [coverage.total, coverage.missing, coverage.missing_spine, coverage.each_token].map(size);
         let identity = install.identity();
+        let named = flags(cluster.map_or(&[], |cluster| &cluster.workers));
+        let pulled = Cluster::pulled_with(install.home(), &model)?.map_or(named.clone(), |workers| flags(&workers));
+        ensure!(
+            coverage.missing == 0 || pulled == named,
+            "this machine has only its share of {identity}, as pulled with{pulled}; name the same workers, or divide it \
+             afresh with `moonwell pull{named}`, which also builds a --spine"
+        );
         let (download, what) = match install.stored() {
             Some(stored) => {
                 let mut what = format!("running {identity} will download {spine} up front");
@@ -47,7 +55,7 @@ impl ModelOptions {
         if coverage.missing > 0 {
             let local = size(coverage.total - coverage.missing);
             say(format_args!(
-                "{local} of {total} is local, so a token downloads about {token}; `moonwell pull --full` gets the other {missing}"
+                "{local} of {total} is local, so a token downloads about {token}; `moonwell pull --full{named}` gets the other {missing}"
             ));
         }
         Ok(model)

@@ -7,7 +7,6 @@ use moonwell_storage::size;
 use serde_json::json;
 
 use super::Plan;
-use super::machine::Described;
 use crate::bench::figure;
 use crate::print;
 
@@ -21,7 +20,7 @@ impl Plan {
             let Some(cluster) = self.workers.cluster()? else { return Ok(hardware) };
             return Ok(hardware.with_cluster(&cluster, self.worker_link)?);
         }
-        let described = named.iter().map(|text| Some((text.clone(), Described::worker(text)?)));
+        let described = named.iter().map(|text| Some((text.clone(), self.described.worker(text)?)));
         let Some(described) = described.collect() else {
             bail!("give each --worker as HOST:PORT, or describe each by its RAM and its drive, as in 64GiB@6.6GB/s");
         };

@@ -142,14 +142,11 @@ impl Described {
         Ok(hardware.with_drives(drives, cap))
     }
 
-    /// A worker that is only described, as `RAM@RATE`, has unified memory.
-    pub fn worker(text: &str) -> Option<Hardware> {
+    /// A worker that is only described, as `RAM@RATE`, is otherwise as these options say.
+    pub fn worker(&self, text: &str) -> Option<Hardware> {
         let (ram, rate) = text.split_once('@')?;
-        let bandwidths = Bandwidths { storage: parse_rate(rate).ok()? as f64, ..UNIFIED };
-        Some(Hardware::describe(
-            Description { ram: parse_size(ram).ok()?, vram: None, bandwidths },
-            &Settings::default(),
-        ))
+        let description = self.description(parse_size(ram).ok()?, parse_rate(rate).ok()? as f64);
+        Some(Hardware::describe(description, &Settings::default()))
     }
 
     fn description(&self, ram: u64, storage: f64) -> Description {

@@ -19,7 +19,7 @@ use self::drives::{Changes, places};
 use crate::meter::Meter;
 use crate::models::{ModelOptions, drafter_of, remember};
 use crate::options::{EngineOptions, SPINES, one_of};
-use crate::workers::WorkerOptions;
+use crate::workers::{WorkerOptions, flags};
 use crate::{K3, convert, print, say};
 
 #[derive(clap::Args)]
@@ -110,6 +110,9 @@ impl Pull {
             model = model.with_share(share);
         }
         let Some(form) = self.pull_model(&choice, &install, &model, &changes)? else { return Ok(()) };
+        if is_for_all && pulling.is_none() {
+            Cluster::forget(install.home(), &model)?;
+        }
         let limit_rate = self.model.with_limits(choice).limit_rate;
         if let Some(address) = drafter
             && let Err(error) = drafter::pull(&install, &model, &address, &changes, limit_rate)
@@ -124,7 +127,7 @@ impl Pull {
             say("waiting for the workers, which each show their own progress");
             workers.wait()?;
         }
-        let workers: String = self.workers.worker.iter().map(|worker| format!(" --worker {worker}")).collect();
+        let workers = flags(&self.workers.worker);
         let next =
             if self.share.is_some() { String::new() } else { format!("; try `moonwell run{workers} --chat Hello`") };
         say(format_args!("done: {} is the default model{next}", install.identity()));

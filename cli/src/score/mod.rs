@@ -196,6 +196,10 @@ impl Score {
         let mut settings = self.load.engine.settings();
         let is_exact = exact.spine() != SpineForm::Int8 && !settings.approximates;
         ensure!(is_exact, "--against compares with the exact model; give --spine bf16, and no --approx");
+        ensure!(
+            self.load.workers.worker.is_empty(),
+            "--against needs the whole model on one machine; leave out --worker"
+        );
         settings.approximates = lossy == Lossy::Approx;
         let model = self.load.source.with_spine(if settings.approximates { exact.spine() } else { SpineForm::Int8 })?;
         let engine = scoring.start(model, settings)?;

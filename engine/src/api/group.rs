@@ -18,6 +18,7 @@ use crate::weights::{Footprint, Means, Member, Partition, Plan, Share, SpineForm
 /// How a model was divided. It is kept, as each machine stores only its share, and unlike devices give unlike bits.
 #[derive(Serialize, Deserialize)]
 struct Record {
+    workers: Vec<String>,
     /// How many members each machine has.
     devices: Vec<usize>,
     partition: Partition,
@@ -30,16 +31,34 @@ pub struct Group {
     pub machines: Vec<Vec<Member>>,
 }
 
+/// A pull's shares hold for every run.
+fn pulled(home: &Home, model: &Model) -> BlobStore {
+    home.blob_store_for("clusters", &model.anchor)
+}
+
 impl Cluster {
-    /// `occasion` is empty for a pull, whose shares then hold for every run.
+    /// `occasion` is empty for a pull.
     fn records(&self, model: &Model, occasion: &str) -> BlobStore {
-        let name = format!("{} {} {occasion}", model.anchor, self.workers.join(" "));
-        Home::at(self.home.clone()).blob_store_for("clusters", &name)
+        let home = Home::at(self.home.clone());
+        if occasion.is_empty() {
+            return pulled(&home, model);
+        }
+        home.blob_store_for("clusters", &format!("{} {} {occasion}", model.anchor, self.workers.join(" ")))
+    }
+
+    /// The workers that the model was last pulled with, if any.
+    pub fn pulled_with(home: &Home, model: &Model) -> Result<Option<Vec<String>>> {
+        Ok(pulled(home, model).label::<Record>()?.map(|record| record.workers))
+    }
+
+    /// For a model that is now pulled with none.
+    pub fn forget(home: &Home, model: &Model) -> Result<()> {
+        Ok(Self::pulled_with(home, model)?.map_or(Ok(()), |_| pulled(home, model).remove())?)
     }
 
     /// This machine's, if the model has been pulled for these workers.
     pub fn pulled_share(&self, model: &Model) -> Result<Option<Share>> {
-        let record = self.records(model, "").label::<Record>()?;
+        let record = self.records(model, "").label::<Record>()?.filter(|it| it.workers == self.workers);
         let record = record.filter(|it| it.partition.fits(&model.catalog, it.devices.iter().sum()));
         Ok(record.and_then(|it| Some(it.partition.share(numbers(&it.devices).last()?))))
     }
@@ -145,7 +164,7 @@ impl Group {
         let records: Vec<_> = occasions.iter().map(|occasion| cluster.records(model, occasion)).collect();
         let devices = self.devices();
         for record in &records {
-            match record.label::<Record>()? {
+            match record.label::<Record>()?.filter(|it| it.workers == cluster.workers) {
                 Some(it) if it.devices == devices && it.partition.fits(&model.catalog, devices.iter().sum()) => {
                     return Ok(it.partition);
                 }
@@ -155,7 +174,8 @@ impl Group {
         self.workers.ask(|_| Request::StorageRate)?;
         let own = model.drive_rate(&cluster.home)?;
         let rates = [self.workers.answers()?, vec![own]].concat();
-        let record = Record { partition: Partition::new(&model.catalog, &means(&self.machines, &rates)), devices };
+        let partition = Partition::new(&model.catalog, &means(&self.machines, &rates));
+        let record = Record { workers: cluster.workers.clone(), devices, partition };
         records[records.len() - 1].set_label(&record)?;
         Ok(record.partition)
     }

@@ -21,8 +21,10 @@ use crate::progress;
 const HELLO: &str = "moonwell/hello";
 /// Messages that may wait to be sent before the sender is held up, and hellos that may wait for an answer.
 const WAITING: usize = 8;
-/// An end that has nothing to say sends an empty message so many times within the other's patience.
+/// An end that has nothing to say sends an empty message so many times within its patience.
 const SIGNS_OF_LIFE: u32 = 10;
+/// And at least this often, as the other end may have less patience than this one.
+const LONGEST_SILENCE: Duration = Duration::from_millis(500);
 
 pub struct Connection {
     name: String,
@@ -65,7 +67,7 @@ fn open(mode: &str, [connect, listen]: [Option<&str>; 2], patience: Duration) ->
 
 /// Zenoh's messages are for its developers, and end with a place in its source.
 fn cause(error: &zenoh::Error) -> String {
-    error.to_string().split(" at /").next().unwrap_or_default().trim_end_matches('!').into()
+    error.to_string().split(" at /").next().unwrap_or_default().trim_end_matches('!').replace(['[', ']'], "")
 }
 
 fn parse(bytes: &[u8]) -> Option<Hello> {
@@ -95,9 +97,15 @@ impl Connection {
         let handshake =
             secret.handshake(None).ok_or_else(|| Error::Device("the system gives no random numbers".into()))?;
         let hello = handshake.hello;
-        let replies = session.get(HELLO).payload(hello.as_flattened()).timeout(patience).wait().map_err(unreachable)?;
-        let answer = replies.recv().ok().and_then(|reply| Some(parse(&reply.result().ok()?.payload().to_bytes())));
-        let busy = || Error::Device(format!("{name} does not answer; it may be working for another command"));
+        let ask = || session.get(HELLO).payload(hello.as_flattened()).timeout(patience).wait().ok()?.recv().ok();
+        // A worker that is just starting takes connections a moment before it takes questions.
+        let reply = ask().or_else(|| {
+            thread::sleep(LONGEST_SILENCE);
+            ask()
+        });
+        let answer = reply.and_then(|reply| Some(parse(&reply.result().ok()?.payload().to_bytes())));
+        let busy =
+            || Error::Device(format!("{name} does not answer; it may be finishing a pull, or serving another command"));
         let ciphers = answer.ok_or_else(busy)?.and_then(|answer| handshake.finish(&answer));
         let ciphers = ciphers.ok_or_else(|| Error::Request(format!("{name} has another {KEY_VARIABLE}")))?;
         Self::start(session, name.clone(), (&hello, ["leader", "worker"]), ciphers, patience, delays)
@@ -135,7 +143,7 @@ impl Connection {
         thread::Builder::new().name("seal".into()).spawn(move || {
             let mut seen = 0;
             loop {
-                let message = match waiting.recv_timeout(patience / SIGNS_OF_LIFE) {
+                let message = match waiting.recv_timeout(LONGEST_SILENCE.min(patience / SIGNS_OF_LIFE)) {
                     Ok(message) => message,
                     Err(RecvTimeoutError::Timeout) if progress::is_made(&mut seen) => Vec::new(),
                     Err(RecvTimeoutError::Timeout) => continue,
