@@ -14,7 +14,8 @@ use crate::error::{Error, Result, size};
 
 /// For what the plan does not count one by one: the allocator's slack, the driver, a thread's stack and scratch.
 const HOST_MARGIN: u64 = 64 << 20;
-const THREAD_MARGIN: u64 = 3 << 20;
+/// With AVX-512, a thread decodes 4.3 MB of K3's deepest matrix at a time.
+const THREAD_MARGIN: u64 = 5 << 20;
 const DEVICE_MARGIN: u64 = 256 << 20;
 /// A device's driver keeps records of the host's memory that it maps: up to a part in so many.
 const DRIVER_SHARE: u64 = 500;
