@@ -183,3 +183,8 @@ pub fn between(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + 
         number.ok_or_else(|| format!("give a number from {least} to {most}"))
     }
 }
+
+/// As they are typed, each after a space.
+pub fn worker_flags(workers: &[String]) -> String {
+    workers.iter().map(|worker| format!(" --worker {worker}")).collect()
+}

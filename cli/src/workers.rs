@@ -38,11 +38,6 @@ impl WorkerOptions {
     }
 }
 
-/// As they are typed, each after a space.
-pub fn flags(workers: &[String]) -> String {
-    workers.iter().map(|worker| format!(" --worker {worker}")).collect()
-}
-
 /// Zenoh would take more from an address than a host and a port.
 pub fn address(text: &str) -> Result<String> {
     let is_name = |host: &str| !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));

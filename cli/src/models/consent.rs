@@ -7,8 +7,8 @@ use moonwell_engine::{Cluster, Install, Model};
 use moonwell_storage::size;
 
 use super::ModelOptions;
+use crate::options::worker_flags;
 use crate::say;
-use crate::workers::flags;
 
 /// Nobody is asked about a download of up to this.
 const SMALL_DOWNLOAD: u64 = 10_000_000_000;
@@ -22,8 +22,9 @@ impl ModelOptions {
         let [total, missing, spine, token] =
             [coverage.total, coverage.missing, coverage.missing_spine, coverage.each_token].map(size);
         let identity = install.identity();
-        let named = flags(cluster.map_or(&[], |cluster| &cluster.workers));
-        let pulled = Cluster::pulled_with(install.home(), &model)?.map_or(named.clone(), |workers| flags(&workers));
+        let named = worker_flags(cluster.map_or(&[], |cluster| &cluster.workers));
+        let pulled =
+            Cluster::pulled_with(install.home(), &model)?.map_or(named.clone(), |workers| worker_flags(&workers));
         ensure!(
             coverage.missing == 0 || pulled == named,
             "this machine has only its share of {identity}, as pulled with{pulled}; name the same workers, or divide it \

@@ -18,8 +18,8 @@ pub use self::drives::describe as describe_drive;
 use self::drives::{Changes, places};
 use crate::meter::Meter;
 use crate::models::{ModelOptions, drafter_of, remember};
-use crate::options::{EngineOptions, SPINES, one_of};
-use crate::workers::{WorkerOptions, flags};
+use crate::options::{EngineOptions, SPINES, one_of, worker_flags};
+use crate::workers::WorkerOptions;
 use crate::{K3, convert, print, say};
 
 #[derive(clap::Args)]
@@ -127,7 +127,7 @@ impl Pull {
             say("waiting for the workers, which each show their own progress");
             workers.wait()?;
         }
-        let workers = flags(&self.workers.worker);
+        let workers = worker_flags(&self.workers.worker);
         let next =
             if self.share.is_some() { String::new() } else { format!("; try `moonwell run{workers} --chat Hello`") };
         say(format_args!("done: {} is the default model{next}", install.identity()));
