@@ -50,24 +50,75 @@ pub fn named(workers: &[Worker]) -> String {
     workers.iter().map(|worker| format!(" --worker 127.0.0.1:{}", worker.port)).collect()
 }
 
+/// Of each case of a reference checkpoint.
 fn logprobs(preset: &str, options: &str) -> Vec<Value> {
-    generates_the_reference(preset, options).into_iter().map(|mut output| output["logprobs"].take()).collect()
+    let mut outputs = generates_the_reference(preset, options);
+    outputs.extend(Case::image(preset).zip(support::checkpoint(preset)).map(|(case, folder)| {
+        let (image, (shape, pixels)) = (tempfile::NamedTempFile::new().unwrap(), case.pixels());
+        std::fs::write(&image, png(shape, pixels)).unwrap();
+        let words = format!("--json --max-new {} --tokens {} {options}", case.greedy.len(), list(&case.prompt));
+        let output = run(folder, &words).arg("--image").arg(image.path()).envs([KEY]).json();
+        assert_eq!(output["tokens"], json!(case.greedy), "{preset}");
+        output
+    }));
+    outputs.into_iter().map(|mut output| output["logprobs"].take()).collect()
+}
+
+/// Their shares are unequal, as they have room for so many times `unit` bytes of weights.
+fn several_give_the_bits_of_one(preset: &str, unit: u64) {
+    let Some(folder) = support::checkpoint(preset) else { return };
+    let room = |units| format!("--device cpu --weight-memory {}", units * unit);
+    let expected = logprobs(preset, &room(70));
+    let workers = [40, 150, 3].map(|units| Worker::of(&folder, &room(units)));
+    for count in 1..=3 {
+        assert_eq!(logprobs(preset, &(room(70) + &named(&workers[..count]))), expected, "{preset}");
+    }
+}
+
+/// The worker has the GPU. They are held to the reference too.
+fn unlike_devices_repeat_themselves(preset: &str, unit: u64) {
+    let Some((folder, ())) = support::checkpoint(preset).zip(has_gpu()) else { return };
+    let workers = [Worker::of(&folder, &format!("--gpu 0 --weight-memory {}", 40 * unit))];
+    let alone = format!("--device cpu --weight-memory {}", 70 * unit);
+    let mixed = logprobs(preset, &(alone.clone() + &named(&workers)));
+    assert!(mixed != logprobs(preset, &alone) && mixed == logprobs(preset, &(alone + &named(&workers))), "{preset}");
 }
 
 #[test]
 fn two_three_and_four_processes_give_the_bits_of_one() {
-    for preset in ["k3-tiny", "k31-tiny", "linear-tiny"] {
-        let expected = logprobs(preset, "");
-        let workers =
-            ["400kB", "1500kB", "30kB"].map(|room| Worker::of(&fixture(preset), &format!("--weight-memory {room}")));
-        for count in 1..=3 {
-            assert_eq!(logprobs(preset, &format!("--weight-memory 700kB{}", named(&workers[..count]))), expected);
-        }
+    for preset in ["k3-tiny", "k31-tiny", "linear-tiny", "demo"] {
+        several_give_the_bits_of_one(preset, 10_000);
     }
 }
 
 #[test]
-fn two_gpus_give_the_bits_of_one_and_unlike_devices_repeat_themselves() {
+fn a_cpu_and_a_gpu_together_generate_the_reference_and_repeat_themselves() {
+    unlike_devices_repeat_themselves("k3-tiny", 10_000);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn several_processes_run_the_other_small_models() {
+    several_give_the_bits_of_one("k3-deep", 1_000_000);
+    for (preset, unit) in [("k31-tiny", 10_000), ("linear-tiny", 10_000), ("demo", 10_000), ("k3-deep", 1_000_000)] {
+        unlike_devices_repeat_themselves(preset, unit);
+    }
+}
+
+#[test]
+#[ignore = "needs the 16 GB k3-wide"]
+fn several_processes_run_the_wide_model() {
+    several_give_the_bits_of_one("k3-wide", 30_000_000);
+}
+
+#[test]
+#[ignore = "needs the 16 GB k3-wide"]
+fn a_cpu_and_a_gpu_together_run_the_wide_model() {
+    unlike_devices_repeat_themselves("k3-wide", 30_000_000);
+}
+
+#[test]
+fn two_gpus_give_the_bits_of_one() {
     let Some(()) = has_gpu() else { return };
     let words = format!("--json --max-new 4 --tokens {} --weight-memory 1MB", list(&Case::all("k3-tiny")[1].prompt));
     let reply = |more: &str| tiny(&format!("{words} {more}")).envs([KEY]).json()["logprobs"].take();
@@ -75,15 +126,12 @@ fn two_gpus_give_the_bits_of_one_and_unlike_devices_repeat_themselves() {
     assert_eq!(reply("--gpu 0 --gpu 0 --gpu-memory 1GB --gpu-memory 2GB"), alone);
     let workers = [Worker::of(&fixture("k3-tiny"), "--gpu 0,0 --weight-memory 2MB")];
     assert_eq!(reply(&format!("--gpu 0{}", named(&workers))), alone);
-    let mixed = format!("--device cpu{}", named(&workers));
-    assert!(reply(&mixed) != alone && reply(&mixed) == reply(&mixed));
-    generates_the_reference("k3-tiny", &format!("--weight-memory 1MB {mixed}"));
     tiny("Hi --gpu 99").fails_with(&["no GPU 99", "0 ("]);
     tiny("Hi --gpu 0 --gpu-memory 1GB --gpu-memory 2GB").fails_with(&["once for each --gpu"]);
 }
 
 #[test]
-fn drafts_images_scores_and_saved_state_cross_machines() {
+fn drafts_scores_and_saved_state_cross_machines() {
     let home = tempfile::tempdir().unwrap();
     let workers = ["1MB", "2MB"].map(|room| Worker::of("demo".as_ref(), &format!("--weight-memory {room}")));
     let ask = |words: &str| {
@@ -98,18 +146,12 @@ fn drafts_images_scores_and_saved_state_cross_machines() {
     assert!([again, by_itself].iter().all(|reply| reply["stats"]["cached_tokens"] == 106));
 
     let workers = [Worker::of(&fixture("k3-tiny"), "--weight-memory 1MB")];
-    let (case, image) = (Case::image("k3-tiny").unwrap(), home.path().join("image.png"));
-    let (shape, pixels) = case.pixels();
-    std::fs::write(&image, png(shape, pixels)).unwrap();
     let [alone, together] = [String::new(), named(&workers)].map(|workers| {
-        let mut seen =
-            tiny(&format!("--json --max-new 2 --weight-memory 1MB --tokens {}{workers}", list(&case.prompt)));
         let mut scored = moonwell();
         scored.args(format!("score --json --weight-memory 1MB{workers} --model").split(' ')).arg(fixture("k3-tiny"));
-        let scored = scored.arg(support::tests_folder().join("reference/README.md")).envs([KEY]).json();
-        [seen.arg("--image").arg(&image).envs([KEY]).json()["logprobs"].take(), scored["perplexity"].clone()]
+        scored.arg(support::tests_folder().join("reference/README.md")).envs([KEY]).json()["perplexity"].take()
     });
-    assert!(together == alone && !alone[1].is_null(), "{alone:?}");
+    assert!(together == alone && !alone.is_null(), "{alone}");
 }
 
 #[test]
@@ -274,8 +316,11 @@ fn plan_forecasts_described_and_real_workers() {
     // The stages take turns, and the experts' half of the arithmetic is shared.
     assert!((0.7..0.8).contains(&(slow(1) / slow(0))));
     assert_eq!([&two["machines"][0]["layers"], &two["machines"][1]["experts_of_a_layer"]], [47, 448]);
+    assert_eq!(plan(&format!("{laptop} --memory 20GB --worker 64GiB@6.6GB/s"))["machines"][0]["layers"], 47);
 
     let workers = [Worker::of("demo".as_ref(), "")];
     let real = plan(&format!("--model demo{}", named(&workers)));
     assert!(real["link"]["rate"].as_f64() > Some(1e6) && real["machines"][1]["name"] == json!("this one"), "{real}");
+    let mut for_k3 = moonwell();
+    for_k3.args(format!("plan {laptop}{}", named(&workers)).split(' ')).envs([KEY]).fails_with(&["another model, demo"]);
 }

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 GB = 1e9
-# The CPU does not work beside a GPU that shares its memory.
+# For unified memory, where the CPU does not help, and for the rows that measure the GPU and its link alone.
 GPU_ONLY = "--cpu-help off"
 
 
@@ -53,7 +53,7 @@ def decode(tokens: int, warm_up: int = 0, streams: int = 1) -> str:
 
 USUAL, NEVER = "--acceptance 79,61,46,35,27,21,17", "--acceptance 0,0,0,0,0,0,0"
 LAPTOP, LARGE_LAPTOP = Machine(3, 45, "6.6GB/s", GPU_ONLY), Machine(10, 95, "28GB/s", GPU_ONLY)
-DESKTOP, WORKSTATION = Machine(100, 22, "14GB/s"), Machine(100, 75, "36GB/s")
+DESKTOP, WORKSTATION = Machine(100, 22, "14GB/s"), Machine(100, 75, "36GB/s", GPU_ONLY)
 SMALL_LAPTOP, GPU_DESKTOP = LAPTOP._replace(gpu=29), DESKTOP._replace(options=GPU_ONLY)
 PREFILL = "--only prefill --prefill 4096"
 THREE_DRIVES = LAPTOP._replace(drive="6.6GB/s:300GB,3GB/s:1TB,3GB/s:1TB")
@@ -78,7 +78,7 @@ SHAPES = {
     "workstation-int8": Shape(WORKSTATION, "int8", decode(16, 12)),
     "workstation-packed": Shape(WORKSTATION, "packed", decode(8, 8)),
     "workstation-prefill": Shape(WORKSTATION, "packed", PREFILL),
-    "real-disk": Shape(Machine(80, 8, "{disk}"), "int8", decode(8)),
+    "real-disk": Shape(Machine(80, 8, "{disk}", GPU_ONLY), "int8", decode(8)),
     "laptop-4-streams": Shape(LAPTOP, "packed", decode(3, streams=4)),
     "laptop-16-streams": Shape(LAPTOP, "packed", decode(3, streams=16)),
     "workstation-64-streams": Shape(WORKSTATION, "packed", decode(3, streams=64)),

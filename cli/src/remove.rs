@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use moonwell_engine::install::{Published, Spines};
-use moonwell_engine::{States, registry};
+use moonwell_engine::{Divisions, States, registry};
 use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home, Recorded, Seen, Store};
 
@@ -38,6 +38,7 @@ struct Traces {
     seen: Vec<Seen>,
     spines: Option<Spines>,
     states: States,
+    divisions: Vec<Divisions>,
     /// The default choice, if that is this model.
     default: Option<Choice>,
 }
@@ -79,6 +80,7 @@ impl Traces {
             seen: keys.map(|key| Seen::of(home, &key)).filter(Seen::exists).collect(),
             spines: Spines::all(home)?.into_iter().find(|spines| anchors.contains(&spines.model)),
             states: States::of(home).of_model(&anchors),
+            divisions: anchors.iter().map(|anchor| Divisions::at(home, anchor)).collect(),
             folders: folders.into_iter().filter(Recorded::exists).collect(),
             name,
             store,
@@ -150,7 +152,7 @@ impl Remove {
     }
 
     fn remove_all(&self, home: &Home, traces: Traces) -> Result<()> {
-        let Traces { name, store, folders, seen, spines, states, default } = &traces;
+        let Traces { name, store, folders, seen, spines, states, divisions, default } = &traces;
         let locked = store.as_ref().map(Store::lock).transpose()?;
         let _turn = spines.as_ref().map(|spines| spines.blob_store.take_turn()).transpose()?;
         let usage = store.as_ref().map(Store::usage).transpose()?;
@@ -171,6 +173,7 @@ impl Remove {
 
         // The store goes last, as it is what finds the rest again should this be cut short.
         states.remove()?;
+        divisions.iter().try_for_each(Divisions::remove)?;
         spines.iter().try_for_each(|spines| spines.blob_store.remove())?;
         folders.iter().try_for_each(Recorded::remove)?;
         seen.iter().try_for_each(Seen::remove)?;

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use clap::Args;
-use moonwell_engine::States;
 use moonwell_engine::install::{PUBLISHED, Spines};
+use moonwell_engine::{Divisions, States};
 use moonwell_storage::size;
 use moonwell_storage::store::drive_of;
 use serde_json::json;
@@ -60,6 +60,9 @@ impl Status {
                         0 => format!("complete: {total}"),
                         _ if PUBLISHED.iter().any(|published| published.drafter == identity) => {
                             format!("{pulled} pulled of a drafter, which needs no embedding of its own")
+                        }
+                        _ if Divisions::at(&home, &identity).pulled()?.is_some() => {
+                            format!("{pulled} pulled and {cached} cached, of {total} that several machines share")
                         }
                         _ => format!("{pulled} pulled and {cached} cached, of {total}; {lacking} to go"),
                     };

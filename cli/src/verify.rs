@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use moonwell_engine::Install;
+use moonwell_engine::{Divisions, Install};
 use moonwell_storage::size;
 
 use crate::meter::Meter;
@@ -23,18 +23,25 @@ impl Verify {
     pub fn execute(self) -> Result<()> {
         let choice = self.model.required_choice()?;
         let install = self.model.open(&choice)?;
-        self.check(&install)?;
-        let drafter = install.drafter_address(&install.model()?, &drafter_of(&choice));
+        let divided = Divisions::at(install.home(), &install.identity()).pulled()?;
+        self.check(&install, divided.is_none())?;
+        let model = install.model()?;
+        let share = divided.and_then(|division| install.coverage(&model.with_share(division.share(&model)?)));
+        if let Some(missing) = share.map(|share| share.missing).filter(|&missing| missing > 0) {
+            let missing = size(missing);
+            print(format_args!("{missing} of this machine's share is not here; the leader's `moonwell pull --full` gets it"))?;
+        }
+        let drafter = install.drafter_address(&model, &drafter_of(&choice));
         if let Some(address) = drafter.filter(|address| install.has_begun(address))
             && let Some(drafter) = install.of_drafter(&address).ok().filter(|drafter| drafter.stored().is_some())
         {
             print(format_args!("\nthe drafter, {}:", drafter.identity()))?;
-            self.check(&drafter)?;
+            self.check(&drafter, true)?;
         }
         Ok(())
     }
 
-    fn check(&self, install: &Install) -> Result<()> {
+    fn check(&self, install: &Install, needs_all: bool) -> Result<()> {
         let meter = Meter::new();
         let report = install.verify(self.record, |bytes, total| meter.advance(bytes, total))?;
         drop(meter);
@@ -67,7 +74,7 @@ impl Verify {
             }
         }
         let usage = install.stored().map(|stored| stored.store.usage()).transpose()?.unwrap_or_default();
-        if let missing @ 1.. = usage.total - usage.pulled - usage.cached {
+        if let missing @ 1.. = usage.total - usage.pulled - usage.cached && needs_all {
             print(format_args!(
                 "{} is not in the store; `moonwell pull --full` gets all that runs need",
                 size(missing)

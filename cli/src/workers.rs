@@ -7,6 +7,8 @@ use crate::models::home;
 use crate::options::parse_network_rate;
 
 const MOST: usize = 31;
+/// Thunderbolt, or a fast Ethernet.
+pub const USUAL_LINK: Link = Link { rate: 1.25e9, latency: 3e-4 };
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Several machines")]
@@ -52,7 +54,9 @@ pub fn address(text: &str) -> Result<String> {
 
 /// As in `10Gbit/s:0.3ms`.
 pub fn parse_link(text: &str) -> Result<Link, &'static str> {
-    let (rate, latency) = text.split_once(':').unwrap_or((text, "0.3ms"));
+    let Some((rate, latency)) = text.split_once(':') else {
+        return Ok(Link { rate: parse_network_rate(text)? as f64, ..USUAL_LINK });
+    };
     let milliseconds = latency.trim().strip_suffix("ms").and_then(|number| number.trim().parse::<f64>().ok());
     let milliseconds = milliseconds.filter(|it| (0.0..=1000.0).contains(it)).ok_or("give a latency such as 0.3ms")?;
     Ok(Link { rate: parse_network_rate(rate)? as f64, latency: milliseconds / 1e3 })

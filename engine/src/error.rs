@@ -49,3 +49,7 @@ impl From<moonwell_storage::Error> for Error {
         Self::Storage(error.into())
     }
 }
+
+pub fn no_thread(cause: std::io::Error) -> Error {
+    Error::Device(format!("cannot start a thread ({cause}); try again"))
+}

@@ -54,7 +54,7 @@ pub use weights::SpineForm;
 pub use {
     crate::image::Image,
     allowance::{Allowance, Lease},
-    api::{Archive, Awake, Cluster, Journal, PullOrder, Workers, gpu_names},
+    api::{Archive, Awake, Cluster, Division, Divisions, Journal, PullOrder, Workers, gpu_names},
     cluster::{Access, Link},
     runner::States,
     scheduler::{Activity, OnLogits},

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use moonwell_storage::store::Home;
 use serde::Serialize;
 
 use crate::api::members::{self, Assignment, Waiting};
-use crate::api::{PullOrder, Request, Settings, Terms, open_others, version};
+use crate::api::{Divisions, PullOrder, Request, Settings, Terms, open_others, version};
 use crate::bench::Hardware;
 use crate::cluster::{Access, Connection, Envelope, Listener, Message, Outbox, decode, encode, forward};
 use crate::error::{Error, Result};
@@ -56,6 +57,10 @@ impl Worker {
     }
 }
 
+fn another(model: &Model) -> Error {
+    Error::Request(format!("it has another model, {}; give it the same with --model", model.public_name()))
+}
+
 impl Session<'_> {
     fn serve(&mut self, owner: &dyn Owner) -> Result<()> {
         // A leader that only pulls or plans just leaves.
@@ -68,11 +73,16 @@ impl Session<'_> {
                     self.answer(joined)
                 }
                 Request::StorageRate => self.answer(model.and_then(|model| model.drive_rate(home))),
-                Request::Measure => {
-                    self.answer(model.and_then(|model| Hardware::measure_worker(&model, settings, home)))
-                }
+                Request::Measure(widths) => self.answer(model.and_then(|model| match model.widths() == widths {
+                    true => Hardware::measure_worker(&model, settings, home),
+                    false => Err(another(&model)),
+                })),
                 Request::Echo(_) => self.answer(Ok(())),
-                Request::Pull(share, order) => self.answer(owner.pull(share, order).map_err(Error::Request)),
+                Request::Pull(division, order) => self.answer(model.and_then(|model| {
+                    let share = division.share(&model).ok_or_else(|| another(&model))?;
+                    Divisions::of(&Home::at(home.clone()), &model).set_pulled(&division)?;
+                    owner.pull(share, order).map_err(Error::Request)
+                })),
                 Request::Run(assignment, address) => return self.run(&assignment, &address),
             }?;
         }
@@ -88,22 +98,13 @@ impl Session<'_> {
     fn join(&mut self, model: &Model, theirs: &Terms, leaders: Budget) -> Result<(Vec<Member>, Vec<String>)> {
         let settings = &self.worker.settings.for_model(model);
         let ours = Terms::of(model, settings)?;
-        let differences = [
-            (
-                ours.model != theirs.model,
-                format!("it has another model, {}; give it the same with --model", model.public_name()),
-            ),
-            (
-                ours.is_int8 != theirs.is_int8,
-                "its arithmetic differs, as only one has --spine int8; give both or neither".into(),
-            ),
-            (
-                ours.approximates != theirs.approximates,
-                "its arithmetic differs, as only one has --approx; give both or neither".into(),
-            ),
-        ];
-        if let Some((_, difference)) = differences.into_iter().find(|(differs, _)| *differs) {
-            return Err(Error::Request(difference));
+        if ours.model != theirs.model {
+            return Err(another(model));
+        }
+        let options =
+            [("--spine int8", ours.is_int8 != theirs.is_int8), ("--approx", ours.approximates != theirs.approximates)];
+        if let Some((option, _)) = options.into_iter().find(|(_, differs)| *differs) {
+            return Err(Error::Request(format!("its arithmetic differs, as only one has {option}; give both or neither")));
         }
         let mut warnings = Vec::new();
         let mut devices = vec![Waiting::open(model, settings, &mut warnings)?];
@@ -123,12 +124,15 @@ impl Session<'_> {
         ready.iter().flatten().for_each(|ready| log::info!("working as {}", ready.summary));
 
         let _awake = crate::api::Awake::keep();
-        let outcome = self.answer(ready).and_then(|()| forward(&self.connection, &outboxes));
+        // A leader may exit before its last word has left, so its going is no fault.
+        if let Err(cause) = self.answer(ready).and_then(|()| forward(&self.connection, &outboxes)) {
+            log::info!("{cause}");
+        }
         for outbox in here {
             outbox.send(Envelope { from: 0, to: 0, message: Message::End })?;
         }
         threads.into_iter().for_each(|thread| _ = thread.join());
-        outcome
+        Ok(())
     }
 }
 

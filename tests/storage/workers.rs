@@ -44,6 +44,13 @@ fn each_machine_pulls_only_its_share_and_then_needs_no_hub() {
     for others in [String::new(), named(&workers[..1])] {
         users[2].run(&others).envs([KEY]).fails_with(&["only its share", &named(&workers[1..])]);
     }
+    users[0].run("").fails_with(&["only its share", "as a worker"]);
+    for user in &users {
+        let [status, verified] = ["status", "verify"].map(|command| user.command(command).succeeds().out);
+        assert!(status.contains("that several machines share") && !verified.contains("pull"), "{status}{verified}");
+    }
     users[2].command("pull --stream").succeeds();
     users[2].run("").succeeds();
+    users[1].command("remove --yes").succeeds();
+    assert_eq!(files_under(&users[1].home.path().join(".moonwell/clusters")), [] as [PathBuf; 0]);
 }

@@ -2,8 +2,8 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Result, ensure};
-use moonwell_engine::{Cluster, Install, Model};
+use anyhow::{Result, bail, ensure};
+use moonwell_engine::{Cluster, Division, Divisions, Install, Model};
 use moonwell_storage::size;
 
 use super::ModelOptions;
@@ -17,19 +17,25 @@ impl ModelOptions {
     /// The model, for generating: the user hears what it will download, and the first time must agree.
     pub fn agreed_model(&self, install: &Install, cluster: Option<&Cluster>) -> Result<Model> {
         let model = install.model()?;
-        let share = cluster.map_or(Ok(None), |cluster| cluster.pulled_share(&model))?.map(|own| model.with_share(own));
+        let workers = cluster.map_or(&[][..], |cluster| &cluster.workers);
+        let pulled = Divisions::of(install.home(), &model).pulled()?;
+        let is_as_pulled = |division: &&Division| division.worker.is_none() && division.workers == workers;
+        let share = pulled.as_ref().filter(is_as_pulled).and_then(|it| Some(model.with_share(it.share(&model)?)));
         let Some(coverage) = install.coverage(share.as_ref().unwrap_or(&model)) else { return Ok(model) };
         let [total, missing, spine, token] =
             [coverage.total, coverage.missing, coverage.missing_spine, coverage.each_token].map(size);
         let identity = install.identity();
-        let named = worker_flags(cluster.map_or(&[], |cluster| &cluster.workers));
-        let pulled =
-            Cluster::pulled_with(install.home(), &model)?.map_or(named.clone(), |workers| worker_flags(&workers));
-        ensure!(
-            coverage.missing == 0 || pulled == named,
-            "this machine has only its share of {identity}, as pulled with{pulled}; name the same workers, or divide it \
-             afresh with `moonwell pull{named}`, which also builds a --spine"
-        );
+        let named = worker_flags(workers);
+        if let Some(division) = pulled.filter(|division| coverage.missing > 0 && !is_as_pulled(&division)) {
+            let how = match division.worker {
+                Some(_) => "as a worker; use it from the leader".into(),
+                None => format!("as pulled with{}; name the same workers", worker_flags(&division.workers)),
+            };
+            bail!(
+                "this machine has only its share of {identity}, {how}, or divide it afresh with `moonwell pull{named}`, \
+                 which also builds a --spine"
+            );
+        }
         let (download, what) = match install.stored() {
             Some(stored) => {
                 let mut what = format!("running {identity} will download {spine} up front");

@@ -1,7 +1,7 @@
 //! `plan --worker`: the forecast for several machines together.
 
 use anyhow::{Result, bail};
-use moonwell_engine::Link;
+use moonwell_engine::{Link, Model, Settings};
 use moonwell_engine::bench::{Forecast, Hardware, MachineForecast};
 use moonwell_storage::size;
 use serde_json::json;
@@ -9,18 +9,16 @@ use serde_json::json;
 use super::Plan;
 use crate::bench::figure;
 use crate::print;
-
-/// Thunderbolt, or a fast Ethernet.
-const USUAL_LINK: Link = Link { rate: 1.25e9, latency: 3e-4 };
+use crate::workers::USUAL_LINK;
 
 impl Plan {
-    pub(super) fn with_workers(&self, hardware: Hardware) -> Result<Hardware> {
+    pub(super) fn with_workers(&self, hardware: Hardware, model: &Model, settings: &Settings) -> Result<Hardware> {
         let named = &self.workers.worker;
         if named.iter().all(|worker| !worker.contains('@')) {
             let Some(cluster) = self.workers.cluster()? else { return Ok(hardware) };
-            return Ok(hardware.with_cluster(&cluster, self.worker_link)?);
+            return Ok(hardware.with_cluster(model, &cluster, self.worker_link)?);
         }
-        let described = named.iter().map(|text| Some((text.clone(), self.described.worker(text)?)));
+        let described = named.iter().map(|text| Some((text.clone(), self.described.worker(text, settings)?)));
         let Some(described) = described.collect() else {
             bail!("give each --worker as HOST:PORT, or describe each by its RAM and its drive, as in 64GiB@6.6GB/s");
         };

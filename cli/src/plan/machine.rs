@@ -143,10 +143,10 @@ impl Described {
     }
 
     /// A worker that is only described, as `RAM@RATE`, is otherwise as these options say.
-    pub fn worker(&self, text: &str) -> Option<Hardware> {
+    pub fn worker(&self, text: &str, settings: &Settings) -> Option<Hardware> {
         let (ram, rate) = text.split_once('@')?;
         let description = self.description(parse_size(ram).ok()?, parse_rate(rate).ok()? as f64);
-        Some(Hardware::describe(description, &Settings::default()))
+        Some(Hardware::describe(description, settings))
     }
 
     fn description(&self, ram: u64, storage: f64) -> Description {

@@ -70,7 +70,8 @@ impl Plan {
         let local = Local::find(&install, &model, published.map(|_| &choice), &self.to, limits.keep_free)?;
         let mut settings = self.engine.settings();
         settings.link_rate = self.described.upload_rate;
-        let hardware = self.with_workers(self.described.hardware(&model, &settings, &local, limits.limit_rate)?)?;
+        let hardware = self.described.hardware(&model, &settings, &local, limits.limit_rate)?;
+        let hardware = self.with_workers(hardware, &model, &settings)?;
         hardware.warnings(&model)?.iter().for_each(|warning| say(format_args!("warning: {warning}")));
 
         let (forecasts, memory, gpu_memory) = hardware.forecasts(&model, self.prefill)?;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use moonwell_engine::install::{Offer, Selection};
-use moonwell_engine::{Awake, Cluster, Drafter, Error, Install, Model, PullOrder, Share, SpineForm, Workers};
+use moonwell_engine::{Awake, Cluster, Divisions, Drafter, Error, Install, Model, PullOrder, Share, SpineForm, Workers};
 use moonwell_storage::store::{Choice, Cost};
 use moonwell_storage::{Source, address_of_copy, size};
 use serde_json::json;
@@ -111,7 +111,7 @@ impl Pull {
         }
         let Some(form) = self.pull_model(&choice, &install, &model, &changes)? else { return Ok(()) };
         if is_for_all && pulling.is_none() {
-            Cluster::forget(install.home(), &model)?;
+            Divisions::of(install.home(), &model).remove()?;
         }
         let limit_rate = self.model.with_limits(choice).limit_rate;
         if let Some(address) = drafter

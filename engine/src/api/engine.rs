@@ -10,7 +10,7 @@ use super::serve::serve;
 use super::start::prepare;
 use super::{Archive, Settings, Setup};
 use crate::allowance::Allowance;
-use crate::error::{Error, Result, size};
+use crate::error::{Error, Result, no_thread, size};
 use crate::image::Image;
 use crate::install::Model;
 use crate::runner::States;
@@ -76,7 +76,7 @@ impl Engine {
             let monitor = monitor.clone();
             move || run(&model, settings, &monitor, Queue::new(arrivals), report)
         });
-        let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
+        let thread = thread.map_err(no_thread)?;
         let setup = started.recv().map_err(|_| Error::Device("the engine failed while starting".into()))??;
         let compiling = setup.requests.held / 4;
         let archived = setup.requests.held / ARCHIVE_SHARE.0;

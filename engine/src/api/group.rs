@@ -1,28 +1,17 @@
 //! The leader's gathering of its members: the workers' first, then this machine's other GPUs, and then its own device.
 
-use std::ops::Range;
+use moonwell_storage::store::Home;
 
-use moonwell_storage::store::{BlobStore, Home};
-use serde::{Deserialize, Serialize};
-
+use super::division::{Division, Divisions, numbers};
 use super::members::{self, Assignment, Ready, Waiting};
 use super::planning::Other;
 use super::workers::{Cluster, PullOrder, Request, Terms, Workers};
 use super::{Device, Settings, open_backend};
 use crate::backend::Info;
 use crate::cluster::{Envelope, Message, Outbox, Peers, forward};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, no_thread};
 use crate::install::Model;
 use crate::weights::{Footprint, Means, Member, Partition, Plan, Share, SpineForm};
-
-/// How a model was divided. It is kept, as each machine stores only its share, and unlike devices give unlike bits.
-#[derive(Serialize, Deserialize)]
-struct Record {
-    workers: Vec<String>,
-    /// How many members each machine has.
-    devices: Vec<usize>,
-    partition: Partition,
-}
 
 pub struct Group {
     workers: Workers,
@@ -31,53 +20,19 @@ pub struct Group {
     pub machines: Vec<Vec<Member>>,
 }
 
-/// A pull's shares hold for every run.
-fn pulled(home: &Home, model: &Model) -> BlobStore {
-    home.blob_store_for("clusters", &model.anchor)
-}
-
 impl Cluster {
-    /// `occasion` is empty for a pull.
-    fn records(&self, model: &Model, occasion: &str) -> BlobStore {
-        let home = Home::at(self.home.clone());
-        if occasion.is_empty() {
-            return pulled(&home, model);
-        }
-        home.blob_store_for("clusters", &format!("{} {} {occasion}", model.anchor, self.workers.join(" ")))
-    }
-
-    /// The workers that the model was last pulled with, if any.
-    pub fn pulled_with(home: &Home, model: &Model) -> Result<Option<Vec<String>>> {
-        Ok(pulled(home, model).label::<Record>()?.map(|record| record.workers))
-    }
-
-    /// For a model that is now pulled with none.
-    pub fn forget(home: &Home, model: &Model) -> Result<()> {
-        Ok(Self::pulled_with(home, model)?.map_or(Ok(()), |_| pulled(home, model).remove())?)
-    }
-
-    /// This machine's, if the model has been pulled for these workers.
-    pub fn pulled_share(&self, model: &Model) -> Result<Option<Share>> {
-        let record = self.records(model, "").label::<Record>()?.filter(|it| it.workers == self.workers);
-        let record = record.filter(|it| it.partition.fits(&model.catalog, it.devices.iter().sum()));
-        Ok(record.and_then(|it| Some(it.partition.share(numbers(&it.devices).last()?))))
-    }
-
     /// Has each worker begin to pull its share. Returns them, with all the shares, this machine's last.
     pub fn pull(&self, model: &Model, settings: &Settings, order: PullOrder) -> Result<(Workers, Vec<Share>)> {
         let settings = &Settings { cluster: Some(self.clone()), ..settings.for_model(model) };
         let own = open_backend(model, settings, &mut Vec::new())?;
         let mut group = Group::gather(model, settings, own.info(), &mut Vec::new())?;
-        let partition = group.partition(model, Some((self, &[""])))?;
-        let shares: Vec<_> = numbers(&group.devices()).map(|members| partition.share(members)).collect();
-        group.workers.ask(|worker| Request::Pull(shares[worker].clone(), order))?;
+        let divisions = Divisions::of(&Home::at(self.home.clone()), model);
+        let division = group.divide(model, self, divisions.pulled()?)?;
+        divisions.set_pulled(&division)?;
+        group.workers.ask(|worker| Request::Pull(Division { worker: Some(worker), ..division.clone() }, order))?;
+        let shares = numbers(&division.devices).map(|members| division.partition.share(members)).collect();
         Ok((std::mem::replace(&mut group.workers, Workers(Vec::new())), shares))
     }
-}
-
-/// Of each machine's members.
-fn numbers(devices: &[usize]) -> impl Iterator<Item = Range<usize>> {
-    devices.iter().scan(0, |first, count| Some(std::mem::replace(first, *first + count)..*first))
 }
 
 impl Terms {
@@ -143,41 +98,36 @@ impl Group {
         self.devices() == [1]
     }
 
-    /// For a run: as it was pulled, or else as it last was with this much memory.
-    pub fn partition_to_run(&self, model: &Model, settings: &Settings) -> Result<Partition> {
+    /// As it was pulled, or else as it last ran with this much memory.
+    pub fn partition_to_run(&self, model: &Model, cluster: Option<&Cluster>) -> Result<Partition> {
+        let Some(cluster) = cluster else { return Ok(Partition::new(&model.catalog, &means(&self.machines, &[1.0]))) };
+        let divisions = Divisions::of(&Home::at(cluster.home.clone()), model);
+        if let Some(pulled) = divisions.pulled()?.filter(|pulled| self.has(model, cluster, pulled)) {
+            return Ok(pulled.partition);
+        }
         let memory = self.machines.iter().flatten().map(|Member { machine, budget }| {
-            format!(
-                "{} {:?}",
-                machine.ram,
-                [budget.memory, budget.gpu_memory, budget.weight_memory].map(|it| it.map(|it| it >> 28))
-            )
+            let caps = [budget.memory, budget.gpu_memory, budget.weight_memory];
+            format!(" {} {:?}", machine.ram, caps.map(|cap| cap.map(|bytes| bytes >> 28)))
         });
-        let occasions = ["", &memory.collect::<String>()];
-        self.partition(model, settings.cluster.as_ref().map(|cluster| (cluster, &occasions[..])))
+        let machines = cluster.workers.join(" ") + &memory.collect::<String>();
+        let division = self.divide(model, cluster, divisions.of_run(&machines)?)?;
+        divisions.set_of_run(machines, division.clone()).map(|()| division.partition)
     }
 
-    /// That of the first occasion that has one. A new one is kept under the last.
-    fn partition(&self, model: &Model, kept: Option<(&Cluster, &[&str])>) -> Result<Partition> {
-        let Some((cluster, occasions)) = kept else {
-            return Ok(Partition::new(&model.catalog, &means(&self.machines, &[1.0])));
-        };
-        let records: Vec<_> = occasions.iter().map(|occasion| cluster.records(model, occasion)).collect();
-        let devices = self.devices();
-        for record in &records {
-            match record.label::<Record>()?.filter(|it| it.workers == cluster.workers) {
-                Some(it) if it.devices == devices && it.partition.fits(&model.catalog, devices.iter().sum()) => {
-                    return Ok(it.partition);
-                }
-                _ => {}
-            }
+    /// Whether it has the members that a model was divided among.
+    fn has(&self, model: &Model, cluster: &Cluster, division: &Division) -> bool {
+        let Division { workers, worker, devices, .. } = division;
+        *workers == cluster.workers && worker.is_none() && *devices == self.devices() && division.fits(model)
+    }
+
+    /// Afresh, unless it can be as it was.
+    fn divide(&self, model: &Model, cluster: &Cluster, before: Option<Division>) -> Result<Division> {
+        if let Some(division) = before.filter(|before| self.has(model, cluster, before)) {
+            return Ok(division);
         }
-        self.workers.ask(|_| Request::StorageRate)?;
-        let own = model.drive_rate(&cluster.home)?;
-        let rates = [self.workers.answers()?, vec![own]].concat();
+        let rates = [self.workers.storage_rates()?, vec![model.drive_rate(&cluster.home)?]].concat();
         let partition = Partition::new(&model.catalog, &means(&self.machines, &rates));
-        let record = Record { workers: cluster.workers.clone(), devices, partition };
-        records[records.len() - 1].set_label(&record)?;
-        Ok(record.partition)
+        Ok(Division { workers: cluster.workers.clone(), worker: None, devices: self.devices(), partition })
     }
 
     /// The leader's share of the model, and its settings for planning that beside the others'.
@@ -227,8 +177,7 @@ impl Group {
                 let message = Message::Failed { cause, is_transient: true };
                 let _ = outboxes[leader].send(Envelope { from: leader, to: leader, message });
             };
-            let started = std::thread::Builder::new().name("receive".into()).spawn(listen);
-            started.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
+            std::thread::Builder::new().name("receive".into()).spawn(listen).map_err(no_thread)?;
         }
         Ok((peers, ready))
     }
@@ -237,23 +186,5 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.waiting.drain(..).for_each(Waiting::close);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::support;
-
-    #[test]
-    fn the_first_format_of_a_clusters_record_is_read() {
-        let model = Model::open(crate::registry().open(crate::DEMO).unwrap()).unwrap();
-        let home = support::copy_of(&support::fixture("cluster-1"));
-        let access = crate::Access::new(&"k".repeat(16), Default::default()).unwrap();
-        let cluster =
-            Cluster { workers: vec!["other:7000".into()], access, home: home.path().into(), emulated_link: None };
-        let share = cluster.pulled_share(&model).unwrap().unwrap();
-        let owned: Vec<_> = (0..16).filter(|&expert| share.experts[expert]).collect();
-        assert_eq!((share.layers, share.has_head, owned), (2..6, true, vec![1, 3, 6, 8, 11, 14]));
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Settings, open_backend};
 use crate::backend::{Backend, Info};
 use crate::cluster::{Envelope, Message, Outbox, Peers};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, no_thread};
 use crate::install::Model;
 use crate::runner::Stage;
 use crate::weights::{Budget, Executor, Footprint, Machine, Member, Partition, Plan, Workspace};
@@ -66,7 +66,7 @@ impl Waiting {
                 work(&model, backend, order);
             }
         });
-        let thread = thread.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
+        let thread = thread.map_err(no_thread)?;
         let (info, own) = opened.recv().map_err(|_| broke_down())??;
         warnings.extend(own);
         Ok(Self { info, order, thread })

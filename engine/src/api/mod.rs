@@ -3,6 +3,7 @@
 mod archive;
 mod awake;
 mod device;
+mod division;
 mod engine;
 mod group;
 mod journal;
@@ -16,6 +17,7 @@ mod workers;
 pub use archive::Archive;
 pub use awake::Awake;
 pub use device::gpu_names;
+pub use division::{Division, Divisions};
 pub use engine::Engine;
 pub use group::{means, open_others};
 pub use journal::Journal;

@@ -132,14 +132,15 @@ pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)>
     }
     let group = Group::gather(model, settings, backend.info(), &mut warnings)?;
     let members = group.machines.concat();
-    let partition = (!group.is_alone()).then(|| group.partition_to_run(model, settings).map(Arc::new)).transpose()?;
+    let cluster = settings.cluster.as_ref();
+    let partition = (!group.is_alone()).then(|| group.partition_to_run(model, cluster).map(Arc::new)).transpose()?;
     let own = partition.as_ref().map(|partition| group.leaders_part(model, settings, partition));
     let (model, settings) = own.as_ref().map_or((model, settings), |(model, settings)| (model, settings));
     let (mut ex, mut plan) = model.load(backend, settings)?;
     warnings.extend(plan.warnings.iter().cloned());
     let mut others = String::new();
     if let Some(partition) = &partition {
-        let (peers, ready) = group.start(partition, plan.footprint, settings.cluster.as_ref())?;
+        let (peers, ready) = group.start(partition, plan.footprint, cluster)?;
         ex.join(peers, partition);
         for ready in ready {
             plan.workspace.limit_to(&ready.workspace);

@@ -6,11 +6,12 @@ use std::time::Instant;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Division;
 use super::members::Assignment;
 use crate::cluster::{Access, Connection, Floats, Link, decode, encode};
 use crate::error::{Error, Result};
 use crate::runner::ARITHMETIC;
-use crate::weights::{Budget, Share, SpineForm};
+use crate::weights::{Budget, SpineForm};
 
 /// Raise this with any change to the messages.
 const PROTOCOL: u32 = 1;
@@ -49,12 +50,12 @@ pub enum Request {
     Join(Terms, Budget),
     /// `f64`
     StorageRate,
-    /// `Hardware`
-    Measure,
+    /// `Hardware`. With the model's [widths](crate::Model::widths), as a plan may be made for one that is not here.
+    Measure([usize; 3]),
     /// `()`
     Echo(Floats),
     /// `()`
-    Pull(Share, PullOrder),
+    Pull(Division, PullOrder),
     /// `Vec<Ready>`. Members' messages follow. With the worker's address as the leader has it.
     Run(Assignment, String),
 }

@@ -144,9 +144,10 @@ pub fn multiply(
 fn decodes_the_published_sample(backend: &dyn Backend, sample: &serde_json::Value) {
     let bytes = |field: &str| base64::prelude::BASE64_STANDARD.decode(sample[field].as_str().unwrap()).unwrap();
     let (codes, scales) = (bytes("packed_base64"), bytes("scales_base64"));
-    let (outputs, depth) = (64, 3584);
+    // Its 64 rows are cut shorter, as the work grows with the square of the depth.
+    let (outputs, depth) = (64 * 7, 512);
     let identity: Vec<_> = (0..depth * depth).map(|i| f32::from(i / depth == i % depth)).collect();
-    for height in [1, 64, 128] {
+    for height in [1, 8, 64, 128] {
         let y = multiply(backend, &identity, &[&codes[..], &scales].concat(), Format::Mxfp4, [outputs, depth], height);
         let mut digest = sha2::Sha256::new();
         for index in 0..outputs * depth {

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::install::Model;
 use crate::scheduler::draft_lengths;
 use crate::weights::{
-    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, share_hit, share_wanted,
+    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, conditional, share_hit, share_wanted,
 };
 
 /// A GPU's small kernels and its read-back, in seconds.
@@ -201,9 +201,7 @@ impl Hardware {
         let plan = &stages[stages.len() - 1].plan;
         let Some(drafter) = model.drafter_in(plan) else { return Ok(None) };
         let block = plan.footprint.block;
-        let before = [1.0].into_iter().chain(USUAL_ACCEPTANCE);
-        let probabilities =
-            USUAL_ACCEPTANCE.iter().zip(before).map(|(rate, before)| rate / before).take(block).collect();
+        let probabilities = conditional(&USUAL_ACCEPTANCE).take(block).collect();
         let drafts =
             draft_lengths(&[probabilities], &[1], |runs| plan.cost.seconds(runs), plan.workspace.draft_tokens)[0];
         let tokens = 1.0 + f64::from(USUAL_ACCEPTANCE[..drafts].iter().sum::<f32>());

@@ -149,10 +149,10 @@ impl Hardware {
     }
 
     /// With workers that measure themselves. The link to them is timed unless it is given.
-    pub fn with_cluster(self, cluster: &Cluster, link: Option<Link>) -> Result<Self> {
+    pub fn with_cluster(self, model: &Model, cluster: &Cluster, link: Option<Link>) -> Result<Self> {
         let workers = Workers::connect(Some(cluster))?;
         let link = link.map_or_else(|| workers.time_link(), Ok)?;
-        workers.ask(|_| Request::Measure)?;
+        workers.ask(|_| Request::Measure(model.widths()))?;
         let measured = workers.answers::<Self>()?.into_iter().map(|mut worker| {
             worker.drives = vec![Drive::with_rate(worker.bandwidths.storage as u64)];
             worker

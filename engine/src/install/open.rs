@@ -105,6 +105,11 @@ impl Model {
         Ok(hexadecimal(&Sha256::digest(bytemuck::cast_slice(&each))))
     }
 
+    /// What sets the speed of its kernels.
+    pub(crate) fn widths(&self) -> [usize; 3] {
+        [self.config.hidden_size, self.config.expert_width(), self.config.moe_intermediate_size]
+    }
+
     /// For running, counting, pulling and converting no more than that.
     #[doc(hidden)]
     pub fn with_share(&self, share: Share) -> Self {

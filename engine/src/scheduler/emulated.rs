@@ -2,6 +2,7 @@
 
 use crate::random::noise;
 use crate::runner::Draft;
+use crate::weights::conditional;
 
 /// Over the last so many tokens of a reply, evening out the total comes to count for more than each draft's own rate.
 const ENDING: f32 = 12.0;
@@ -25,8 +26,7 @@ impl Dealer {
 
     /// With the rates' confidences. Its tokens are dealt only once these have decided how many are checked.
     pub fn block(&self) -> Vec<Draft> {
-        let before = [1.0].into_iter().chain(self.rates.iter().copied());
-        self.rates.iter().zip(before).map(|(rate, before)| (0, rate / before.max(f32::MIN_POSITIVE))).collect()
+        conditional(&self.rates).map(|confidence| (0, confidence)).collect()
     }
 
     /// The tokens of a block, of which so many are checked, in a reply that has room for `left` more.
@@ -54,6 +54,23 @@ mod tests {
     use super::*;
     use crate::weights::USUAL_ACCEPTANCE;
 
+    fn count_right(drafts: &[u32]) -> usize {
+        drafts.iter().zip(996..).take_while(|(token, right)| **token == right % 1000).count()
+    }
+
+    #[test]
+    fn far_from_the_end_each_draft_is_always_within_one_of_being_right_as_often_as_is_due() {
+        let (mut dealer, mut rights) = (Dealer::new(&USUAL_ACCEPTANCE, 1000), Vec::new());
+        for block in 1..=200 {
+            rights.push(count_right(&dealer.deal(&vec![995; block], 3, 100_000)));
+            for (index, rate) in USUAL_ACCEPTANCE.into_iter().enumerate() {
+                let count = rights.iter().filter(|right| **right > index).count();
+                assert!((count as f32 - block as f32 * rate).abs() < 1.0, "draft {index}: {count} of {block}");
+            }
+        }
+        assert!((0..=7).all(|count| rights.contains(&count)));
+    }
+
     #[test]
     fn a_reply_keeps_to_the_rates_at_each_place_and_in_all() {
         for (seed, mut left) in (0..).zip(50..250usize) {
@@ -62,8 +79,7 @@ mod tests {
             let (mut kept, mut due) = (0, 0.0);
             while left > 1 {
                 let checked = (left - 1).min(2 + noise(seed, left as u64) as usize % 3);
-                let drafts = dealer.deal(&vec![995; 1 + rights.len()], checked, left);
-                let right = drafts.iter().zip(996..).take_while(|(token, right)| **token == right % 1000).count();
+                let right = count_right(&dealer.deal(&vec![995; 1 + rights.len()], checked, left));
                 rights.push(right);
                 kept += right.min(checked);
                 due += USUAL_ACCEPTANCE[..checked].iter().sum::<f32>();

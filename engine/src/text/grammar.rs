@@ -12,7 +12,7 @@ use llguidance::{Logger, ParserFactory, TokenParser};
 use super::Tokenizer;
 use super::check::Check;
 use crate::allowance::{Allowance, Lease};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, no_thread};
 
 /// llguidance follows references by recursion, as deep as the 50,000 parts that it allows a schema.
 const STACK: usize = 512 << 20;
@@ -142,9 +142,7 @@ impl Grammars {
             parser.compute_mask().map(|_| parser)
         };
         std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, compile);
-            let thread =
-                thread.map_err(|cause| Error::Device(format!("cannot start a thread ({cause}); try again")))?;
+            let thread = std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, compile).map_err(no_thread)?;
             thread.join().map_err(|_| unenforceable(PANICKED))?.map_err(unenforceable)
         })
     }

@@ -13,6 +13,11 @@ const NETWORK: f64 = 1.25e8;
 const UPLOAD: f64 = 25e9;
 const LAYER: f64 = 2e-4;
 
+/// How often each draft is kept once all before it are, from cumulative rates.
+pub fn conditional(rates: &[f32]) -> impl Iterator<Item = f32> {
+    rates.iter().zip([&1.0].into_iter().chain(rates)).map(|(rate, before)| rate / before.max(f32::MIN_POSITIVE))
+}
+
 /// The share of a layer's experts that runs of consecutive tokens want, where one token wants the share `chosen`. In
 /// K3's traces, a run of `n` wants as many as `n^0.75` tokens would if they chose at random.
 pub fn share_wanted(chosen: f64, runs: &[usize]) -> f64 {

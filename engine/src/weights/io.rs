@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use moonwell_storage::Source;
 
 use crate::backend::{Fence, Task};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, no_thread};
 use crate::progress::{self, Duty};
 
 /// Enough to keep the next copy queued behind the one that runs.
@@ -188,8 +188,7 @@ impl IoThreads {
             for index in 0..threads {
                 let shared = io.0.clone();
                 let thread = std::thread::Builder::new().name(format!("{name}-{index}"));
-                let started = thread.spawn(move || shared.serve(queue, most));
-                started.map_err(|cause| Error::Device(format!("no thread: {cause}")))?;
+                thread.spawn(move || shared.serve(queue, most)).map_err(no_thread)?;
             }
         }
         Ok(io)

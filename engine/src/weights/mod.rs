@@ -25,7 +25,7 @@ mod workspace;
 
 pub use budget::{Budget, Help, OnlyRequest, Workload};
 pub use catalog::{Catalog, ExpertSet, Loader, Matrix, MatrixEntry, Owner, Role, RowBlock, TILE_BYTES, Vector};
-pub use cost::{USUAL_ACCEPTANCE, share_hit, share_wanted};
+pub use cost::{USUAL_ACCEPTANCE, conditional, share_hit, share_wanted};
 pub use executor::{Executor, SpanEnd};
 pub use helper::{MOST_HELPED_TOKENS, ROUND_TRIP};
 pub use io::IoCounters;
