@@ -1,9 +1,14 @@
 // KDA's recurrence, row by row, with q and k scaled to unit length:
 //   S = diag(decay) S;  S += k (beta (v - k S))^T;  y = q S / sqrt(DIM)
-// A workgroup takes a head. Each thread keeps one column of S in registers, so no sum crosses threads.
+// A workgroup takes 32 columns of a head's S. Each thread keeps a quarter of one in registers.
 
 override DIM: u32;
-const LARGEST_DIM = 256u;
+override PART: u32 = DIM / PARTS;
+
+const PARTS = 4u;
+const COLUMNS = 32u;
+const THREADS = PARTS * COLUMNS;
+const LONGEST_PART = 64u;
 
 struct Params {
     qkv: View, forget: View, beta: View, y: View,
@@ -23,6 +28,9 @@ var<immediate> p: Params;
 
 // (q, k, decay, unused) of each key dimension.
 var<workgroup> keys: array<vec4f, DIM>;
+// Each thread's part of (q.q, k.k, k S), and of y.
+var<workgroup> recalls: array<vec3f, THREADS>;
+var<workgroup> outputs: array<f32, THREADS>;
 
 // A lower bound of 0 stands for none.
 fn decay(rate: f32, z: f32) -> f32 {
@@ -30,40 +38,57 @@ fn decay(rate: f32, z: f32) -> f32 {
     return safe_exp(-rate * softplus(z));
 }
 
-@compute @workgroup_size(DIM)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let head = group.x;
-    let channel = head * DIM + thread;
+    let head = group.y;
+    let lane = thread % COLUMNS;
+    let exists = group.x * COLUMNS + lane < DIM;
+    let value = min(group.x * COLUMNS + lane, DIM - 1u);
+    let first_key = thread / COLUMNS * PART;
     let inner = p.heads * DIM;
     let rate = safe_exp(log_rate[p.log_rate + head]);
-    let first = head * DIM * DIM + thread;
+    let first = (head * DIM + first_key) * DIM + value;
 
-    var column: array<f32, LARGEST_DIM>;
-    for (var i = 0u; i < DIM; i++) { column[i] = state[p.state + first + i * DIM]; }
+    var column: array<f32, LONGEST_PART>;
+    for (var i = 0u; i < PART; i++) { column[i] = state[p.state + first + i * DIM]; }
     for (var row = 0u; row < p.rows; row++) {
-        let own = at(p.qkv, row, channel);
-        let z = forget[at(p.forget, row, channel)] + bias[p.bias + channel];
-        workgroupBarrier();
-        keys[thread] = vec4(qkv[own], qkv[own + inner], decay(rate, z), 0.0);
+        for (var key = thread; key < DIM; key += THREADS) {
+            let channel = head * DIM + key;
+            let z = forget[at(p.forget, row, channel)] + bias[p.bias + channel];
+            keys[key] = vec4(qkv[at(p.qkv, row, channel)], qkv[at(p.qkv, row, inner + channel)], decay(rate, z), 0.0);
+        }
+        let v = qkv[at(p.qkv, row, 2u * inner + head * DIM + value)];
+        let strength = sigmoid(beta[at(p.beta, row, head)]);
         workgroupBarrier();
 
-        var squares = vec2(0.0);
-        var recalled = 0.0;
-        for (var i = 0u; i < DIM; i++) {
-            let key = keys[i];
-            squares = fma(key.xy, key.xy, squares);
+        var own = vec3(0.0);
+        for (var i = 0u; i < PART; i++) {
+            let key = keys[first_key + i];
             column[i] *= key.z;
-            recalled = fma(key.y, column[i], recalled);
+            own = fma(key.xyy, vec3(key.xy, column[i]), own);
         }
-        let scales = inverseSqrt(squares + p.epsilon);
-        let update = scales.y * sigmoid(beta[at(p.beta, row, head)]) * (qkv[own + 2u * inner] - scales.y * recalled);
+        recalls[thread] = own;
+        workgroupBarrier();
+
+        var sums = vec3(0.0);
+        for (var i = 0u; i < PARTS; i++) { sums += recalls[i * COLUMNS + lane]; }
+        let scales = inverseSqrt(sums.xy + p.epsilon);
+        let update = scales.y * strength * (v - scales.y * sums.z);
         var output = 0.0;
-        for (var i = 0u; i < DIM; i++) {
-            let key = keys[i];
+        for (var i = 0u; i < PART; i++) {
+            let key = keys[first_key + i];
             column[i] = fma(key.y, update, column[i]);
             output = fma(key.x, column[i], output);
         }
-        y[at(p.y, row, channel)] = output * scales.x * inverseSqrt(f32(DIM));
+        outputs[thread] = output;
+        workgroupBarrier();
+
+        if thread < COLUMNS && exists {
+            for (var i = 1u; i < PARTS; i++) { output += outputs[i * COLUMNS + lane]; }
+            y[at(p.y, row, head * DIM + value)] = output * scales.x * inverseSqrt(f32(DIM));
+        }
     }
-    for (var i = 0u; i < DIM; i++) { next_state[p.next_state + first + i * DIM] = column[i]; }
+    if exists {
+        for (var i = 0u; i < PART; i++) { next_state[p.next_state + first + i * DIM] = column[i]; }
+    }
 }

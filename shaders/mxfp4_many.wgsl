@@ -19,8 +19,8 @@ fn block_scales(job: Job, first: u32, block: u32) -> vec4f {
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = job_of(group);
-    let first_output = output_group(group, groups) * TILE;
-    let output = min(first_output + thread / 2u, p.outputs - 1u);
+    let first_output = output_group(group, groups) * tile_outputs();
+    let output = share_output(thread, first_output);
     let first_owned = first_output + corner(thread).x;
 
     var total = Sums();

@@ -3,12 +3,13 @@
 
 override BLOCKS: u32;
 override TEAMS: u32;
+// How many outputs are loaded before any is used: 1, 2 or 4.
+override AHEAD: u32;
 // An odd stride spreads the final sums over the memory banks.
 override STRIDE: u32 = BLOCKS | 1u;
 
-// The outputs of a team, and how many of them are loaded before any is used.
+// Of a team.
 const OUTPUTS = 16u;
-const AHEAD = 4u;
 
 var<workgroup> block_sums: array<f32, TEAMS * OUTPUTS * STRIDE>;
 
@@ -22,8 +23,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     for (var i = 0u; i < 4u; i++) { units[i] = x_unit(job, 0u, 4u * block + i); }
     for (var step = 0u; step < OUTPUTS / AHEAD; step++) {
         let output = thread / BLOCKS * OUTPUTS + step * AHEAD;
-        var codes: array<vec4u, AHEAD>;
-        var scales: array<f32, AHEAD>;
+        var codes: array<vec4u, 4>;
+        var scales: array<f32, 4>;
         for (var i = 0u; i < AHEAD; i++) {
             let index = min(first_output + output + i, p.outputs - 1u) * BLOCKS + block;
             codes[i] = weights[job.weights + index];

@@ -1,74 +1,15 @@
-// Attention's matrix products, one for each group: y = x W^T, or x W when transposed, optionally added to y.
-// W is BF16 or f32. Each sum is one chain in rising order, and this kernel serves any number of rows.
-// A dispatch is (tiles of rows, tiles of outputs, groups).
-
-override BF16: bool;
-override TRANSPOSED: bool;
-
-struct Params {
-    x: View, w: View, y: View,
-    x_step: u32, w_step: u32, y_step: u32, // from one group to the next
-    rows: u32, outputs: u32, depth: u32, accumulate: u32,
-}
-
-struct Job { first_row: u32, group: u32 }
-
-var<immediate> p: Params;
-@group(0) @binding(0) var<storage, read> x: array<vec4f>;
-@group(0) @binding(1) var<storage, read> weights: array<vec4u>;
-@group(0) @binding(2) var<storage, read_write> y: array<f32>;
-
-// What lies past the depth may be anything, so it is masked as bits.
-fn within_depth(values: vec4f, k: u32) -> vec4f {
-    return bitcast<vec4f>(select(vec4(0u), bitcast<vec4u>(values), k + vec4(0u, 1u, 2u, 3u) < vec4(p.depth)));
-}
-
-fn four_x(job: Job, row: u32, k: u32) -> vec4f {
-    return within_depth(x[(at(p.x, row, min(k, p.depth - 1u)) + job.group * p.x_step) / 4u], k);
-}
-
-fn transposed_weight(job: Job, output: u32, k: u32) -> f32 {
-    let i = at(p.w, min(k, p.depth - 1u), output) + job.group * p.w_step;
-    if BF16 { return bitcast<f32>((weights[i / 8u][i / 2u % 4u] >> (i % 2u * 16u)) << 16u); }
-    return bitcast<f32>(weights[i / 4u][i % 4u]);
-}
-
-fn four_weights(job: Job, output: u32, k: u32) -> vec4f {
-    let i = at(p.w, output, min(k, p.depth - 1u)) + job.group * p.w_step;
-    var four: vec4f;
-    if TRANSPOSED {
-        four = vec4(
-            transposed_weight(job, output, k), transposed_weight(job, output, k + 1u),
-            transposed_weight(job, output, k + 2u), transposed_weight(job, output, k + 3u),
-        );
-    } else if BF16 {
-        let pairs = select(weights[i / 8u].xy, weights[i / 8u].zw, i % 8u >= 4u);
-        four = bf16_pairs(pairs.x, pairs.y);
-    } else {
-        four = bitcast<vec4f>(weights[i / 4u]);
-    }
-    return within_depth(four, k);
-}
+// Attention's matrix products, for any number of rows. Each sum is one chain in rising order.
 
 fn load(job: Job, thread: u32, output: u32, first_k: u32) -> Share {
     let k = first_k + thread % 2u * 8u;
-    let row = min(job.first_row + thread / 2u, p.rows - 1u);
-    return Share(
-        Unit(four_weights(job, output, k), four_weights(job, output, k + 4u)),
-        Unit(four_x(job, row, k), four_x(job, row, k + 4u)),
-    );
-}
-
-fn store(job: Job, row: u32, output: u32, value: f32) {
-    if job.first_row + row >= p.rows || output >= p.outputs { return; }
-    let i = at(p.y, job.first_row + row, output) + job.group * p.y_step;
-    if p.accumulate == 0u { y[i] = value; } else { y[i] += value; }
+    return Share(weight_unit(job, output, k), x_unit(job, thread / 2u % tile_rows(), k));
 }
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = Job(group.x * tile_rows(), group.z);
-    let output = min(group.y * TILE + thread / 2u, p.outputs - 1u);
+    let first_output = group.y * tile_outputs();
+    let output = share_output(thread, first_output);
 
     var sums = Sums();
     var share = load(job, thread, output, 0u);
@@ -78,5 +19,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         // In decoding, most threads have no row and only help to load.
         if job.first_row + corner(thread).y < p.rows { sums = add_staged(sums, thread); }
     }
-    store_sums(job, thread, group.y * TILE, sums);
+    store_sums(job, thread, first_output, sums);
 }

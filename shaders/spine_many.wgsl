@@ -17,9 +17,9 @@ fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = job_of(group);
-    let first_output = output_group(group, groups) * TILE;
+    let first_output = output_group(group, groups) * tile_outputs();
     let units = p.depth / 8u;
-    let output = min(first_output + thread / 2u, p.outputs - 1u);
+    let output = share_output(thread, first_output);
 
     var total = Sums();
     var loaded = load(job, thread, output, 0u);

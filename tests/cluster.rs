@@ -322,5 +322,8 @@ fn plan_forecasts_described_and_real_workers() {
     let real = plan(&format!("--model demo{}", named(&workers)));
     assert!(real["link"]["rate"].as_f64() > Some(1e6) && real["machines"][1]["name"] == json!("this one"), "{real}");
     let mut for_k3 = moonwell();
-    for_k3.args(format!("plan {laptop}{}", named(&workers)).split(' ')).envs([KEY]).fails_with(&["another model, demo"]);
+    for_k3
+        .args(format!("plan {laptop}{}", named(&workers)).split(' '))
+        .envs([KEY])
+        .fails_with(&["another model, demo"]);
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::PathBuf;
 
 use crate::support::{files_under, tests_folder};
 
@@ -26,7 +27,9 @@ fn imported(source: &str, depth: usize) -> BTreeSet<String> {
 fn imports(name: &str) -> BTreeMap<String, BTreeSet<String>> {
     let root = tests_folder().join("..").join(name).join("src");
     let mut imports = BTreeMap::<_, BTreeSet<_>>::new();
-    for file in files_under(&root).into_iter().filter(|file| !file.ends_with("tests.rs")) {
+    let is_test =
+        |file: &PathBuf| file.strip_prefix(&root).unwrap().with_extension("").iter().any(|part| part == "tests");
+    for file in files_under(&root).into_iter().filter(|file| !is_test(file)) {
         let path = file.strip_prefix(&root).unwrap().with_extension("");
         let module = path.iter().next().unwrap().to_str().unwrap().to_owned();
         let depth = path.iter().filter(|part| *part != "mod").count();

@@ -29,7 +29,9 @@ impl Verify {
         let share = divided.and_then(|division| install.coverage(&model.with_share(division.share(&model)?)));
         if let Some(missing) = share.map(|share| share.missing).filter(|&missing| missing > 0) {
             let missing = size(missing);
-            print(format_args!("{missing} of this machine's share is not here; the leader's `moonwell pull --full` gets it"))?;
+            print(format_args!(
+                "{missing} of this machine's share is not here; the leader's `moonwell pull --full` gets it"
+            ))?;
         }
         let drafter = install.drafter_address(&model, &drafter_of(&choice));
         if let Some(address) = drafter.filter(|address| install.has_begun(address))
@@ -74,7 +76,9 @@ impl Verify {
             }
         }
         let usage = install.stored().map(|stored| stored.store.usage()).transpose()?.unwrap_or_default();
-        if let missing @ 1.. = usage.total - usage.pulled - usage.cached && needs_all {
+        if let missing @ 1.. = usage.total - usage.pulled - usage.cached
+            && needs_all
+        {
             print(format_args!(
                 "{} is not in the store; `moonwell pull --full` gets all that runs need",
                 size(missing)

@@ -104,7 +104,9 @@ impl Session<'_> {
         let options =
             [("--spine int8", ours.is_int8 != theirs.is_int8), ("--approx", ours.approximates != theirs.approximates)];
         if let Some((option, _)) = options.into_iter().find(|(_, differs)| *differs) {
-            return Err(Error::Request(format!("its arithmetic differs, as only one has {option}; give both or neither")));
+            return Err(Error::Request(format!(
+                "its arithmetic differs, as only one has {option}; give both or neither"
+            )));
         }
         let mut warnings = Vec::new();
         let mut devices = vec![Waiting::open(model, settings, &mut warnings)?];

@@ -1,4 +1,4 @@
-// The 16 x 16 blocks of `approximate`, for matrix units of that size, such as NVIDIA's.
+// The 16 x 16 blocks of `matrix_units`, for matrix units of that size, such as NVIDIA's.
 
 enable f16;
 enable wgpu_cooperative_matrix;

@@ -1,4 +1,4 @@
-// The 16 x 16 blocks of `approximate` in quarters, for matrix units of 8 x 8, such as Apple's and software Vulkan's.
+// The 16 x 16 blocks of `matrix_units` in quarters, for matrix units of 8 x 8, such as Apple's and software Vulkan's.
 
 enable f16;
 enable wgpu_cooperative_matrix;

@@ -1,8 +1,9 @@
-// The core of the many-row kernels. 256 threads hold 128 outputs of 64 or 128 rows, and walk the depth two units at
-// a step. A thread owns every 16th output and every 16th row, so that neighbours read neighbouring memory.
+// The core of the many-row kernels. 256 threads hold 64 or 128 outputs of 64 or 128 rows, and walk the depth two units
+// at a step. A thread owns every 16th output and every 16th row, so that neighbours read neighbouring memory.
 
-// 128 rows rather than 64.
-override TALL: bool = true;
+// 128 rows rather than 64, and as many outputs. Only a wide tile may be tall.
+override TALL: bool;
+override WIDE: bool;
 
 const TILE = 128u;
 
@@ -16,6 +17,11 @@ struct Sums { top_left: Square, top_right: Square, bottom_left: Square, bottom_r
 struct Share { w: Unit, x: Unit }
 
 fn tile_rows() -> u32 { return select(TILE / 2u, TILE, TALL); }
+
+fn tile_outputs() -> u32 { return select(TILE / 2u, TILE, WIDE); }
+
+// The output that a thread loads.
+fn share_output(thread: u32, first_output: u32) -> u32 { return min(first_output + thread / 2u % tile_outputs(), p.outputs - 1u); }
 
 // A thread's first (output, row). Each 2 x 2 square of threads shares its reads of the tiles.
 fn corner(thread: u32) -> vec2u {
@@ -40,7 +46,8 @@ fn four_columns(sums: Sums, i: vec2u) -> Sums {
     let left = staged_w(i.x);
     let right = staged_w(i.x + 64u);
     let top = staged_x(i.y);
-    var next = Sums(chain_rows(sums.top_left, left, top), chain_rows(sums.top_right, right, top), Square(), Square());
+    var next = Sums(chain_rows(sums.top_left, left, top), Square(), Square(), Square());
+    if WIDE { next.top_right = chain_rows(sums.top_right, right, top); }
     if TALL {
         let bottom = staged_x(i.y + 64u);
         next.bottom_left = chain_rows(sums.bottom_left, left, bottom);
@@ -87,7 +94,7 @@ fn store_square(job: Job, place: vec2u, sums: Square) {
 fn store_sums(job: Job, thread: u32, first_output: u32, sums: Sums) {
     let place = corner(thread) + vec2(first_output, 0u);
     store_square(job, place, sums.top_left);
-    store_square(job, place + vec2(64u, 0u), sums.top_right);
+    if WIDE { store_square(job, place + vec2(64u, 0u), sums.top_right); }
     if TALL {
         store_square(job, place + vec2(0u, 64u), sums.bottom_left);
         store_square(job, place + vec2(64u, 64u), sums.bottom_right);

@@ -31,9 +31,11 @@ shaders! {
     MXFP4_ONE = "mxfp4_one" with "chain", "matmul";
     MXFP4_FEW = "mxfp4_few" with "chain", "matmul";
     MXFP4_MANY = "mxfp4_many" with "chain", "matmul", "tile";
-    APPROXIMATE_8 = "approximate" with "blocks_8", "chain", "matmul", "spine";
-    APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "spine";
-    PRODUCT = "product" with "chain", "tile";
+    APPROXIMATE_8 = "approximate" with "blocks_8", "chain", "matmul", "matrix_units", "spine";
+    APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "matrix_units", "spine";
+    PRODUCT = "product" with "chain", "factors", "tile";
+    APPROXIMATE_PRODUCT_8 = "approximate_product" with "blocks_8", "chain", "factors", "matrix_units";
+    APPROXIMATE_PRODUCT_16 = "approximate_product" with "blocks_16", "chain", "factors", "matrix_units";
     NORM = "norm" with "reduce", "row";
     LAYER_NORM = "layer_norm" with "reduce";
     ELEMENTWISE = "elementwise";

@@ -1,8 +1,8 @@
 //! `plan --worker`: the forecast for several machines together.
 
 use anyhow::{Result, bail};
-use moonwell_engine::{Link, Model, Settings};
 use moonwell_engine::bench::{Forecast, Hardware, MachineForecast};
+use moonwell_engine::{Link, Model, Settings};
 use moonwell_storage::size;
 use serde_json::json;
 

@@ -9,7 +9,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use moonwell_engine::install::{Offer, Selection};
-use moonwell_engine::{Awake, Cluster, Divisions, Drafter, Error, Install, Model, PullOrder, Share, SpineForm, Workers};
+use moonwell_engine::{
+    Awake, Cluster, Divisions, Drafter, Error, Install, Model, PullOrder, Share, SpineForm, Workers,
+};
 use moonwell_storage::store::{Choice, Cost};
 use moonwell_storage::{Source, address_of_copy, size};
 use serde_json::json;

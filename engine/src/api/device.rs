@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::{Device, Settings};
-use crate::backend::gpu::{Gpu, adapters};
+use crate::backend::gpu::{Gpu, Wanted, adapters};
 use crate::backend::{Backend, Info, Memory, cpu};
 use crate::error::{Error, Result, size};
 use crate::install::Model;
@@ -41,7 +41,15 @@ pub fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<Str
     let is_asked_for = settings.device == Device::Gpu || !settings.gpus.is_empty();
     let number = settings.gpus.first().copied().unwrap_or(0);
     let shapes = shapes(&model.config, &model.catalog, settings.page);
-    let (gpu, warning) = match Gpu::start((is_asked_for, number), settings.approximates, &shapes) {
+    let wanted = Wanted {
+        number,
+        allows_software: is_asked_for,
+        approximates: settings.approximates,
+        cpu_helps: settings.cpu_helps,
+        tunes: !model.is_small(),
+        home: model.home.as_ref(),
+    };
+    let (gpu, warning) = match Gpu::start(&wanted, &shapes) {
         Ok(Some(started)) => started,
         Ok(None) if number > 0 => {
             return Err(Error::Device(format!("there is no GPU {number}; name one of {}", gpu_names().join(", "))));

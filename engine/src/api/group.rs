@@ -9,7 +9,7 @@ use super::workers::{Cluster, PullOrder, Request, Terms, Workers};
 use super::{Device, Settings, open_backend};
 use crate::backend::Info;
 use crate::cluster::{Envelope, Message, Outbox, Peers, forward};
-use crate::error::{Error, Result, no_thread};
+use crate::error::{Result, no_thread};
 use crate::install::Model;
 use crate::weights::{Footprint, Means, Member, Partition, Plan, Share, SpineForm};
 

@@ -140,7 +140,7 @@ impl Operation {
         let expected = trial.run(twin, Cut::Whole)?;
         let together = trial.run(backend, Cut::Whole)?;
         let is_matmul = matches!(self, Self::Matmul(..));
-        let is_exact = !(is_matmul && backend.info().is_approximate());
+        let is_exact = !(matches!(self, Self::Matmul(..) | Self::Attention) && backend.info().is_approximate());
         // Rounding both operands to f16 moves a sum of about 1 by some 4e-4.
         let tolerance = if is_exact { 1e-4 } else { 3e-2 };
         let is_close = |ours: &[f32]| {

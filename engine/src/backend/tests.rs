@@ -9,6 +9,7 @@ use sha2::Digest;
 
 use super::gpu::Gpu;
 use super::seeded::slice;
+use super::trial::{Cut, Trial};
 use super::*;
 use crate::support;
 
@@ -71,7 +72,7 @@ fn shapes() -> impl Strategy<Value = Shapes> {
     )
 }
 
-fn hold_to_portable(backend: &dyn Backend, cases: u32) {
+fn for_seeded_shapes(cases: u32, test: impl Fn(&Shapes, u64)) {
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(7),
@@ -79,12 +80,18 @@ fn hold_to_portable(backend: &dyn Backend, cases: u32) {
         failure_persistence: None,
         ..Config::default()
     };
-    let twin = portable();
     let outcome = TestRunner::new(config).run(&(shapes(), any::<u64>()), |(shapes, seed)| {
-        prop_assert_eq!(check(backend, &*twin, &shapes, seed).unwrap(), None, "{}", backend.info().name);
+        test(&shapes, seed);
         Ok(())
     });
     outcome.unwrap();
+}
+
+fn hold_to_portable(backend: &dyn Backend, cases: u32) {
+    let twin = portable();
+    for_seeded_shapes(cases, |shapes, seed| {
+        assert_eq!(check(backend, &*twin, shapes, seed).unwrap(), None, "{}", backend.info().name);
+    });
 }
 
 #[test]
@@ -108,9 +115,26 @@ fn gpu_kernels_match_their_twins_in_any_company() {
 }
 
 #[test]
-fn the_approximate_kernel_stays_near_its_twins() {
-    let Some(gpu) = Gpu::with_matrix_units() else { return };
+fn every_size_of_tile_gives_the_same_bits() {
+    let Some(mut gpu) = gpu() else { return };
+    // The same cases as above, whose kernels the driver will have cached.
+    let cases = std::cell::RefCell::new(&mut gpu);
+    for_seeded_shapes(2, |shapes, seed| {
+        for operation in shapes.operations() {
+            let (trial, mut first) = (Trial::new(operation, shapes, seed), None);
+            cases.borrow_mut().with_each_size(|gpu| {
+                let bits: Vec<_> = trial.run(gpu, Cut::Pieces).unwrap().into_iter().map(f32::to_bits).collect();
+                assert!(bits == *first.get_or_insert_with(|| bits.clone()), "{operation:?}");
+            });
+        }
+    });
+}
+
+#[test]
+fn the_approximate_kernels_stay_near_their_twins() {
+    let Some(mut gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());
+    gpu.with_each_size(|gpu| hold_to_portable(gpu, 1));
     hold_to_portable(&gpu, 6);
 }
 

@@ -13,7 +13,8 @@ use crate::error::Result;
 use crate::install::Model;
 use crate::scheduler::draft_lengths;
 use crate::weights::{
-    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, conditional, share_hit, share_wanted,
+    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, conditional, share_hit,
+    share_wanted,
 };
 
 /// A GPU's small kernels and its read-back, in seconds.

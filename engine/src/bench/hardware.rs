@@ -53,7 +53,7 @@ impl Rates {
             *rate = one.bytes as f64 / one.seconds(probe)?;
             many_rows += many.operations as f64 / many.seconds(probe)? / FORMS.len() as f64;
         }
-        let experts = probe.experts(config)?;
+        let experts = probe.experts(config)?.kernel(1);
         Ok(Self { spine, experts: experts.bytes as f64 / experts.seconds(probe)?, many_rows })
     }
 

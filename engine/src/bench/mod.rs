@@ -120,7 +120,7 @@ impl Model {
     fn probe(&self, settings: &Settings, warnings: &mut Vec<String>) -> Result<Probe> {
         settings.check()?;
         let backend = open_backend(self, settings, warnings)?;
-        let matching = backend.info().matching_cpu.clone().filter(|_| settings.cpu_helps);
+        let matching = backend.info().matching_cpu.clone();
         let mut probe = Probe::new(backend, settings.memory.into_iter().chain(settings.budget().gpu_memory).min())?;
         if let Some(arithmetic) = matching {
             let cpu = cpu::open_with(&arithmetic, settings.thread_count())?;
@@ -150,7 +150,7 @@ impl Bench {
     }
 
     pub fn kernels(&self) -> Result<Vec<Measurement>> {
-        self.probe.kernels(&self.model.config, self.model.spine.usual_format(0), self.rounds.unwrap_or(ROUNDS))
+        self.probe.kernels(&self.model.config, self.rounds.unwrap_or(ROUNDS))
     }
 
     /// Decoding and prefill through the whole engine, once the weights are loaded as far as they fit.

@@ -120,6 +120,7 @@ impl Install {
         });
         let mut model = self.retract_on_failure(model)?;
         model.anchor = self.anchor();
+        model.home = Some(self.home.clone());
         Arc::make_mut(&mut model.catalog).has_unequal_drives = drives::are_unequal(&self.pool.drives());
         model.mirrors = self.copies.mirrors_of(&model.shards);
         let Some(layout) = layout.map(|layout| self.layout.get_or_init(|| layout)) else {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use moonwell_storage::store::Home;
 use moonwell_storage::{FileInfo, Source, hexadecimal, parallel};
 use sha2::{Digest, Sha256};
 
@@ -28,6 +29,8 @@ pub struct Model {
     pub(crate) anchor: String,
     /// Stands for the other copies that it is read from, if there are any.
     pub(crate) mirrors: String,
+    /// The store that it was opened with, if any.
+    pub(crate) home: Option<Home>,
     pub(crate) config: Config,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) network: Arc<Network>,
@@ -79,6 +82,7 @@ impl Model {
             origin: source.clone(),
             anchor: source.to_string(),
             mirrors: String::new(),
+            home: None,
             source,
             config,
             network: network.into(),

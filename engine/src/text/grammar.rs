@@ -142,7 +142,8 @@ impl Grammars {
             parser.compute_mask().map(|_| parser)
         };
         std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, compile).map_err(no_thread)?;
+            let thread =
+                std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, compile).map_err(no_thread)?;
             thread.join().map_err(|_| unenforceable(PANICKED))?.map_err(unenforceable)
         })
     }

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-use moonwell_shaders::{APPROXIMATE_8, APPROXIMATE_16, Shader};
+use moonwell_shaders::{self as shaders, Shader};
 use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::{BufferUsages, DeviceType, Features};
 
@@ -20,12 +20,24 @@ use crate::error::{Error, Result};
 const MATRIX_UNITS: Features = Features::SHADER_F16.union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
 const OUT_OF_MEMORY: &str = "it is out of memory, so lower --gpu-memory or --memory";
 
+/// The kernels for matrix units of one size.
+#[derive(Clone, Copy)]
+pub struct Approximation {
+    pub matmul: &'static Shader,
+    pub batched_gemm: &'static Shader,
+}
+
+impl Approximation {
+    pub const BY_8: Self = Self { matmul: &shaders::APPROXIMATE_8, batched_gemm: &shaders::APPROXIMATE_PRODUCT_8 };
+    pub const BY_16: Self = Self { matmul: &shaders::APPROXIMATE_16, batched_gemm: &shaders::APPROXIMATE_PRODUCT_16 };
+}
+
 #[derive(Clone)]
 pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
-    /// The kernel for its matrix units, if it was opened with them.
-    pub approximation: Option<&'static Shader>,
+    /// If it was opened with its matrix units.
+    pub approximation: Option<Approximation>,
     #[cfg(not(target_vendor = "apple"))]
     native: Option<Arc<Native>>,
     #[cfg(target_vendor = "apple")]
@@ -109,7 +121,7 @@ pub fn describe(adapter: &wgpu::Adapter, device: &Device) -> Info {
 }
 
 /// `None` unless it has matrix units that multiply f16 into f32.
-pub fn approximation(adapter: &wgpu::Adapter) -> Option<&'static Shader> {
+pub fn approximation(adapter: &wgpu::Adapter) -> Option<Approximation> {
     let units = adapter.cooperative_matrix_properties();
     let has_side = |side| {
         let wanted = ([side; 3], [F16, F32], false);
@@ -117,8 +129,9 @@ pub fn approximation(adapter: &wgpu::Adapter) -> Option<&'static Shader> {
             ([it.m_size, it.n_size, it.k_size], [it.ab_type, it.cr_type], it.saturating_accumulation) == wanted
         })
     };
-    let (_, kernel) = [(16, &APPROXIMATE_16), (8, &APPROXIMATE_8)].into_iter().find(|(side, _)| has_side(*side))?;
-    adapter.features().contains(MATRIX_UNITS).then_some(kernel)
+    let (_, kernels) =
+        [(16, Approximation::BY_16), (8, Approximation::BY_8)].into_iter().find(|(side, _)| has_side(*side))?;
+    adapter.features().contains(MATRIX_UNITS).then_some(kernels)
 }
 
 fn failure(cause: &str) -> Error {
@@ -149,7 +162,7 @@ impl Device {
         _adapter: &wgpu::Adapter,
         raw: wgpu::Device,
         queue: wgpu::Queue,
-        approximation: Option<&'static Shader>,
+        approximation: Option<Approximation>,
     ) -> Self {
         let failure = Arc::new(OnceLock::new());
         let on_error = failure.clone();

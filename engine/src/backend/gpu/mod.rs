@@ -8,9 +8,6 @@ pub mod dry;
 mod matmul;
 #[cfg(target_vendor = "apple")]
 mod metal;
-#[cfg(all(test, not(target_vendor = "apple")))]
-#[path = "msl/tests.rs"]
-mod msl;
 mod native;
 mod pace;
 mod pipelines;
@@ -22,6 +19,8 @@ mod residency;
 mod start;
 #[cfg(test)]
 mod tests;
+mod tiles;
+mod tuning;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
@@ -33,11 +32,12 @@ use moonwell_shaders as shaders;
 
 use self::device::Device;
 pub use self::device::adapters;
-use self::matmul::TILE;
 use self::pace::{arithmetic, traffic};
 use self::pipelines::Kernel;
 use self::pool::{Pool, Pooled};
 use self::recorder::Recorder;
+pub use self::start::Wanted;
+use self::tiles::Sizes;
 use super::*;
 
 /// The threads of a workgroup in the kernels that are not matrix products.
@@ -49,6 +49,7 @@ pub struct Gpu {
     device: Device,
     info: Info,
     paths: Paths,
+    sizes: Sizes,
     /// Treats small work as it would large, with both axes, several dispatches and every kernel, so that the self-check
     /// covers what a model needs.
     is_checking: bool,
@@ -62,6 +63,8 @@ struct Paths {
     /// Multiplies many rows in 16 bits.
     matrix_units: bool,
     f16_subnormals: bool,
+    /// Takes the quickest size of each tile, and not the smallest.
+    tuned: bool,
     many_rows: bool,
     /// Imports host memory, and copies on a queue of its own.
     native_memory: bool,
@@ -234,36 +237,8 @@ impl Backend for Gpu {
         self.multiply(x, buffer, format, jobs, y);
     }
 
-    fn batched_gemm(&self, BatchedGemm { x, w, y, transposed, accumulate, groups }: BatchedGemm) {
-        let is_bf16 = matches!(w, Factor::Bf16 { .. });
-        let (w, offset, stride) = match w {
-            Factor::F32(rows) => (buffer(rows), rows.offset, rows.stride),
-            Factor::Bf16 { slice, width } => {
-                let (buffer, origin) = weights(&slice.buffer);
-                (buffer, (origin + slice.offset) / 2, width)
-            }
-        };
-        let tall = self.paths.many_rows && x.count > TILE;
-        let overrides = [("BF16", is_bf16.into()), ("TRANSPOSED", transposed.into()), ("TALL", tall.into())];
-        let Groups { count, x_step, w_step, y_step } = groups;
-        let accumulate = usize::from(accumulate);
-        let height = if tall { TILE } else { TILE / 2 };
-        let across = y.width.div_ceil(TILE);
-        let each = arithmetic(2 * height * across * TILE * x.width * count);
-        let tiles = x.count.div_ceil(height);
-        for (tiles, work) in self.cut(tiles, each) {
-            let [x, y] = &[x, y].map(|all| all.rows(tiles.start * height..x.count.min(tiles.end * height)));
-            let parameters =
-                parameters![x, offset, stride, y, x_step, w_step, y_step, x.count, y.width, x.width, accumulate];
-            let size = ([tiles.len(), across, count], work);
-            self.recorder.borrow_mut().dispatch(
-                (&shaders::PRODUCT, &overrides),
-                &[buffer(x), w],
-                &[buffer(y)],
-                &parameters,
-                size,
-            );
-        }
+    fn batched_gemm(&self, product: BatchedGemm) {
+        self.multiply_groups(product);
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor) {
@@ -354,7 +329,7 @@ impl Backend for Gpu {
         let dim = rule.state.width;
         let heads = rule.beta.width;
         // Software Vulkan silently ends a thread's loops after 65,535 rounds in all.
-        // And each row waits for the last, with a thread for each column, which leaves most of a GPU idle.
+        // And each row waits for the last, which leaves most of a GPU idle.
         let each = 6 * arithmetic(8 * heads * dim * dim);
         let most_rows = self.device.pace.most(each).min(24_000 / dim);
         let mut state = rule.state.clone();
@@ -366,12 +341,14 @@ impl Backend for Gpu {
             let lower_bound = rule.lower_bound.unwrap_or(0.0);
             parameters.extend(parameters![state.offset, next.offset, y.count, heads, lower_bound, rule.epsilon]);
             let inputs = [&qkv, &forget, &beta, rule.bias, rule.log_rate, &state];
-            self.run(
-                (&shaders::DELTA_RULE, &[("DIM", dim)]),
+            let (kernel, size) =
+                ((&shaders::DELTA_RULE, &[("DIM", dim)][..]), ([dim.div_ceil(32), heads, 1], y.count * each));
+            self.recorder.borrow_mut().dispatch(
+                kernel,
                 &inputs.map(buffer),
-                &[&y, &next],
+                &[&y, &next].map(buffer),
                 &parameters,
-                (heads, y.count * each),
+                size,
             );
             state = next;
         }

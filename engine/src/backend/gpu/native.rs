@@ -29,7 +29,7 @@ pub fn compile(device: &wgpu::Device, name: &str, source: &'static str) -> wgpu:
 
 /// Leave to ask for matrix units, which wgpu still calls an experiment.
 pub fn experiments() -> wgpu::ExperimentalFeatures {
-    // SAFETY: only the approximate kernel uses them. Its fragments lie inside its own arrays, and all its threads load,
+    // SAFETY: only the approximate kernels use them. Their fragments lie inside their own arrays, and all threads load,
     // multiply and store them together.
     unsafe { wgpu::ExperimentalFeatures::enabled() }
 }

@@ -5,11 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use moonwell_storage::parallel;
+use moonwell_storage::store::Home;
 
 use super::device::{self, Device};
 use super::pace::Pace;
 use super::pool::Pool;
 use super::recorder::Recorder;
+use super::tiles::Sizes;
 use super::{Gpu, Paths};
 use crate::backend::{APPROXIMATE, Backend, Info, Shapes, Tier, cpu};
 use crate::error::{Error, Result};
@@ -19,16 +21,34 @@ const MOST_THREADS: usize = 16;
 /// Seconds, beside which a submission takes no time. The last timing is up to four times as long.
 const LONG_ENOUGH: f64 = 0.01;
 
+pub(super) fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS)
+}
+
+/// Which GPU to start, and what for.
+#[derive(Default)]
+pub struct Wanted<'a> {
+    /// In the order of [`adapters`](super::adapters).
+    pub number: usize,
+    pub allows_software: bool,
+    pub approximates: bool,
+    pub cpu_helps: bool,
+    /// Whether to find the quickest tiles, and where those are remembered.
+    pub tunes: bool,
+    pub home: Option<&'a Home>,
+}
+
 impl Paths {
     pub(super) const EXACT: Self =
-        Self { matrix_units: false, f16_subnormals: true, many_rows: true, native_memory: true };
+        Self { matrix_units: false, f16_subnormals: true, tuned: true, many_rows: true, native_memory: true };
 
     /// From the fastest to the safest.
-    pub(super) fn fallbacks() -> impl DoubleEndedIterator<Item = Self> {
-        (0..8).map(|off| Self {
-            f16_subnormals: off & 1 == 0,
-            native_memory: off & 2 == 0,
-            many_rows: off & 4 == 0,
+    fn fallbacks() -> impl Iterator<Item = Self> {
+        (0..12).map(|rung| Self {
+            f16_subnormals: rung & 1 == 0,
+            native_memory: rung & 2 == 0,
+            tuned: rung < 4,
+            many_rows: rung < 8,
             ..Self::EXACT
         })
     }
@@ -37,6 +57,7 @@ impl Paths {
     fn cost(self) -> String {
         let costs = [
             (self.f16_subnormals, "decoding experts by slower arithmetic"),
+            (self.tuned || !self.many_rows, "using only the smallest tiles"),
             (self.many_rows, "using only the one-row kernels, which read prompts slowly"),
             (self.native_memory, "using only the driver's own memory and one queue"),
         ];
@@ -46,38 +67,48 @@ impl Paths {
 
 impl Gpu {
     /// With the fastest paths that pass, and a warning if those are not the fastest exact ones. `None` if there is no GPU.
-    pub fn start(
-        (allow_software, skipped): (bool, usize),
-        approximates: bool,
-        shapes: &Shapes,
-    ) -> Result<Option<(Self, Option<String>)>> {
-        let Some(adapter) = device::find_adapter(allow_software, skipped) else { return Ok(None) };
+    pub fn start(wanted: &Wanted, shapes: &Shapes) -> Result<Option<(Self, Option<String>)>> {
+        let Some(adapter) = device::find_adapter(wanted.allows_software, wanted.number) else { return Ok(None) };
         let is_vulkan = adapter.get_info().backend == wgpu::Backend::Vulkan;
         let approximate = Paths { matrix_units: true, ..Paths::EXACT };
-        let first = Some(approximate).filter(|_| approximates && device::approximation(&adapter).is_some());
+        let first = Some(approximate).filter(|_| wanted.approximates && device::approximation(&adapter).is_some());
+        let is_new =
+            |paths: &Paths| (is_vulkan || paths.native_memory) && (wanted.tunes || paths.tuned == paths.many_rows);
         let mut first_fault = None;
-        for paths in first.into_iter().chain(Paths::fallbacks().filter(|paths| is_vulkan || paths.native_memory)) {
+        for paths in first.into_iter().chain(Paths::fallbacks().filter(is_new)) {
             // Afresh each time, as nothing can be trusted of a device that has had an error.
-            let mut gpu = Self::open(&adapter, paths)?;
-            let began = Instant::now();
-            let is_discrete = gpu.info.memory.kernels_tier() == Tier::Device;
-            let shapes = &if is_discrete { shapes.with_packed() } else { shapes.clone() };
-            let Err(fault) = gpu.self_check(shapes) else {
-                gpu = gpu.paced()?;
-                gpu.info.matching_cpu = if is_discrete { shapes.matching_cpu(&gpu)? } else { None };
-                gpu.info.self_check = began.elapsed();
-                let warning = first_fault
-                    .map(|fault| format!("{fault}; {}. Results stay exact; please report this", paths.cost()));
-                return Ok(Some((gpu, warning)));
-            };
-            if !paths.matrix_units {
-                first_fault.get_or_insert(format!("the GPU failed its self-check ({fault})"));
+            match Self::open(&adapter, paths)?.prepared(wanted, shapes) {
+                Ok(gpu) => {
+                    let warning = first_fault
+                        .map(|fault| format!("{fault}; {}. Results stay exact; please report this", paths.cost()));
+                    return Ok(Some((gpu, warning)));
+                }
+                Err(_) if paths.matrix_units => {}
+                Err(fault) => _ = first_fault.get_or_insert(format!("the GPU failed its self-check ({fault})")),
             }
         }
         Err(Error::Device(format!(
             "{}; please report this, and use --device cpu meanwhile",
             first_fault.unwrap_or_default()
         )))
+    }
+
+    /// Timed and checked, or else its first fault.
+    fn prepared(self, wanted: &Wanted, shapes: &Shapes) -> std::result::Result<Self, String> {
+        let device = self.device.clone();
+        let is_discrete = self.info.memory.kernels_tier() == Tier::Device;
+        let shapes = &if is_discrete { shapes.with_packed() } else { shapes.clone() };
+        let mut gpu = guarded(&device, || self.paced())?;
+        if wanted.tunes && gpu.paths.tuned {
+            gpu.sizes = guarded(&device, || gpu.quickest_sizes(shapes, wanted.home))?;
+        }
+        let began = Instant::now();
+        gpu.self_check(shapes)?;
+        if is_discrete && wanted.cpu_helps {
+            gpu.info.matching_cpu = guarded(&device, || shapes.matching_cpu(&gpu))?;
+        }
+        gpu.info.self_check = began.elapsed();
+        Ok(gpu)
     }
 
     /// Nothing has been checked yet.
@@ -111,34 +142,33 @@ impl Gpu {
         Ok(Self::on(device, Info { peak: Some(peak), ..self.info }, self.paths))
     }
 
-    fn on(device: Device, info: Info, paths: Paths) -> Self {
+    pub(super) fn on(device: Device, info: Info, paths: Paths) -> Self {
         let recorder = RefCell::new(Recorder::new(&device));
-        Self { device, info, paths, is_checking: false, pool: Pool::default(), recorder }
+        Self { device, info, paths, sizes: Sizes::default(), is_checking: false, pool: Pool::default(), recorder }
     }
 
     /// Makes back ends on this device, with its pipelines, for any thread to check.
     pub(super) fn checkers(&self) -> impl Fn() -> Self + Sync + use<> {
-        let device = self.device.clone();
-        let info = self.info.clone();
-        let paths = self.paths;
-        move || Self { is_checking: true, ..Self::on(device.clone(), info.clone(), paths) }
+        let mut device = self.device.clone();
+        // So that the check cuts its work alike on every GPU.
+        device.pace = Pace::ASSUMED;
+        let (info, paths, sizes) = (self.info.clone(), self.paths, self.sizes.clone());
+        move || Self { is_checking: true, sizes: sizes.clone(), ..Self::on(device.clone(), info.clone(), paths) }
     }
 
     /// The first fault: a wrong result, a kernel that does not compile, or any other error of the device.
     pub(super) fn self_check(&self, shapes: &Shapes) -> std::result::Result<(), String> {
         let checker = self.checkers();
         let device = &self.device;
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        let outcome = parallel::map(threads, &shapes.operations(), |operation| {
-            let check = || operation.check(&checker(), &*cpu::open(1)?, shapes, 1);
-            // wgpu panics on some failures of a device.
-            match catch_unwind(AssertUnwindSafe(check)) {
-                Ok(Ok(None)) => Ok(()),
-                Ok(Ok(Some(fault))) => Err(fault),
-                Ok(Err(error)) => Err(device.failure().unwrap_or_else(|| error.to_string())),
-                Err(_) => Err("its driver broke down".into()),
-            }
+        let outcome = parallel::map(threads(), &shapes.operations(), |operation| {
+            guarded(device, || operation.check(&checker(), &*cpu::open(1)?, shapes, 1))?.map_or(Ok(()), Err)
         });
         outcome.map(drop)
     }
+}
+
+/// Gives the cause of any failure. wgpu panics on some of a device's.
+fn guarded<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> std::result::Result<T, String> {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "its driver broke down")?;
+    outcome.map_err(|error| device.failure().unwrap_or_else(|| error.to_string()))
 }

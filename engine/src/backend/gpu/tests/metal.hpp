@@ -40,6 +40,7 @@ template <class T, int N> struct vec : lanes<T, N> {
     vec(T a, T b) requires(N == 2) : lanes<T, N>{a, b} {}
     vec(T a, T b, T c) requires(N == 3) : lanes<T, N>{a, b, c} {}
     vec(T a, T b, T c, T d) requires(N == 4) : lanes<T, N>{a, b, c, d} {}
+    vec(vec<T, 2> a, T c) : vec(a.x, a.y, c) {}
     vec(vec<T, 2> a, T c, T d) : vec(a.x, a.y, c, d) {}
     template <class U> explicit vec(vec<U, N> other) { EACH(N) (*this)[i] = T(other[i]); }
     T& operator[](int i) { return this->lane[i]; }

@@ -7,20 +7,17 @@ use std::process::Command;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use fancy_regex::Regex;
-use naga::back::{msl, pipeline_constants::process_overrides};
+use naga::back::msl;
 use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy::Restrict};
-use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use super::device::Approximation;
 use super::dry::{Dispatch, dispatches};
-use super::pipelines::Key;
+use super::tiles::TILE;
+use super::variants::{SPINE_FORMATS, pipelines, shapes_of};
 use super::*;
-use crate::Model;
 use crate::backend::seeded::{Seeded, slice};
-use crate::backend::trial::{Cut, Trial};
-use crate::install::{SYNTHETIC_K3, SYNTHETIC_K3_1};
+use crate::install::SYNTHETIC_K3;
 use crate::support::skip;
-
-const SPINE_FORMATS: [Format; 3] = [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8];
 
 /// What makes C++ of MSL, with the help of `metal.hpp`.
 const REWRITES: [(&str, &str); 6] = [
@@ -32,18 +29,9 @@ const REWRITES: [(&str, &str); 6] = [
     (r"\n, threadgroup .*", "$0 = shared()"),
 ];
 
-fn key(dispatch: &Dispatch) -> Key {
-    (dispatch.shader.name, dispatch.overrides.clone())
-}
-
 /// As wgpu's Metal back end does for our pipelines. With the text come the bindings that it takes the sizes of.
 fn translate(dispatch: &Dispatch) -> (String, Vec<usize>) {
-    let module = naga::front::wgsl::parse_str(dispatch.shader.source).unwrap();
-    let capabilities = Capabilities::IMMEDIATES | Capabilities::SHADER_FLOAT16 | Capabilities::COOPERATIVE_MATRIX;
-    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module).unwrap();
-    let constants = dispatch.overrides.iter().map(|&(name, value)| (name.into(), value as f64)).collect();
-    let stage = naga::ShaderStage::Compute;
-    let (module, info) = process_overrides(&module, &info, Some((stage, "main")), &constants).unwrap();
+    let (module, info) = dispatch.module();
 
     // The slots hold the parameters if there are any, the buffers, and then their sizes.
     let first = u8::from(!dispatch.parameters.is_empty());
@@ -67,7 +55,7 @@ fn translate(dispatch: &Dispatch) -> (String, Vec<usize>) {
         emit_int_div_checks: true,
         ..Default::default()
     };
-    let entry_point = Some((stage, "main".into()));
+    let entry_point = Some((naga::ShaderStage::Compute, "main".into()));
     let pipeline = msl::PipelineOptions { entry_point, vertex_pulling_transform: true, ..Default::default() };
     let (text, translation) = msl::write_string(&module, &info, &options, &pipeline).unwrap();
     translation.entry_point_names[0].as_ref().expect(dispatch.shader.name);
@@ -87,7 +75,7 @@ fn compile<'a>(folder: &Path, kernels: impl Iterator<Item = &'a Dispatch>, flags
     for (index, dispatch) in kernels.enumerate() {
         let (text, _) = translate(dispatch);
         let text = rewrites.iter().fold(text, |text, (regex, with)| regex.replace_all(&text, *with).into());
-        let name = format!("{:?}", key(dispatch)).replace('"', "");
+        let name = format!("{:?}", dispatch.key()).replace('"', "");
         source += &format!("namespace k{index} {{\n#line 1 \"{name}\"\n{text}}}\n");
         list += &format!("{{k{index}::threads, [] {{ k{index}::main_(); }}}},");
     }
@@ -102,45 +90,23 @@ fn gpu() -> Option<Gpu> {
     Gpu::any()
 }
 
-fn shapes_of(address: &str) -> Shapes {
-    let model = Model::open(crate::registry().open(address).unwrap()).unwrap();
-    crate::runner::shapes(&model.config, &model.catalog, 1024)
-}
-
 #[test]
 fn every_kernel_of_k3_translates_to_msl_that_compiles() {
     let Some(mut gpu) = gpu() else { return };
-    let mut all = dispatches(|| {
-        for address in [SYNTHETIC_K3, SYNTHETIC_K3_1] {
-            // A piece for each height of tile. The number of outputs makes no variant.
-            let mut shapes = Shapes { pieces: vec![1, 4, 8, 30, 130], outputs: 8, ..shapes_of(address) };
-            let spine = shapes.matrices.extract_if(.., |(format, _)| *format != Format::Mxfp4);
-            let spine: Vec<_> = spine.flat_map(|(_, depth)| SPINE_FORMATS.map(|format| (format, depth))).collect();
-            shapes.matrices.extend(spine);
-            for operation in shapes.operations() {
-                let trial = Trial::new(operation, &shapes, 1);
-                for approximation in [None, Some(&shaders::APPROXIMATE_8)] {
-                    for f16_subnormals in [true, false] {
-                        (gpu.device.approximation, gpu.paths.f16_subnormals) = (approximation, f16_subnormals);
-                        trial.run(&gpu, Cut::Pieces).unwrap();
-                    }
-                }
-            }
+    let variants = pipelines(&mut gpu, |gpu, run| {
+        for approximation in [None, Some(Approximation::BY_8)] {
+            gpu.device.approximation = approximation;
+            gpu.with_each_size(run);
         }
-        gpu.plain_read(&slice(&gpu, &[0; 16]).unwrap(), 16);
-        gpu.peak();
     });
-    // The recorder adds the tally by itself, and binds it as it does the peak.
-    let peak = dispatches(|| _ = gpu.peak()).remove(0);
-    all.push(Dispatch { shader: &shaders::TALLY, parameters: Vec::new(), ..peak });
-
-    let variants: BTreeMap<_, _> = all.into_iter().map(|dispatch| (key(&dispatch), dispatch)).collect();
     let names: BTreeSet<_> = variants.keys().map(|(name, _)| name).collect();
-    assert!(names.len() >= 22, "{names:?}");
+    assert!(names.len() >= 23, "{names:?}");
     compile(tempfile::tempdir().unwrap().path(), variants.values(), &["-fsyntax-only"]);
     // Metal has no 16 x 16 matrices, so these are only translated.
-    for dispatch in variants.into_values().filter(|dispatch| *dispatch.shader == shaders::APPROXIMATE_8) {
-        translate(&Dispatch { shader: &shaders::APPROXIMATE_16, ..dispatch });
+    for dispatch in variants.into_values().filter(|dispatch| dispatch.shader.name.starts_with("APPROXIMATE")) {
+        let Approximation { matmul, batched_gemm } = Approximation::BY_16;
+        let shader = if dispatch.shader == Approximation::BY_8.matmul { matmul } else { batched_gemm };
+        translate(&Dispatch { shader, ..dispatch });
     }
 }
 
@@ -179,18 +145,25 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
             y
         };
         let expected = twin.read(&multiply(&*twin, TILE)).unwrap();
+        // The tallest comes first, and each variant once.
         let mut batches = Vec::new();
-        for f16_subnormals in [true, false].into_iter().filter(|&is_on| is_on || format == Format::Mxfp4) {
+        for f16_subnormals in [true, false] {
             gpu.paths.f16_subnormals = f16_subnormals;
-            for rows in [128, 64, 8, 4, 1] {
-                batches.push((rows, dispatches(|| _ = multiply(&gpu, rows))));
-            }
+            gpu.with_each_size(|gpu| {
+                for rows in [gpu.matmul_tile(format, TILE, depth).rows, 64, 8, 4, 1] {
+                    let batch = (rows, dispatches(|| _ = multiply(gpu, rows)));
+                    let variant = |(rows, dispatches): &(usize, Vec<Dispatch>)| (*rows, dispatches[0].key());
+                    if batches.iter().all(|other| variant(other) != variant(&batch)) {
+                        batches.push(batch);
+                    }
+                }
+            });
         }
         products.push((x, weights, expected, batches));
     }
 
     let all = products.iter().flat_map(|(.., batches)| batches).flat_map(|(_, dispatches)| dispatches);
-    let variants: BTreeMap<_, _> = all.map(|dispatch| (key(dispatch), dispatch)).collect();
+    let variants: BTreeMap<_, _> = all.map(|dispatch| (dispatch.key(), dispatch)).collect();
     let folder = tempfile::tempdir().unwrap();
     // Without the processor's own fma, the compiler would have none to make of plain sums.
     compile(folder.path(), variants.values().copied(), &["-O2", "-ffast-math", "-march=native"]);
@@ -199,9 +172,9 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
         for (rows, dispatches) in batches {
             let mut y = vec![f32::NAN; rows * outputs];
             for dispatch in dispatches {
-                run(folder.path(), variants.range(..key(dispatch)).count(), dispatch, x, weights, &mut y);
+                run(folder.path(), variants.range(..dispatch.key()).count(), dispatch, x, weights, &mut y);
             }
-            let name = key(&dispatches[0]);
+            let name = dispatches[0].key();
             let is_close = |(ours, twins): (&f32, &f32)| (ours - twins).abs() <= 1e-4 * (twins.abs() + 0.1);
             assert!(y.iter().zip(expected).all(is_close), "{name:?} differs from the CPU's");
             let is_same = |(ours, others): (&f32, &f32)| ours.to_bits() == others.to_bits();

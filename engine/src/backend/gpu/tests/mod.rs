@@ -1,14 +1,23 @@
+#[cfg(not(target_vendor = "apple"))]
+mod msl;
+#[cfg(not(target_vendor = "apple"))]
+mod registers;
+#[cfg(not(target_vendor = "apple"))]
+mod variants;
+
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::{Mutex, OnceLock};
 
 use moonwell_shaders::Shader;
+use moonwell_storage::store::Home;
 use moonwell_storage::{FileInfo, Source};
 
 use super::pipelines::Key;
+use super::tiles::{Kind, Size};
 use super::*;
 use crate::runner::tests::{alone, last_logits, matches_the_reference};
-use crate::support::{copy_of, fixture, skip};
+use crate::support::{copy_of, files_under, fixture, json, skip};
 use crate::weights::{Executor, Machine};
 use crate::{Install, Location, Model, Settings, SpineForm};
 
@@ -60,10 +69,19 @@ impl Gpu {
         self
     }
 
-    /// Runs `test` with each choice of kernels.
+    /// Runs `test` with each fallback's kernels, and with each size of tile.
     pub fn with_each_path(&mut self, mut test: impl FnMut(&Self)) {
-        for paths in Paths::fallbacks().rev().filter(|paths| paths.native_memory) {
-            self.paths = paths;
+        self.paths = Paths { f16_subnormals: false, many_rows: false, ..Paths::EXACT };
+        test(self);
+        self.paths.many_rows = true;
+        test(self);
+        self.paths = Paths::EXACT;
+        self.with_each_size(test);
+    }
+
+    pub fn with_each_size(&mut self, mut test: impl FnMut(&Self)) {
+        for size in Size::ALL {
+            self.sizes = Sizes::all(size);
             test(self);
         }
     }
@@ -112,9 +130,9 @@ fn a_model_runs_no_pipeline_that_has_not_been_checked() {
 
 /// Workgroups past the first tile of outputs, or past the first at all where there are no tiles, do the first's work.
 fn spoil_later_groups((name, _): &Key, source: &str) -> String {
-    let has_tiles = ["SPINE", "MXFP4", "APPROXIMATE", "PRODUCT"].iter().any(|kind| name.starts_with(kind));
+    let has_tiles = ["SPINE", "MXFP4", "APPROXIMATE"].iter().any(|kind| name.starts_with(kind));
     let spoiled = match *name {
-        "PRODUCT" => {
+        _ if name.contains("PRODUCT") => {
             "vec3(true_group.x * u32(true_group.y == 0u), 0u, true_group.z) * u32(true_group.x + true_group.y == 0u)"
         }
         _ if has_tiles => "vec3(true_group.x, 0u, 0u)",
@@ -132,7 +150,8 @@ fn spoil_later_groups((name, _): &Key, source: &str) -> String {
 #[test]
 fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
     let mut shapes = shapes_of(&tiny("k3-tiny"));
-    shapes.matrices = vec![(Format::Int8, 96), (Format::Mxfp4, 96)];
+    shapes.matrices =
+        [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8, Format::Mxfp4].map(|format| (format, 96)).into();
     (shapes.page, shapes.rank, shapes.head_dim) = (160, 136, 136);
     let twin = cpu::open(1).unwrap();
     let mut tried = BTreeSet::new();
@@ -154,7 +173,7 @@ fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
     }
     // All but the tally, and the two that only measure.
     let shaders: BTreeSet<_> = tried.iter().map(|(name, _)| name).collect();
-    assert!(tried.is_empty() || shaders.len() >= 13, "{shaders:?}");
+    assert!(tried.is_empty() || shaders.len() >= 15, "{shaders:?}");
 }
 
 #[test]
@@ -187,23 +206,56 @@ fn the_cpu_is_a_match_only_while_every_bit_is_the_same() {
 fn a_kernel_that_is_wrong_or_does_not_compile_is_given_up_and_no_other() {
     let (Some(_), shapes) = (Gpu::any(), shapes_of(&tiny("linear-tiny"))) else { return };
     let shapes = Shapes { matrices: vec![(Format::Bf16, 64), (Format::Mxfp4, 64)], page: 8, ..shapes };
-    let start = |is_broken: fn(&Key) -> bool, edit: fn(&Key, &str) -> String| {
+    let start = |tunes, is_broken: fn(&Key) -> bool, edit: fn(&Key, &str) -> String| {
         NEXT_FAULT.set(Some(Arc::new(move |key, source| is_broken(key).then(|| edit(key, source)))));
-        let started = Gpu::start((true, 0), true, &shapes).map(Option::unwrap);
-        started.map(|(gpu, warning)| (gpu.paths, warning.unwrap_or_default()))
+        let wanted = Wanted { allows_software: true, approximates: true, tunes, ..Wanted::default() };
+        Gpu::start(&wanted, &shapes).map(Option::unwrap).map(|(gpu, warning)| (gpu.paths, warning.unwrap_or_default()))
     };
     let garble = |_: &Key, source: &str| source.replace("fn main", "fn (");
 
-    let (paths, warning) = start(|(name, _)| name.starts_with("APPROXIMATE") || *name == "SPINE_MANY", garble).unwrap();
-    assert_eq!(paths, Paths { many_rows: false, ..Paths::EXACT });
-    assert!(warning.contains("SPINE_MANY") && warning.contains("only the one-row kernels"), "{warning}");
+    let (paths, warning) =
+        start(false, |(name, _)| ["APPROXIMATE_8", "APPROXIMATE_16", "SPINE_MANY"].contains(name), garble).unwrap();
+    assert_eq!(paths, Paths { tuned: false, many_rows: false, ..Paths::EXACT });
+    assert!(warning.contains("SPINE_MANY") && warning.contains("); using only the one-row kernels"), "{warning}");
+
+    let (paths, warning) = start(true, |(_, overrides)| overrides.contains(&("TALL", 1)), garble).unwrap();
+    assert_eq!(paths, Paths { tuned: false, ..Paths::EXACT });
+    assert!(warning.contains("); using only the smallest tiles."), "{warning}");
 
     let (paths, warning) =
-        start(|(_, overrides)| overrides.contains(&("F16_SUBNORMALS", 1)), spoil_later_groups).unwrap();
+        start(false, |(_, overrides)| overrides.contains(&("F16_SUBNORMALS", 1)), spoil_later_groups).unwrap();
     assert_eq!(paths, Paths { f16_subnormals: false, ..Paths::EXACT });
     assert!(warning.contains("MXFP4 product of depth 64 differs from the CPU's); decoding experts"), "{warning}");
 
-    assert!(start(|(name, _)| *name == "DELTA_RULE", garble).unwrap_err().to_string().contains("--device cpu"));
+    let error = start(false, |(name, _)| *name == "DELTA_RULE", garble).unwrap_err();
+    assert!(error.to_string().contains("--device cpu"));
+}
+
+#[test]
+fn sizes_of_tile_are_timed_once_and_those_that_are_remembered_are_checked_and_used() {
+    let (Some(_), shapes) = (Gpu::any(), shapes_of(&tiny("linear-tiny"))) else { return };
+    let shapes = Shapes { matrices: vec![(Format::Mxfp4, 64)], page: 8, ..shapes };
+    let folder = tempfile::tempdir().unwrap();
+    let home = Home::at(folder.path().into());
+    let wanted = Wanted { allows_software: true, tunes: true, home: Some(&home), ..Wanted::default() };
+    let start = || {
+        let (gpu, warning) = Gpu::start(&wanted, &shapes).unwrap().unwrap();
+        assert_eq!(warning, None);
+        let tiles = gpu.compiled().into_iter().filter(|(name, _)| *name == "MXFP4_MANY");
+        (gpu.sizes.chosen, tiles.map(|(_, overrides)| [overrides[0].1, overrides[1].1]).collect::<Vec<_>>())
+    };
+    assert_eq!(start().1, [[0, 0], [0, 1], [1, 1]]);
+
+    let [record] = &files_under(folder.path())[..] else { panic!("there should be one record") };
+    let mut label = json(record);
+    label["sizes"]["MXFP4 128 x 64"] = "Medium".into();
+    std::fs::write(record, label.to_string()).unwrap();
+    let (chosen, tiles) = start();
+    assert!(chosen.contains(&(Kind::Matmul(Format::Mxfp4, 128), Size::Medium)) && tiles == [[0, 1]], "{tiles:?}");
+
+    std::fs::write(record, "{").unwrap();
+    assert_eq!(start().1.len(), 3);
+    assert_eq!(json(record)["sizes"].as_object().unwrap().len(), 4);
 }
 
 /// Has another's files, and leaves the memory that it reads into as it was.
