@@ -61,7 +61,7 @@ impl Status {
                         _ if PUBLISHED.iter().any(|published| published.drafter == identity) => {
                             format!("{pulled} pulled of a drafter, which needs no embedding of its own")
                         }
-                        _ if Divisions::at(&home, &identity).pulled()?.is_some() => {
+                        _ if Divisions::at(&home, &identity).pulled().is_ok_and(|it| it.is_some()) => {
                             format!("{pulled} pulled and {cached} cached, of {total} that several machines share")
                         }
                         _ => format!("{pulled} pulled and {cached} cached, of {total}; {lacking} to go"),

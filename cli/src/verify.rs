@@ -7,6 +7,7 @@ use moonwell_storage::size;
 
 use crate::meter::Meter;
 use crate::models::{ModelOptions, drafter_of};
+use crate::options::worker_flags;
 use crate::print;
 
 #[derive(Args)]
@@ -26,11 +27,13 @@ impl Verify {
         let divided = Divisions::at(install.home(), &install.identity()).pulled()?;
         self.check(&install, divided.is_none())?;
         let model = install.model()?;
-        let share = divided.and_then(|division| install.coverage(&model.with_share(division.share(&model)?)));
-        if let Some(missing) = share.map(|share| share.missing).filter(|&missing| missing > 0) {
-            let missing = size(missing);
+        if let Some(division) = divided
+            && let Some(share) = division.share(&model)
+            && let Some(missing @ 1..) = install.coverage(&model.with_share(share)).map(|share| share.missing)
+        {
+            let (missing, workers) = (size(missing), worker_flags(&division.workers));
             print(format_args!(
-                "{missing} of this machine's share is not here; the leader's `moonwell pull --full` gets it"
+                "{missing} of this machine's share is not here; `moonwell pull --full{workers}` on the leader gets it"
             ))?;
         }
         let drafter = install.drafter_address(&model, &drafter_of(&choice));

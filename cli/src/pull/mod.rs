@@ -113,7 +113,7 @@ impl Pull {
         }
         let Some(form) = self.pull_model(&choice, &install, &model, &changes)? else { return Ok(()) };
         if is_for_all && pulling.is_none() {
-            Divisions::of(install.home(), &model).remove()?;
+            Divisions::of(install.home(), &model).forget_pull()?;
         }
         let limit_rate = self.model.with_limits(choice).limit_rate;
         if let Some(address) = drafter

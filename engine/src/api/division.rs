@@ -80,10 +80,18 @@ impl Divisions {
         Ok(self.runs.set_label(&runs)?)
     }
 
-    pub fn remove(&self) -> Result<()> {
-        let mut kept = [&self.pulled, &self.runs].into_iter().filter(|kind| kind.label_stamp().is_some());
-        Ok(kept.try_for_each(BlobStore::remove)?)
+    /// For a model that is now pulled with no workers.
+    pub fn forget_pull(&self) -> Result<()> {
+        remove(&self.pulled)
     }
+
+    pub fn remove(&self) -> Result<()> {
+        remove(&self.pulled).and_then(|()| remove(&self.runs))
+    }
+}
+
+fn remove(kept: &BlobStore) -> Result<()> {
+    Ok(kept.label_stamp().map_or(Ok(()), |_| kept.remove())?)
 }
 
 #[cfg(test)]

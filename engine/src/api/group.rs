@@ -27,7 +27,8 @@ impl Cluster {
         let own = open_backend(model, settings, &mut Vec::new())?;
         let mut group = Group::gather(model, settings, own.info(), &mut Vec::new())?;
         let divisions = Divisions::of(&Home::at(self.home.clone()), model);
-        let division = group.divide(model, self, divisions.pulled()?)?;
+        let before = divisions.pulled()?.filter(|before| group.has(model, self, before));
+        let division = before.map_or_else(|| group.divide(model, self), Ok)?;
         divisions.set_pulled(&division)?;
         group.workers.ask(|worker| Request::Pull(Division { worker: Some(worker), ..division.clone() }, order))?;
         let shares = numbers(&division.devices).map(|members| division.partition.share(members)).collect();
@@ -102,15 +103,16 @@ impl Group {
     pub fn partition_to_run(&self, model: &Model, cluster: Option<&Cluster>) -> Result<Partition> {
         let Some(cluster) = cluster else { return Ok(Partition::new(&model.catalog, &means(&self.machines, &[1.0]))) };
         let divisions = Divisions::of(&Home::at(cluster.home.clone()), model);
-        if let Some(pulled) = divisions.pulled()?.filter(|pulled| self.has(model, cluster, pulled)) {
-            return Ok(pulled.partition);
-        }
         let memory = self.machines.iter().flatten().map(|Member { machine, budget }| {
             let caps = [budget.memory, budget.gpu_memory, budget.weight_memory];
             format!(" {} {:?}", machine.ram, caps.map(|cap| cap.map(|bytes| bytes >> 28)))
         });
         let machines = cluster.workers.join(" ") + &memory.collect::<String>();
-        let division = self.divide(model, cluster, divisions.of_run(&machines)?)?;
+        let mut kept = [divisions.pulled()?, divisions.of_run(&machines)?].into_iter().flatten();
+        if let Some(division) = kept.find(|kept| self.has(model, cluster, kept)) {
+            return Ok(division.partition);
+        }
+        let division = self.divide(model, cluster)?;
         divisions.set_of_run(machines, division.clone()).map(|()| division.partition)
     }
 
@@ -120,11 +122,7 @@ impl Group {
         *workers == cluster.workers && worker.is_none() && *devices == self.devices() && division.fits(model)
     }
 
-    /// Afresh, unless it can be as it was.
-    fn divide(&self, model: &Model, cluster: &Cluster, before: Option<Division>) -> Result<Division> {
-        if let Some(division) = before.filter(|before| self.has(model, cluster, before)) {
-            return Ok(division);
-        }
+    fn divide(&self, model: &Model, cluster: &Cluster) -> Result<Division> {
         let rates = [self.workers.storage_rates()?, vec![model.drive_rate(&cluster.home)?]].concat();
         let partition = Partition::new(&model.catalog, &means(&self.machines, &rates));
         Ok(Division { workers: cluster.workers.clone(), worker: None, devices: self.devices(), partition })

@@ -14,7 +14,7 @@ use crate::runner::ARITHMETIC;
 use crate::weights::{Budget, SpineForm};
 
 /// Raise this with any change to the messages.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 
 /// Other machines that run a model with this one.
 #[derive(Clone, Debug)]

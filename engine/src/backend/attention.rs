@@ -23,11 +23,20 @@ pub fn attend(
     let longest = pages.iter().map(|[keys, _]| keys.count).max().unwrap_or(0);
     let scores = backend.tensor(queries.count, longest.next_multiple_of(4));
     let running = &backend.tensor(queries.count, 2);
+    let attending = queries.count / if let Mask::Causal { heads } = mask { heads } else { 1 };
     for (index, [keys, values]) in pages.iter().enumerate() {
         let scores = &scores.columns(0..keys.count);
         let is_first = index == 0;
         let multiply = |x, w, y, transposed, accumulate| {
-            backend.batched_gemm(BatchedGemm { x, w: Factor::F32(w), y, transposed, accumulate, groups: Groups::ONE });
+            backend.batched_gemm(BatchedGemm {
+                x,
+                w: Factor::F32(w),
+                y,
+                transposed,
+                accumulate,
+                attending,
+                groups: Groups::ONE,
+            });
         };
         let (heads, visible) = match mask {
             Mask::Causal { heads } if index + 1 == pages.len() => (heads, keys.count + 1 - queries.count / heads),
@@ -60,7 +69,15 @@ pub fn attend_to_chosen(
         let [x_step, w_step, y_step] = [heads * x.stride, chosen.width * keys.stride, heads * y.stride];
         let groups = Groups { count: chosen.count, x_step, w_step, y_step };
         let [x, y] = &[x, y].map(|all| all.rows(0..heads));
-        backend.batched_gemm(BatchedGemm { x, w: Factor::F32(keys), y, transposed, accumulate: false, groups });
+        backend.batched_gemm(BatchedGemm {
+            x,
+            w: Factor::F32(keys),
+            y,
+            transposed,
+            accumulate: false,
+            attending: 0,
+            groups,
+        });
     };
     let scores = &backend.tensor(queries.count, chosen.width.next_multiple_of(4)).columns(0..chosen.width);
     let running = &backend.tensor(queries.count, 2);

@@ -64,6 +64,8 @@ pub struct BatchedGemm<'a> {
     pub transposed: bool,
     /// Adds to `y` instead of replacing it.
     pub accumulate: bool,
+    /// If this gives attention's scores or its sum of values, and may be approximate: for how many tokens. Else 0.
+    pub attending: usize,
     pub groups: Groups,
 }
 

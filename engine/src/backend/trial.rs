@@ -152,6 +152,7 @@ impl Run<'_> {
                 y: &y.columns(0..outputs),
                 transposed,
                 accumulate: false,
+                attending: 0,
                 groups: Groups { count: heads, x_step: depth, w_step: head_dim * width, y_step: outputs },
             });
         })

@@ -206,7 +206,7 @@ impl Heads<'_> {
             let groups = Groups { count: heads, x_step: x.width / heads, w_step, y_step: y.width / heads };
             let [x, y] = [&x.columns(0..depth), &y.columns(0..outputs)];
             let w = Factor::Bf16 { slice, width: rank };
-            backend.batched_gemm(BatchedGemm { x, w, y, transposed, accumulate: false, groups });
+            backend.batched_gemm(BatchedGemm { x, w, y, transposed, accumulate: false, attending: 0, groups });
         };
         let key = rank + rope;
         let [q, out] = &[self.q, self.out].map(|all| all.rows(rows.clone()));

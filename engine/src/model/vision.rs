@@ -143,6 +143,7 @@ impl Tower {
             y,
             transposed: false,
             accumulate: true,
+            attending: 0,
             groups: Groups::ONE,
         });
         Ok(y.clone())

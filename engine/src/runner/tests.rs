@@ -456,11 +456,13 @@ fn the_footprint_covers_what_a_batch_allocates() {
     {
         let (model, page) = (open(&support::fixture(preset)).0, 64);
         let (ex, _) = &mut model.load(cpu(2), &Settings { page, ..Settings::default() }).unwrap();
-        let peak = peak_of_rows(|| {
+        let mut run = || {
             let chunks = vec![chunk(KvCache::default(), &vec![7; count])];
             let batch = Batch::start(ex, &model.network, chunks, Vec::new()).unwrap();
             complete(ex, &model, batch, 1).unwrap();
-        });
+        };
+        // The most experts run together once they are all in memory. Until then, that depends on when reads end.
+        let peak = peak_of_rows(&mut run).max(peak_of_rows(run));
         let need = footprint(&model.config, None, page);
         let planned = need.batch
             + need.sequence

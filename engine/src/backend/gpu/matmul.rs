@@ -9,7 +9,7 @@ use crate::backend::{BatchedGemm, Factor, Format, Groups, Job, Tensor, WeightBuf
 const HEIGHTS: [usize; 5] = [TILE, TILE / 2, 8, 4, 1];
 /// A GPU is kept busy enough by a tile for each so many operations a second of its peak: an H100 by 64.
 const PEAK_OF_A_TILE: f64 = 8e11;
-/// The experts' kernel for few rows has smaller workgroups, and needs so many times more of them.
+/// The experts' kernel for few rows needs so many times more of them, counted as 128 outputs each whatever its size.
 const FEW_FOR_A_TILE: usize = 4;
 /// In place of an index into the table: the one job is among the parameters, which spares an upload and a load.
 const NO_TABLE: usize = u32::MAX as usize;
@@ -17,14 +17,13 @@ const NO_TABLE: usize = u32::MAX as usize;
 impl Gpu {
     pub(super) fn multiply(&self, x: &Tensor, weight_buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
         let (raw, origin) = weights(weight_buffer);
-        let [tall, short, eight, four] = self.least_rows(format, jobs, x.width, y.width);
+        let least_rows = self.least_rows(format, jobs, x.width, y.width);
         let mut by_height = HEIGHTS.map(|height| (height, Vec::new()));
         for job in jobs {
             let mut done = 0;
             while done < job.rows {
                 let left = job.rows - done;
-                let kind =
-                    [tall, short, eight, four].iter().take_while(|least| least.is_none_or(|it| left < it)).count();
+                let kind = least_rows.iter().take_while(|least| least.is_none_or(|it| left < it)).count();
                 let (height, pieces) = &mut by_height[kind];
                 let rows = left.min(*height);
                 pieces.push([(origin + job.weights) / 16, job.x_row + done, job.y_row + done, rows].map(|n| n as u32));
@@ -59,23 +58,22 @@ impl Gpu {
         }
         // The self-check must reach every kernel.
         let busy = self.info.peak.filter(|_| !self.is_checking).map_or(0, |peak| (peak / PEAK_OF_A_TILE) as usize);
-        let groups = |tile: &Tile, least: usize| {
-            let pieces = jobs.iter().filter(|job| job.rows >= least).map(|job| job.rows.div_ceil(tile.rows));
-            pieces.sum::<usize>() * outputs.div_ceil(tile.outputs)
+        let groups = |least: usize, [rows, of_a_group]: [usize; 2]| {
+            let pieces = jobs.iter().filter(|job| job.rows >= least).map(|job| job.rows.div_ceil(rows));
+            pieces.sum::<usize>() * outputs.div_ceil(of_a_group)
         };
         let tile = self.matmul_tile(format, TILE, depth);
-        let has_tiles = self.device.approximation.is_some() || groups(&tile, FEW + 1) >= busy;
+        let has_tiles = self.device.approximation.is_some() || groups(FEW + 1, [tile.rows, tile.outputs]) >= busy;
         let [eight, four] = match format {
-            Format::Mxfp4 => {
-                [(groups(&self.matmul_tile(format, 8, depth), 3) >= FEW_FOR_A_TILE * busy).then_some(3), None]
-            }
+            Format::Mxfp4 => [(groups(3, [8, TILE]) >= FEW_FOR_A_TILE * busy).then_some(3), None],
             _ => [Some(5), Some(2)],
         };
         [(has_tiles && tile.rows == TILE).then_some(TILE / 2 + FEW + 1), has_tiles.then_some(FEW + 1), eight, four]
     }
 
-    pub(super) fn multiply_groups(&self, BatchedGemm { x, w, y, transposed, accumulate, groups }: BatchedGemm) {
-        let tile = self.gemm_tile(x.count, matches!(w, Factor::Bf16 { .. }), transposed);
+    pub(super) fn multiply_groups(&self, product: BatchedGemm) {
+        let tile = self.gemm_tile(&product);
+        let BatchedGemm { x, w, y, accumulate, groups, .. } = product;
         let (w, offset, stride) = match w {
             Factor::F32(rows) => (buffer(rows), rows.offset, rows.stride),
             Factor::Bf16 { slice, width } => {

@@ -4,7 +4,7 @@ use moonwell_shaders::{self as shaders, Shader};
 use serde::{Deserialize, Serialize};
 
 use super::Gpu;
-use crate::backend::Format;
+use crate::backend::{BatchedGemm, Factor, Format};
 
 /// The rows and the outputs of the largest tile.
 pub const TILE: usize = 128;
@@ -114,14 +114,15 @@ impl Gpu {
         }
     }
 
-    /// For a product of so many rows. Attention's own are approximate from where they would fill a tile, which those of
-    /// one token do not.
-    pub(super) fn gemm_tile(&self, rows: usize, is_bf16: bool, transposed: bool) -> Tile {
-        let is_tall = self.paths.many_rows && rows > TILE;
-        let units = self.device.approximation.filter(|_| is_tall && !is_bf16);
-        let shader = units.map_or(&shaders::PRODUCT, |units| units.batched_gemm);
-        let tile =
-            Tile::many(shader, self.sizes.of(Kind::BatchedGemm), if is_tall { TILE } else { 1 }, units.is_some());
-        tile.with(&[("BF16", is_bf16), ("TRANSPOSED", transposed)])
+    pub(super) fn gemm_tile(&self, BatchedGemm { x, w, transposed, attending, .. }: &BatchedGemm) -> Tile {
+        let rows = if self.paths.many_rows && x.count > TILE { TILE } else { 1 };
+        let size = self.sizes.of(Kind::BatchedGemm);
+        let tile = match self.device.approximation {
+            Some(units) if *attending > FEW => Tile::many(units.batched_gemm, size, rows, true),
+            // The size was timed for the other kernel.
+            Some(_) => Tile::many(&shaders::PRODUCT, Size::Small, rows, false),
+            None => Tile::many(&shaders::PRODUCT, size, rows, false),
+        };
+        tile.with(&[("BF16", matches!(w, Factor::Bf16 { .. })), ("TRANSPOSED", *transposed)])
     }
 }

@@ -85,7 +85,15 @@ impl Sample {
                 }
                 Kind::BatchedGemm => {
                     let (w, groups) = (Factor::F32(weights), Groups::ONE);
-                    gpu.batched_gemm(BatchedGemm { x, w, y, transposed: false, accumulate: false, groups });
+                    gpu.batched_gemm(BatchedGemm {
+                        x,
+                        w,
+                        y,
+                        transposed: false,
+                        accumulate: false,
+                        attending: x.count,
+                        groups,
+                    });
                 }
             }
         }

@@ -177,6 +177,17 @@ fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
 }
 
 #[test]
+fn attention_is_approximate_only_for_over_24_tokens_however_many_heads_they_have() {
+    let Some(gpu) = Gpu::with_matrix_units() else { return };
+    for (tokens, is_approximate) in [(24, false), (25, true)] {
+        let [queries, context] = &[(); 2].map(|()| gpu.tensor(96 * tokens, 8));
+        let page = [(); 2].map(|()| gpu.tensor(tokens, 8));
+        let dispatches = dry::dispatches(|| attend(&gpu, queries, &[page], Mask::Causal { heads: 96 }, 1.0, context));
+        assert_eq!(dispatches.iter().any(|dispatch| dispatch.shader.name.starts_with("APPROXIMATE")), is_approximate);
+    }
+}
+
+#[test]
 fn the_self_check_catches_flushed_subnormals_and_reordered_sums() {
     let shapes = Shapes { matrices: vec![(Format::Bf16, 512), (Format::Mxfp4, 64)], ..shapes_of(&tiny("k3-tiny")) };
     for (old, new, report) in [
