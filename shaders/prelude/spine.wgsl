@@ -1,5 +1,5 @@
 // The forms of a matrix of the spine: BF16 unless one of these is set. Loading and decoding are apart, so that a
-// kernel can have several loads under way. `engine/src/backend/formats/` describes the forms.
+// kernel can have several loads under way. `engine/matmul/src/formats/` describes the forms.
 
 override PACKED: bool;
 override INT8: bool;

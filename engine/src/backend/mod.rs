@@ -3,7 +3,6 @@
 mod attention;
 mod check;
 pub mod cpu;
-pub mod formats;
 pub mod gpu;
 mod host_memory;
 mod operands;
@@ -11,6 +10,7 @@ pub mod seeded;
 mod tensor;
 #[cfg(test)]
 pub mod tests;
+pub mod tiny;
 mod trial;
 
 use std::sync::Arc;
@@ -19,8 +19,8 @@ pub use attention::{Mask, attend, attend_to_chosen};
 #[cfg(test)]
 pub use check::check;
 pub use check::{IndexerShape, Shapes};
-pub use formats::Format;
 pub use host_memory::HostMemory;
+pub use moonwell_matmul::formats::{self, Format};
 pub use operands::*;
 use serde::{Deserialize, Serialize};
 pub use tensor::Tensor;

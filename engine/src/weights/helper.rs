@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use super::budget::Help;
 use super::routing::run_experts;
-use crate::backend::formats::tiny;
 use crate::backend::seeded::Seeded;
+use crate::backend::tiny;
 use crate::backend::{Backend, Format, Job, Pick, Tensor, WeightBuffer, WeightSlice, cpu};
 use crate::checkpoint::Config;
 use crate::error::Result;

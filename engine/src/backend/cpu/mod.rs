@@ -1,15 +1,7 @@
 //! The CPU back end. Operations run at once, and no sum is ever split between threads.
 
-mod gemm;
-mod gemv;
 pub mod math;
-mod matmul;
-mod matrix;
 mod rowwise;
-mod simd;
-#[cfg(test)]
-mod tests;
-mod threads;
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::hint::black_box;
@@ -17,18 +9,11 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
-use bytemuck::Zeroable;
+use moonwell_matmul::simd::portable::Portable;
+use moonwell_matmul::{Elements, Kernels, Matmul, Product, Strided, Threads, simd};
 
-use self::gemm::{Plain, ROWS};
-use self::matmul::{Matmul, Product};
-use self::matrix::{Bf16, Int8From, Matrix, Mxfp4};
-use self::simd::Simd;
-use self::simd::portable::Portable;
-use self::threads::Threads;
-use super::formats::bf16_at;
-use super::formats::int8::Int8;
-use super::formats::packed::Packed;
 use super::*;
+use crate::error::Error;
 
 /// The back end for the best instruction set that this processor has.
 pub fn open(threads: usize) -> Result<Box<dyn Backend>> {
@@ -43,15 +28,16 @@ pub fn open_with(arithmetic: &str, threads: usize) -> Result<Box<dyn Backend>> {
 /// A back end for each instruction set that this processor has, from the best to the portable one. That alone does not
 /// fuse its multiply-adds, and the others all give the same bits.
 pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
-    let threads = Rc::new(Threads::start(threads)?);
+    let started = Threads::start(threads, crate::progress::note);
+    let threads = Rc::new(started.map_err(|cause| Error::Device(format!("cannot start {threads} threads: {cause}")))?);
     let backends = [
         #[cfg(target_arch = "x86_64")]
-        simd::x86::Avx512::detect().map(|simd| Cpu::<_, 4>::boxed(simd, &threads)),
+        simd::x86::Avx512::detect().map(|simd| Cpu::boxed(simd, &threads)),
         #[cfg(target_arch = "x86_64")]
-        simd::x86::Avx2::detect().map(|simd| Cpu::<_, 2>::boxed(simd, &threads)),
+        simd::x86::Avx2::detect().map(|simd| Cpu::boxed(simd, &threads)),
         #[cfg(target_arch = "aarch64")]
-        simd::neon::Neon::detect().map(|simd| Cpu::<_, 4>::boxed(simd, &threads)),
-        Some(Cpu::<_, 2>::boxed(Portable, &threads)),
+        simd::neon::Neon::detect().map(|simd| Cpu::boxed(simd, &threads)),
+        Some(Cpu::boxed(Portable, &threads)),
     ];
     Ok(backends.into_iter().flatten().collect())
 }
@@ -61,13 +47,12 @@ pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = simd::x86::Avx2::detect() {
-        return simd.enter(work);
+        return simd::Simd::enter(simd, work);
     }
     work()
 }
 
-/// [`ROWS`] rows by `V` vectors of sums fill the registers of `S`.
-struct Cpu<S, const V: usize> {
+struct Cpu<S> {
     simd: S,
     threads: Rc<Threads>,
     info: Info,
@@ -101,7 +86,7 @@ fn host(buffer: &WeightBuffer) -> &HostMemory {
     buffer.host.as_ref().expect("the CPU's buffers are host memory")
 }
 
-impl<S: Simd, const V: usize> Cpu<S, V> {
+impl<S: Kernels> Cpu<S> {
     fn boxed(simd: S, threads: &Rc<Threads>) -> Box<dyn Backend> {
         let count = threads.count;
         let info = Info {
@@ -130,30 +115,16 @@ impl<S: Simd, const V: usize> Cpu<S, V> {
         self.each(rows_mut(y, &mut values_mut(y)), 4 * y.width, work);
     }
 
-    fn multiply<W: Matrix>(
-        &self,
-        x: &Tensor,
-        y: &Tensor,
-        accumulate: bool,
-        products: impl Iterator<Item = Product<W>>,
-    ) {
-        let products: Vec<_> = products.collect();
-        with_matmul(x, y, accumulate, |matmul| matmul.run::<S, V, W>(self.simd, &self.threads, &products));
-    }
-
-    /// A product with a matrix whose rows are `stride` elements apart.
-    fn plain_product(&self, product: &BatchedGemm, stride: usize, element: impl Fn(usize) -> f32 + Sync + Copy) {
-        let (output_step, depth_step) = if product.transposed { (1, stride) } else { (stride, 1) };
-        let matrix = |first| Plain(move |output, k| element(first + output * output_step + k * depth_step));
-        let products: Vec<_> = each_group(product, matrix).collect();
+    fn multiply_strided(&self, product: &BatchedGemm, elements: Elements, stride: usize) {
+        let all = Strided { elements, steps: if product.transposed { [1, stride] } else { [stride, 1] } };
         with_matmul(product.x, product.y, product.accumulate, |matmul| {
-            matmul.run_many::<S, V, _>(self.simd, &self.threads, products.iter());
+            self.simd.multiply_strided(&self.threads, matmul, all, &each_group(product, |first| first));
         });
     }
 }
 
-fn with_matmul(x: &Tensor, y: &Tensor, accumulate: bool, run: impl FnOnce(Matmul)) {
-    run(Matmul {
+fn with_matmul(x: &Tensor, y: &Tensor, accumulate: bool, run: impl FnOnce(&Matmul)) {
+    run(&Matmul {
         x: &values(x)[x.offset..],
         x_stride: x.stride,
         depth: x.width,
@@ -164,17 +135,18 @@ fn with_matmul(x: &Tensor, y: &Tensor, accumulate: bool, run: impl FnOnce(Matmul
     });
 }
 
-fn each_group<W>(product: &BatchedGemm, matrix_from: impl Fn(usize) -> W) -> impl Iterator<Item = Product<W>> {
+fn each_group<W>(product: &BatchedGemm, matrix_from: impl Fn(usize) -> W) -> Vec<Product<W>> {
     let BatchedGemm { x, groups, .. } = *product;
-    (0..groups.count).map(move |group| Product {
+    let each = (0..groups.count).map(|group| Product {
         x_offset: group * groups.x_step,
         y_offset: group * groups.y_step,
         rows: x.count,
         matrix: matrix_from(group * groups.w_step),
-    })
+    });
+    each.collect()
 }
 
-impl<S: Simd, const V: usize> Backend for Cpu<S, V> {
+impl<S: Kernels> Backend for Cpu<S> {
     fn info(&self) -> &Info {
         &self.info
     }
@@ -219,55 +191,34 @@ impl<S: Simd, const V: usize> Backend for Cpu<S, V> {
     }
 
     fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
-        fn products<'a, W>(
-            (x, jobs, y): (&Tensor, &[Job], &Tensor),
-            bytes: &[&'a [u8]],
-            matrix: impl Fn(&'a [u8]) -> W,
-        ) -> impl Iterator<Item = Product<W>> {
-            jobs.iter().zip(bytes).map(move |(job, bytes)| Product {
+        let len = format.bytes(y.width * x.width);
+        let ranges: Vec<Range<_>> = jobs.iter().map(|job| job.weights..job.weights + len).collect();
+        host(buffer).read(&ranges, |bytes| {
+            let products = jobs.iter().zip(bytes).map(|(job, &matrix)| Product {
                 x_offset: job.x_row * x.stride,
                 y_offset: job.y_row * y.stride,
                 rows: job.rows,
-                matrix: matrix(bytes),
-            })
-        }
-        let all = (x, jobs, y);
-        let weights = y.width * x.width;
-        let ranges: Vec<Range<_>> = jobs.iter().map(|job| job.weights..job.weights + format.bytes(weights)).collect();
-        host(buffer).read(&ranges, |bytes| match format {
-            Format::Mxfp4 => self.multiply(x, y, false, products(all, bytes, |bytes| Mxfp4::new(bytes, weights))),
-            Format::Bf16 => self.multiply(x, y, false, products(all, bytes, Bf16)),
-            Format::Packed { .. } => {
-                self.multiply(x, y, false, products(all, bytes, |bytes| Packed::new(bytes, weights)));
-            }
-            Format::Int8 => {
-                self.multiply(x, y, false, products(all, bytes, |bytes| Int8From(Int8::new(bytes, weights), 0)));
-            }
+                matrix,
+            });
+            let products: Vec<_> = products.collect();
+            with_matmul(x, y, false, |matmul| self.simd.multiply(&self.threads, matmul, format, &products));
         });
     }
 
     fn batched_gemm(&self, product: BatchedGemm) {
-        let BatchedGemm { x, y, groups, transposed, .. } = product;
+        let BatchedGemm { x, y, groups, transposed, accumulate, .. } = product;
         match product.w {
-            Factor::F32(w) => {
-                let values = values(w);
-                let values = &values[w.offset..];
-                self.plain_product(&product, w.stride, |index| values[index]);
-            }
+            Factor::F32(w) => self.multiply_strided(&product, Elements::F32(&values(w)[w.offset..]), w.stride),
             Factor::Bf16 { slice, width } => {
                 let len = (groups.count - 1) * groups.w_step + width * if transposed { x.width } else { y.width };
                 host(&slice.buffer).read(&[slice.range(2 * len)], |bytes| match bytes[0] {
                     bytes if transposed || x.width != width => {
-                        self.plain_product(&product, width, |index| bf16_at(bytes, index));
+                        self.multiply_strided(&product, Elements::Bf16(bytes), width)
                     }
-                    bytes => {
-                        self.multiply(
-                            x,
-                            y,
-                            product.accumulate,
-                            each_group(&product, |first| Bf16(&bytes[2 * first..])),
-                        );
-                    }
+                    bytes => with_matmul(x, y, accumulate, |matmul| {
+                        let products = each_group(&product, |first| &bytes[2 * first..]);
+                        self.simd.multiply(&self.threads, matmul, Format::Bf16, &products);
+                    }),
                 });
             }
         }
@@ -445,24 +396,6 @@ impl<S: Simd, const V: usize> Backend for Cpu<S, V> {
     }
 
     fn peak(&self) -> u64 {
-        const ROUNDS: usize = 1 << 20;
-        let simd = self.simd;
-        let tasks = 16 * self.threads.count;
-        self.each(
-            0..tasks,
-            ROUNDS,
-            #[inline(always)]
-            |_, _| {
-                let (a, b, mut sums) =
-                    black_box((S::Vector::zeroed(), S::Vector::zeroed(), [[S::Vector::zeroed(); V]; ROWS]));
-                for _ in 0..ROUNDS {
-                    for sum in sums.as_flattened_mut() {
-                        *sum = simd.fma(a, b, *sum);
-                    }
-                }
-                black_box(sums);
-            },
-        );
-        (2 * tasks * ROUNDS * V * ROWS * S::LANES) as u64
+        self.simd.peak(&self.threads)
     }
 }

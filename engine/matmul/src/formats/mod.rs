@@ -2,7 +2,6 @@
 
 pub mod int8;
 pub mod packed;
-pub mod tiny;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {

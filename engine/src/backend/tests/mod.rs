@@ -1,3 +1,5 @@
+mod formats;
+
 use std::any::Any;
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};

@@ -27,6 +27,14 @@ pub struct Product<W> {
     pub matrix: W,
 }
 
+impl<W: Copy> Product<W> {
+    pub(crate) fn each_as<M>(products: &[Self], matrix: impl Fn(W) -> M) -> Vec<Product<M>> {
+        let with =
+            |&Self { x_offset, y_offset, rows, matrix: own }| Product { x_offset, y_offset, rows, matrix: matrix(own) };
+        products.iter().map(with).collect()
+    }
+}
+
 pub struct Matmul<'a> {
     pub x: &'a [f32],
     pub x_stride: usize,
@@ -46,7 +54,7 @@ struct Strip<'a, S: Simd, W> {
 
 impl Matmul<'_> {
     /// [`gemm::ROWS`] rows by `V` vectors of sums fit the instruction set's registers.
-    pub fn run<S: Simd, const V: usize, W: Matrix>(&self, simd: S, threads: &Threads, products: &[Product<W>]) {
+    pub(crate) fn run<S: Simd, const V: usize, W: Matrix>(&self, simd: S, threads: &Threads, products: &[Product<W>]) {
         self.in_strips(products.iter().filter(|product| product.rows < MANY), |strips: &mut [Strip<S, W>]| {
             threads.each(strips.iter_mut().collect(), self.depth, |(): &mut (), Strip { product, rows, x }| {
                 *x = vec![Zeroable::zeroed(); gemv::len::<S, W>(rows.len(), self.depth)];
@@ -59,7 +67,7 @@ impl Matmul<'_> {
         self.run_many::<S, V, W>(simd, threads, products.iter().filter(|product| product.rows >= MANY));
     }
 
-    pub fn run_many<'a, S: Simd, const V: usize, W: Panels + 'a>(
+    pub(crate) fn run_many<'a, S: Simd, const V: usize, W: Panels + 'a>(
         &self,
         simd: S,
         threads: &Threads,
@@ -132,7 +140,7 @@ impl Matmul<'_> {
         let each = width * self.depth * (3 + strips[0].rows.len()) / 16;
         threads.each(tasks.collect(), each, |buffers, (strip, outputs)| {
             work(strip, outputs.clone(), buffers);
-            let mut y = moonwell_storage::lock(&self.y);
+            let mut y = crate::lock(&self.y);
             for (row, sums) in strip.rows.clone().zip(floats(&buffers[1]).chunks(width)) {
                 let y = &mut y[strip.product.y_offset + row * self.y_stride..][outputs.clone()];
                 y.iter_mut().zip(sums).for_each(|(y, sum)| *y = if self.accumulate { *y + sum } else { *sum });

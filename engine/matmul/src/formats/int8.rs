@@ -46,30 +46,8 @@ impl<'a> Int8<'a> {
         bf16_at(self.scales, index / GROUP)
     }
 
-    #[cfg(test)]
+    /// The plain decoder, which the kernels' are held to.
     pub fn weight(&self, index: usize) -> f32 {
         f32::from(self.codes[index].cast_signed()) * self.scale(index)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::backend::Format;
-    use crate::backend::seeded::Seeded;
-
-    #[test]
-    fn each_weight_is_within_half_a_step_of_its_own_group() {
-        let mut bf16 = Seeded::new(1).matrix(Format::Bf16, 7, 104);
-        bf16[..2 * GROUP].fill(0);
-        bf16[2 * GROUP..][..2].copy_from_slice(&bf16::from_f32(-900.0).to_le_bytes());
-        let encoded = encode(&bf16).unwrap();
-        for index in 0..7 * 104 {
-            let largest = [0.0, 900.0].get(index / GROUP).copied().unwrap_or((3.0f32 / 104.0).sqrt());
-            let error = Int8::new(&encoded, 7 * 104).weight(index) - bf16_at(&bf16, index);
-            assert!(error.abs() <= largest / 250.0, "weight {index} is off by {error}");
-        }
-        bf16[..2].copy_from_slice(&bf16::NAN.to_le_bytes());
-        assert_eq!(encode(&bf16), None);
     }
 }

@@ -4,9 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use moonwell_storage::lock;
-
-use crate::error::{Error, Result};
+use crate::lock;
 
 /// In about a processor's cycles: what is worth waking a thread for, and what is worth a turn at the list.
 const WORTH_A_THREAD: usize = 1 << 16;
@@ -17,13 +15,14 @@ const SPIN: Duration = Duration::from_micros(200);
 pub struct Threads {
     pool: rayon::ThreadPool,
     pub count: usize,
+    /// Called whenever some work has ended.
+    on_done: fn(),
 }
 
 impl Threads {
-    pub fn start(count: usize) -> Result<Self> {
+    pub fn start(count: usize, on_done: fn()) -> Result<Self, rayon::ThreadPoolBuildError> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads((count - 1).max(1));
-        let pool = pool.thread_name(|index| format!("kernel-{index}")).build();
-        Ok(Self { pool: pool.map_err(|cause| Error::Device(format!("cannot start {count} threads: {cause}")))?, count })
+        Ok(Self { pool: pool.thread_name(|index| format!("kernel-{index}")).build()?, count, on_done })
     }
 
     /// Calls `work` with each item, which takes about so many cycles, and with something of its thread's own.
@@ -41,7 +40,7 @@ impl Threads {
                 taken.drain(..).for_each(|item| work(&mut own, item));
             }
         });
-        crate::progress::note();
+        (self.on_done)();
     }
 
     fn together(&self, threads: usize, work: &(dyn Fn() + Sync)) {

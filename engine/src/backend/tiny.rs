@@ -1,8 +1,8 @@
 //! GPUs may flush subnormals, which the CPU keeps. If no weight or input but 0 is under 2^-40, no sum is subnormal.
 
 use super::Format;
-use super::int8::GROUP;
-use super::packed::{self, Packed};
+use super::formats::int8::GROUP;
+use super::formats::packed::{self, Packed};
 use crate::backend::cpu::vectorized;
 
 /// The exponent of 2^-40, as f32, BF16 and MXFP4's scales have it.

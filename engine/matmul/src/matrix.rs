@@ -4,8 +4,8 @@
 use bytemuck::{Zeroable, bytes_of_mut};
 
 use super::simd::{Simd, ZERO, floats_mut};
-use crate::backend::formats::int8::{GROUP, Int8};
-use crate::backend::formats::packed::Packed;
+use crate::formats::int8::{GROUP, Int8};
+use crate::formats::packed::Packed;
 
 /// How far the weights are asked for ahead of their use, in bytes.
 const AHEAD: usize = 1024;
