@@ -78,7 +78,10 @@ def new_chat(page):
 
 
 def start_thinking(page):
+    earlier = page.locator("article.assistant").count()
     say(page, SUM)
+    # Or the last reply's thinking would pass for the new one's.
+    expect(page.locator("article.assistant")).to_have_count(earlier + 1)
     expect(reply(page).locator("details p")).to_have_text(re.compile(".{12}", re.DOTALL))
 
 
