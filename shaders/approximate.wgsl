@@ -2,30 +2,29 @@
 
 override MXFP4: bool;
 
-struct Loaded { w: vec4u, x: Unit }
+alias Loaded = vec4u;
 
-// One unit of a line of each tile. Past the depth, x is 0.
-fn load(job: Job, first_output: u32, line: u32, unit: u32) -> Loaded {
+fn load(job: Job, output: u32, unit: u32) -> Loaded {
     let units = p.depth / 8u;
-    let index = min(first_output + line, p.outputs - 1u) * units + min(unit, units - 1u);
-    var loaded = Loaded();
-    if MXFP4 {
-        loaded.w = vec4(weight_words[job.weights * 4u + index], bitcast<u32>(block_scale(job, index / 4u)), 0u, 0u);
-    } else {
-        loaded.w = load_unit(job, index);
-    }
-    if unit < units && line < 2u * team_rows() { loaded.x = x_unit(job, line, unit); }
-    return loaded;
+    let index = min(output, p.outputs - 1u) * units + min(unit, units - 1u);
+    if MXFP4 { return vec4(weight_words[job.weights * 4u + index], scale_word(job, index / 16u), index / 4u % 4u, 0u); }
+    return load_unit(job, index);
 }
 
-fn decode(job: Job, loaded: vec4u) -> Unit {
-    if MXFP4 { return mxfp4_unit(loaded.x) * bitcast<f32>(loaded.y); }
+fn decode(job: Job, loaded: Loaded) -> Unit {
+    if MXFP4 { return mxfp4_unit(loaded.x) * scale_of(loaded.y, loaded.z); }
     return decode_unit(job, loaded);
+}
+
+// Past the depth, x is 0.
+fn masked_x(job: Job, row: u32, four: u32) -> vec4f {
+    if 4u * four >= p.depth { return vec4(0.0); }
+    return x_four(job, row, four);
 }
 
 fn gain() -> f32 { return 1.0; }
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
-    multiply_tile(job_of(group), thread, output_group(group, groups) * TILE);
+    multiply_tile(job_of(group), thread, output_group(group, groups) * OUTPUTS);
 }

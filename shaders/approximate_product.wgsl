@@ -1,17 +1,17 @@
 // For `--approx`: attention's scores, and its sum of values.
 
-struct Loaded { w: Unit, x: Unit }
+alias Loaded = Unit;
 
-fn load(job: Job, first_output: u32, line: u32, unit: u32) -> Loaded {
-    return Loaded(weight_unit(job, min(first_output + line, p.outputs - 1u), 8u * unit), x_unit(job, line, 8u * unit));
-}
+fn load(job: Job, output: u32, unit: u32) -> Loaded { return weight_unit(job, output, unit); }
 
-fn decode(job: Job, loaded: Unit) -> Unit { return loaded; }
+fn decode(job: Job, loaded: Loaded) -> Unit { return loaded; }
+
+fn masked_x(job: Job, row: u32, four: u32) -> vec4f { return x_four(job, row, four); }
 
 // The values meet probabilities, most of which would be too small for an f16.
 fn gain() -> f32 { return select(1.0, 32768.0, TRANSPOSED); }
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    multiply_tile(Job(group.x * 2u * team_rows(), group.z), thread, group.y * TILE);
+    multiply_tile(Job(group.x * ROWS, group.z), thread, group.y * OUTPUTS);
 }

@@ -10,10 +10,12 @@ const STEP = 4u;
 // One more than the blocks, which spreads the outputs over the memory banks.
 const STRIDE = STEP + 1u;
 
+alias Totals = array<vec2f, ROWS>;
+
 var<workgroup> code_tile: array<vec4u, OUTPUTS * THREADS * STRIDE>; // [output, block]
 var<workgroup> x_tile: array<vec4f, ROWS * STEP * 8u>; // [row, 4 columns]
 
-struct Loaded { codes: array<vec4u, 2u * STEP>, scales: vec2u }
+struct Loaded { codes: array<vec4u, 2u * STEP>, scales: vec2u, x: array<vec4f, 8> }
 
 fn first_block(output: u32) -> u32 { return min(output, p.outputs - 1u) * BLOCKS; }
 
@@ -24,8 +26,8 @@ fn four_scales(job: Job, index: u32) -> u32 {
     return (word >> shift) | (scale_word(job, min(index + 3u, p.outputs * BLOCKS - 1u) / 4u) << (32u - shift));
 }
 
-// A thread's part of the step's codes, which others may use, and its own outputs' scales.
-fn load(job: Job, thread: u32, first_output: u32, block: u32) -> Loaded {
+// A thread's part of the step's codes and of x, which others may use, and its own outputs' scales.
+fn load(job: Job, rows: u32, thread: u32, first_output: u32, block: u32) -> Loaded {
     var loaded: Loaded;
     for (var i = 0u; i < OUTPUTS * STEP; i++) {
         let output = first_output + (i * THREADS + thread) / STEP;
@@ -34,47 +36,65 @@ fn load(job: Job, thread: u32, first_output: u32, block: u32) -> Loaded {
     for (var i = 0u; i < OUTPUTS; i++) {
         loaded.scales[i] = four_scales(job, first_block(first_output + i * THREADS + thread) + min(block, BLOCKS - 1u));
     }
+    for (var i = 0u; i < ROWS * 32u / THREADS; i++) {
+        let four = min(8u * block + thread % 32u, 8u * BLOCKS - 1u);
+        if i * THREADS < rows * 32u { loaded.x[i] = x_four(job, (i * THREADS + thread) / 32u, four); }
+    }
     return loaded;
+}
+
+fn add_block(before: Totals, rows: u32, thread: u32, block: u32, scales: vec2u) -> Totals {
+    var codes: array<vec4u, 2>;
+    for (var i = 0u; i < OUTPUTS; i++) { codes[i] = code_tile[(i * THREADS + thread) * STRIDE + block]; }
+    var sums = Totals();
+    for (var unit = 0u; unit < 4u; unit++) {
+        let first = mxfp4_unit(codes[0][unit]);
+        let second = mxfp4_unit(codes[1][unit]);
+        for (var row = 0u; row < ROWS; row++) {
+            if row < rows {
+                let four = (row * STEP + block) * 8u + 2u * unit;
+                let x = Unit(x_tile[four], x_tile[four + 1u]);
+                sums[row].x = chain_one(sums[row].x, first, x);
+                if OUTPUTS == 2u { sums[row].y = chain_one(sums[row].y, second, x); }
+            }
+        }
+    }
+    let scale = vec2(scale_of(scales.x, block), scale_of(scales.y, block));
+    var totals = before;
+    for (var row = 0u; row < ROWS; row++) { if row < rows { totals[row] = fma(sums[row], scale, totals[row]); } }
+    return totals;
+}
+
+fn multiply(job: Job, rows: u32, thread: u32, first_output: u32) {
+    var totals = Totals();
+    var loaded = load(job, rows, thread, first_output, 0u);
+    for (var first = 0u; first < BLOCKS; first += STEP) {
+        workgroupBarrier();
+        for (var i = 0u; i < OUTPUTS * STEP; i++) {
+            code_tile[(i * THREADS + thread) / STEP * STRIDE + thread % STEP] = loaded.codes[i];
+        }
+        for (var i = 0u; i < ROWS * 32u / THREADS; i++) { if i * THREADS < rows * 32u { x_tile[i * THREADS + thread] = loaded.x[i]; } }
+        workgroupBarrier();
+        let scales = loaded.scales;
+        // The next step's loads fly while this one is computed.
+        loaded = load(job, rows, thread, first_output, first + STEP);
+        for (var block = 0u; block < min(STEP, BLOCKS - first); block++) { totals = add_block(totals, rows, thread, block, scales); }
+    }
+    for (var row = 0u; row < ROWS; row++) {
+        store(job, row, first_output + thread, totals[row].x);
+        if OUTPUTS == 2u { store(job, row, first_output + THREADS + thread, totals[row].y); }
+    }
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = job_of(group);
     let first_output = output_group(group, groups) * OUTPUTS * THREADS;
-
-    var totals: array<vec2f, ROWS>;
-    var loaded = load(job, thread, first_output, 0u);
-    for (var first = 0u; first < BLOCKS; first += STEP) {
-        workgroupBarrier();
-        for (var i = 0u; i < OUTPUTS * STEP; i++) {
-            code_tile[(i * THREADS + thread) / STEP * STRIDE + thread % STEP] = loaded.codes[i];
-        }
-        for (var i = thread; i < job.rows * STEP * 8u; i += THREADS) {
-            x_tile[i] = x[at(p.x, job.x_row + i / (STEP * 8u), 0u) / 4u + min(8u * first + i % (STEP * 8u), 8u * BLOCKS - 1u)];
-        }
-        workgroupBarrier();
-        let scales = loaded.scales;
-        // The next step's loads fly while this one is computed.
-        loaded = load(job, thread, first_output, first + STEP);
-        for (var block = 0u; block < min(STEP, BLOCKS - first); block++) {
-            var units: array<Unit, 8>; // [output, unit]
-            for (var i = 0u; i < 4u * OUTPUTS; i++) { units[i] = mxfp4_unit(code_tile[(i / 4u * THREADS + thread) * STRIDE + block][i % 4u]); }
-            for (var row = 0u; row < ROWS; row++) {
-                if row < job.rows {
-                    var sums = vec2(0.0);
-                    for (var i = 0u; i < 4u; i++) {
-                        let four = (row * STEP + block) * 8u + 2u * i;
-                        let x = Unit(x_tile[four], x_tile[four + 1u]);
-                        sums.x = chain_one(sums.x, units[i], x);
-                        if OUTPUTS == 2u { sums.y = chain_one(sums.y, units[4u + i], x); }
-                    }
-                    totals[row] = fma(sums, vec2(scale_of(scales.x, block), scale_of(scales.y, block)), totals[row]);
-                }
-            }
-        }
-    }
-    for (var row = 0u; row < ROWS; row++) {
-        store(job, row, first_output + thread, totals[row].x);
-        if OUTPUTS == 2u { store(job, row, first_output + THREADS + thread, totals[row].y); }
+    // With a constant number of rows there is no branch among the sums, and their chains interleave.
+    switch job.rows {
+        case 1u: { multiply(job, 1u, thread, first_output); }
+        case 2u: { multiply(job, 2u, thread, first_output); }
+        case 3u, 4u: { multiply(job, 4u, thread, first_output); }
+        default: { multiply(job, ROWS, thread, first_output); }
     }
 }

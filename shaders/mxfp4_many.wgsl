@@ -1,40 +1,45 @@
-// y = x W^T for MXFP4 weights and jobs of up to 64 or 128 rows, with the sums of `mxfp4_one`.
+// y = x W^T for MXFP4 weights and jobs of up to 32 rows, with the sums of `mxfp4_one`.
 
-struct Loaded { w: u32, x: Unit }
+// How many outputs a thread stages: 1 or 2.
+override SHARES: u32 = (OUTPUTS + THREADS - 1u) / THREADS;
 
-fn load(job: Job, thread: u32, output: u32, first_unit: u32) -> Loaded {
-    let units = p.depth / 8u;
-    let unit = min(first_unit + thread % 2u, units - 1u);
-    var loaded = Loaded(weight_words[job.weights * 4u + output * units + unit], Unit());
-    if thread / 2u < tile_rows() { loaded.x = x_unit(job, thread / 2u, unit); }
-    return loaded;
-}
+var<workgroup> scales: array<f32, 2u * OUTPUTS>; // [half, output]
 
-// For four of a thread's outputs.
-fn block_scales(job: Job, first: u32, block: u32) -> vec4f {
-    let i = min(first + vec4(0u, 16u, 32u, 48u), vec4(p.outputs - 1u)) * (p.depth / 32u) + block;
-    return vec4(block_scale(job, i.x), block_scale(job, i.y), block_scale(job, i.z), block_scale(job, i.w));
-}
+fn staged_scales(i: u32) -> vec4f { return vec4(scales[i], scales[i + 1u], scales[i + 2u], scales[i + 3u]); }
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
     let job = job_of(group);
-    let first_output = output_group(group, groups) * tile_outputs();
-    let output = share_output(thread, first_output);
-    let first_owned = first_output + corner(thread).x;
+    let first_output = output_group(group, groups) * OUTPUTS;
+    let blocks = p.depth / 32u;
+    let starts = min(first_output + (thread + vec2(0u, THREADS)) % OUTPUTS, vec2(p.outputs - 1u)) * blocks;
 
     var total = Sums();
-    var loaded = load(job, thread, output, 0u);
-    for (var block = 0u; block < p.depth / 32u; block++) {
-        let left = block_scales(job, first_owned, block);
-        let right = block_scales(job, first_owned + 64u, block);
+    var codes: array<vec4u, 2>;
+    for (var i = 0u; i < SHARES; i++) { codes[i] = weights[job.weights + starts[i]]; }
+    var inputs = load_inputs(job, thread, 0u);
+    for (var block = 0u; block < blocks; block++) {
+        var scale_words = vec2(0u);
+        for (var i = 0u; i < SHARES; i++) { scale_words[i] = scale_word(job, (starts[i] + block) / 4u); }
         var sums = Sums();
-        for (var unit = 4u * block; unit < 4u * block + 4u; unit += 2u) {
-            stage(thread, Share(mxfp4_unit(loaded.w), loaded.x));
-            loaded = load(job, thread, output, unit + 2u);
-            sums = add_staged(sums, thread);
+        for (var unit = 0u; unit < 4u; unit++) {
+            for (var i = 0u; i < SHARES; i++) {
+                let output = i * THREADS + thread;
+                stage_weights(unit, output, mxfp4_unit(codes[i].x));
+                codes[i] = codes[i].yzwx;
+                if unit == 3u && output < OUTPUTS {
+                    scales[block % 2u * OUTPUTS + output] = scale_of(scale_words[i], (starts[i] + block) % 4u);
+                    codes[i] = weights[job.weights + starts[i] + min(block + 1u, blocks - 1u)];
+                }
+            }
+            stage_inputs(unit, thread, inputs);
+            workgroupBarrier();
+            // The next step's loads fly while this one is computed.
+            inputs = load_inputs(job, thread, min(4u * block + unit + 1u, 4u * blocks - 1u));
+            sums = add_staged(sums, unit, thread);
         }
-        total = add_scaled(total, sums, left, right);
+        let first = block % 2u * OUTPUTS + corner(thread).x;
+        total = add_scaled(total, sums, staged_scales(first), staged_scales(first + OUTPUTS / 2u * u32(WIDE)));
     }
     store_sums(job, thread, first_output, total);
 }

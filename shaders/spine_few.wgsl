@@ -5,7 +5,7 @@ override DEPTH: u32;
 override ROWS: u32; // at most 8
 override OUTPUTS: u32; // of a team; at most 4
 override TEAMS: u32;
-// Units of a row that a thread loads before it uses any; at most 4.
+// Units of a row that a thread loads before it uses any; at most 16 in all.
 override AHEAD: u32;
 override UNITS: u32 = DEPTH / 8u;
 

@@ -12,16 +12,29 @@ struct Inputs { a: Left, b: Left, c: Left, d: Left }
 struct Weights { a: Right, b: Right, c: Right, d: Right }
 struct Outputs { a: Sum, b: Sum, c: Sum, d: Sum }
 
-fn left_at(i: u32) -> Left { return coopLoadT<Left>(&x_tile[i], PITCH); }
+override LINE: u32 = 4u * PITCH;
+override W_SIZE: u32 = OUTPUTS * LINE;
+override X_SIZE: u32 = ROWS * LINE;
 
-fn right_at(i: u32) -> Right { return coopLoad<Right>(&w_tile[i], PITCH); }
+var<workgroup> w_tile: array<f16, W_SIZE>;
+var<workgroup> x_tile: array<f16, X_SIZE>;
+
+fn narrow(value: f32) -> f16 { return f16(clamp(value, -65504.0, 65504.0)); }
+
+fn stage_weights(i: u32, four: vec4f) { for (var k = 0u; k < 4u; k++) { w_tile[4u * i + k] = narrow(four[k]); } }
+
+fn stage_inputs(i: u32, four: vec4f) { for (var k = 0u; k < 4u; k++) { x_tile[4u * i + k] = narrow(four[k]); } }
+
+fn left_at(i: u32) -> Left { return coopLoadT<Left>(&x_tile[4u * i], LINE); }
+
+fn right_at(i: u32) -> Right { return coopLoad<Right>(&w_tile[4u * i], LINE); }
 
 fn inputs_at(i: u32) -> Inputs {
-    return Inputs(left_at(i), left_at(i + 8u), left_at(i + 8u * PITCH), left_at(i + 8u * PITCH + 8u));
+    return Inputs(left_at(i), left_at(i + 2u), left_at(i + 8u * PITCH), left_at(i + 8u * PITCH + 2u));
 }
 
 fn weights_at(i: u32) -> Weights {
-    return Weights(right_at(i), right_at(i + 8u * PITCH), right_at(i + 8u), right_at(i + 8u * PITCH + 8u));
+    return Weights(right_at(i), right_at(i + 8u * PITCH), right_at(i + 2u), right_at(i + 8u * PITCH + 2u));
 }
 
 fn multiply_add(x: Inputs, w: Weights, sums: Outputs) -> Outputs {

@@ -1,5 +1,5 @@
-// A unit is 8 consecutive weights. Every matrix kernel decodes units and adds them up with these functions alone,
-// one fused multiply-add at a time in rising column order, which is why they agree to the bit.
+// A unit is 8 consecutive weights. Every matrix kernel decodes units with these functions, and adds them up one fused
+// multiply-add at a time in rising column order, which is why they agree to the bit.
 
 alias Unit = mat2x4f;
 alias Square = mat4x4f;
@@ -33,16 +33,6 @@ fn mxfp4_unit(codes: u32) -> Unit {
     let c = unpack2x16float(even & 0x8e008e00u);
     let d = unpack2x16float(odd & 0x8e008e00u);
     return Unit(vec4(a.x, b.x, c.x, d.x), vec4(a.y, b.y, c.y, d.y));
-}
-
-// Four sums go on by four columns: `w[k]` holds column k of four weight rows.
-fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
-    return fma(w[3], vec4(x.w), fma(w[2], vec4(x.z), fma(w[1], vec4(x.y), fma(w[0], vec4(x.x), sums))));
-}
-
-// The same for four rows of activations.
-fn chain_rows(sums: Square, w: Square, x: Square) -> Square {
-    return Square(chain(sums[0], w, x[0]), chain(sums[1], w, x[1]), chain(sums[2], w, x[2]), chain(sums[3], w, x[3]));
 }
 
 // One sum goes on by a unit.

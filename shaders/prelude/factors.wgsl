@@ -22,8 +22,10 @@ fn within_depth(values: vec4f, k: u32) -> vec4f {
     return bitcast<vec4f>(select(vec4(0u), bitcast<vec4u>(values), k + vec4(0u, 1u, 2u, 3u) < vec4(p.depth)));
 }
 
-fn four_x(job: Job, row: u32, k: u32) -> vec4f {
-    return within_depth(x[(at(p.x, row, min(k, p.depth - 1u)) + job.group * p.x_step) / 4u], k);
+// Rows and outputs past the end repeat the last one, and are not stored.
+fn x_four(job: Job, row: u32, four: u32) -> vec4f {
+    let i = at(p.x, min(job.first_row + row, p.rows - 1u), min(4u * four, p.depth - 1u)) + job.group * p.x_step;
+    return within_depth(x[i / 4u], 4u * four);
 }
 
 fn transposed_weight(job: Job, output: u32, k: u32) -> f32 {
@@ -49,12 +51,10 @@ fn four_weights(job: Job, output: u32, k: u32) -> vec4f {
     return within_depth(four, k);
 }
 
-fn x_unit(job: Job, row: u32, k: u32) -> Unit {
-    let own = min(job.first_row + row, p.rows - 1u);
-    return Unit(four_x(job, own, k), four_x(job, own, k + 4u));
+fn weight_unit(job: Job, output: u32, unit: u32) -> Unit {
+    let own = min(output, p.outputs - 1u);
+    return Unit(four_weights(job, own, 8u * unit), four_weights(job, own, 8u * unit + 4u));
 }
-
-fn weight_unit(job: Job, output: u32, k: u32) -> Unit { return Unit(four_weights(job, output, k), four_weights(job, output, k + 4u)); }
 
 fn store(job: Job, row: u32, output: u32, value: f32) {
     if job.first_row + row >= p.rows || output >= p.outputs { return; }

@@ -32,10 +32,9 @@ fn output_group(group: vec3u, groups: vec3u) -> u32 { return p.first_group + unf
 fn opaque_one() -> f32 { return f32(min(p.outputs, 1u)); }
 
 // Rows and outputs past the end repeat the last one, and are not stored.
-fn x_unit(job: Job, row: u32, unit: u32) -> Unit {
-    let i = at(p.x, job.x_row + min(row, job.rows - 1u), 0u) / 4u + 2u * unit;
-    return Unit(x[i], x[i + 1u]);
-}
+fn x_four(job: Job, row: u32, four: u32) -> vec4f { return x[at(p.x, job.x_row + min(row, job.rows - 1u), 0u) / 4u + four]; }
+
+fn x_unit(job: Job, row: u32, unit: u32) -> Unit { return Unit(x_four(job, row, 2u * unit), x_four(job, row, 2u * unit + 1u)); }
 
 fn store(job: Job, row: u32, output: u32, value: f32) {
     if row < job.rows && output < p.outputs { y[at(p.y, job.y_row + row, output)] = value; }

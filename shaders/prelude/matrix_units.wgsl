@@ -1,42 +1,55 @@
-// The core of the kernels for `--approx`: a tile of 128 outputs and 64 or 128 rows on the GPU's matrix units. Both
-// operands are rounded to f16, and the sums are f32. The kernel defines `Loaded`, `load`, `decode` and `gain`.
+// The core of the kernels for `--approx`: a tile of 128 outputs and ROWS rows on the GPU's matrix units. Both operands
+// are rounded to f16, and the sums are f32. The kernel defines `Loaded`, `load`, `decode`, `masked_x` and `gain`.
 //
-// A team of 32 threads holds 32 outputs of half the rows. Narrower subgroups only repeat each other's work. Wider ones
-// would be split between teams, and fail the self-check.
+// A team of 32 threads holds 32 outputs of 32 rows, or of 64 if it is tall. Narrower subgroups only repeat each other's
+// work. Wider ones would be split between teams, and fail the self-check.
 
+override ROWS: u32 = 64u;
 override TALL: bool;
+// Units: 4 or 8.
+override STEP: u32;
 
-const TILE = 128u;
+const OUTPUTS = 128u;
 const TEAM = 32u;
 const BLOCK = 16u;
-// A step takes four units. The tiles' lines are a unit longer, so that they start in different banks.
-const STEP = 32u;
-const PITCH = STEP + 8u;
+override TEAM_ROWS: u32 = 32u + 32u * u32(TALL);
+override THREADS: u32 = OUTPUTS * ROWS / TEAM_ROWS;
+// Places in the tiles are counted in fours. Their lines are a unit longer than a step, so that they start in different banks.
+override PITCH: u32 = 2u * STEP + 2u;
 
-var<workgroup> w_tile: array<f16, TILE * PITCH>;
-var<workgroup> x_tile: array<f16, TILE * PITCH>;
 // A block for each team, on its way to the part of y that exists.
-var<workgroup> finished: array<f32, 256u / TEAM * BLOCK * BLOCK>;
+override FINISHED: u32 = THREADS / TEAM * BLOCK * BLOCK;
+var<workgroup> finished: array<f32, FINISHED>;
 
 // A team's sums have names, because an array of them is not kept in registers, which costs most of the speed.
 struct Band { left: Outputs, right: Outputs }
 struct Sums { first: Band, second: Band, third: Band, fourth: Band }
 
-fn team_rows() -> u32 { return select(32u, 64u, TALL); }
+// What a thread brings to a step.
+struct Share { w: array<Loaded, 4>, x: array<vec4f, 8> }
 
-fn narrow(values: vec4f) -> vec4h { return vec4h(clamp(values, vec4(-65504.0), vec4(65504.0))); }
-
-fn stage_four(i: u32, w: vec4h, x: vec4h) {
-    for (var k = 0u; k < 4u; k++) {
-        w_tile[i + k] = w[k];
-        x_tile[i + k] = x[k];
+fn load_share(job: Job, thread: u32, first_output: u32, first_unit: u32) -> Share {
+    var share: Share;
+    for (var i = 0u; i < OUTPUTS * STEP / THREADS; i++) {
+        share.w[i] = load(job, first_output + (i * THREADS + thread) / STEP, first_unit + thread % STEP);
     }
+    for (var i = 0u; i < 2u * ROWS * STEP / THREADS; i++) {
+        share.x[i] = masked_x(job, (i * THREADS + thread) / (2u * STEP), 2u * first_unit + thread % (2u * STEP));
+    }
+    return share;
 }
 
-fn stage(job: Job, line: u32, unit: u32, loaded: Loaded) {
-    let w = decode(job, loaded.w);
-    stage_four(line * PITCH + 8u * unit, narrow(w[0]), narrow(loaded.x[0] * gain()));
-    stage_four(line * PITCH + 8u * unit + 4u, narrow(w[1]), narrow(loaded.x[1] * gain()));
+fn stage(job: Job, thread: u32, loaded: Share) {
+    var share = loaded;
+    for (var i = 0u; i < OUTPUTS * STEP / THREADS; i++) {
+        let w = decode(job, share.w[i]);
+        let place = (i * THREADS + thread) / STEP * PITCH + thread % STEP * 2u;
+        stage_weights(place, w[0]);
+        stage_weights(place + 1u, w[1]);
+    }
+    for (var i = 0u; i < 2u * ROWS * STEP / THREADS; i++) {
+        stage_inputs((i * THREADS + thread) / (2u * STEP) * PITCH + thread % (2u * STEP), share.x[i] * gain());
+    }
 }
 
 fn add_to_band(band: Band, x: Inputs, left: Weights, right: Weights) -> Band {
@@ -74,22 +87,19 @@ fn store_band(job: Job, thread: u32, place: vec2u, band: Band) {
 }
 
 fn multiply_tile(job: Job, thread: u32, first_output: u32) {
-    let line = thread / 4u;
-    let unit = thread % 4u;
-    let corner = vec2(thread / TEAM % 4u * 2u * BLOCK, thread / TEAM / 4u * team_rows());
+    let corner = vec2(thread / TEAM % 4u * 2u * BLOCK, thread / TEAM / 4u * TEAM_ROWS);
+    let first = corner * PITCH;
 
     var sums = Sums();
-    var upper = load(job, first_output, line, unit);
-    var lower = load(job, first_output, line + 64u, unit);
-    for (var done = 0u; done < p.depth; done += STEP) {
+    var share = load_share(job, thread, first_output, 0u);
+    for (var unit = 0u; 8u * unit < p.depth; unit += STEP) {
         workgroupBarrier();
-        stage(job, line, unit, upper);
-        stage(job, line + 64u, unit, lower);
+        stage(job, thread, share);
         workgroupBarrier();
         // The next step's loads fly while this one is computed.
-        upper = load(job, first_output, line, (done + STEP) / 8u + unit);
-        lower = load(job, first_output, line + 64u, (done + STEP) / 8u + unit);
-        sums = add_staged(add_staged(sums, corner * PITCH), corner * PITCH + BLOCK);
+        share = load_share(job, thread, first_output, unit + STEP);
+        sums = add_staged(add_staged(sums, first), first + 4u);
+        if STEP == 8u { sums = add_staged(add_staged(sums, first + 8u), first + 12u); }
     }
 
     let place = corner + vec2(first_output, 0u);

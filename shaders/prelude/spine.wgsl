@@ -17,13 +17,28 @@ fn load_unit(job: Job, unit: u32) -> vec4u {
     return weights[job.weights + unit];
 }
 
-// Four pairs of BF16.
-fn unpacked(job: Job, loaded: vec4u) -> vec4u {
-    if loaded.z == 0u { return weights[job.weights + loaded.x]; }
-    let bytes = loaded.xxyy >> vec4(0u, 16u, 0u, 16u);
-    let mantissas = (((bytes & vec4(0xffu)) | ((bytes & vec4(0xff00u)) << vec4(8u))) * 0x0101u) & vec4(0x807f807fu);
-    let offsets = (((vec4(loaded.z) >> vec4(0u, 8u, 16u, 24u)) & vec4(0xffu)) * 0x00080080u) & vec4(0x07800780u);
-    return (mantissas | offsets) + weight_words[4u * job.weights];
+fn merged(mask: u32, inside: u32, outside: u32) -> u32 { return (inside & mask) | (outside & ~mask); }
+
+// Four weights as pairs of BF16: the first with the third, and the second with the fourth. Two offsets are in each half.
+fn crossed_pairs(bytes: u32, offsets: u32, base: u32) -> vec2u {
+    return vec2(
+        merged(0x7f807f80u, (offsets & 0x000f000fu) * 128u + base, merged(0x80008000u, bytes << 8u, bytes)),
+        merged(0x7f807f80u, (offsets & 0x00f000f0u) * 8u + base, merged(0x80008000u, bytes, bytes >> 8u)),
+    );
+}
+
+fn crossed(a: u32, b: u32) -> vec2u { return vec2(merged(0xffffu, a, b << 16u), merged(0xffffu, a >> 16u, b)); }
+
+fn unpacked(job: Job, loaded: vec4u) -> Unit {
+    let base = weight_words[4u * job.weights];
+    var low = crossed_pairs(loaded.x, merged(0xffu, loaded.z, loaded.z << 8u), base);
+    var high = crossed_pairs(loaded.y, merged(0xffu, loaded.z >> 16u, loaded.z >> 8u), base);
+    if loaded.z == 0u {
+        let whole = weights[job.weights + loaded.x];
+        low = crossed(whole.x, whole.y);
+        high = crossed(whole.z, whole.w);
+    }
+    return Unit(bf16_pairs(low.x, low.y).xzyw, bf16_pairs(high.x, high.y).xzyw);
 }
 
 fn signed_bytes(word: u32) -> vec4f {
@@ -32,7 +47,7 @@ fn signed_bytes(word: u32) -> vec4f {
 
 fn decode_unit(job: Job, loaded: vec4u) -> Unit {
     if PACKED {
-        return bf16_unit(unpacked(job, loaded));
+        return unpacked(job, loaded);
     } else if INT8 {
         return Unit(signed_bytes(loaded.x), signed_bytes(loaded.y)) * bitcast<f32>(loaded.z);
     }

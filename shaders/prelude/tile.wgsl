@@ -1,64 +1,81 @@
-// The core of the many-row kernels. 256 threads hold 64 or 128 outputs of 64 or 128 rows, and walk the depth two units
-// at a step. A thread owns every 16th output and every 16th row, so that neighbours read neighbouring memory.
+// The core of the many-row kernels. A workgroup holds 64 or 128 outputs of ROWS rows, and walks the depth a unit at a
+// step. The steps take turns in two halves of its memory, so that each needs only one barrier.
 
-// 128 rows rather than 64, and as many outputs. Only a wide tile may be tall.
+override ROWS: u32 = 64u;
+// A thread has 8 rows rather than 4, and as many outputs. Only a wide one may be tall.
 override TALL: bool;
 override WIDE: bool;
 
-const TILE = 128u;
+const ACROSS = 16u;
+override DOWN: u32 = ROWS / (4u + 4u * u32(TALL));
+override THREADS: u32 = ACROSS * DOWN;
+override OUTPUTS: u32 = ACROSS * (4u + 4u * u32(WIDE));
+// Puts the two threads that stage a row in different banks.
+override PITCH: u32 = ROWS + 4u;
 
-var<workgroup> w_tile: array<vec4f, 4u * TILE>; // [4 columns of the step, output]
-var<workgroup> x_tile: array<vec4f, 4u * TILE>; // [4 columns of the step, row]
+// Named, as naga panics on an override that comes after an array whose size is an expression.
+override W_SIZE: u32 = 2u * 8u * OUTPUTS;
+override X_SIZE: u32 = 2u * 8u * PITCH;
+
+// Not vectors, as writing one component may rewrite the others.
+var<workgroup> w_tile: array<f32, W_SIZE>; // [half, column, output]
+var<workgroup> x_tile: array<f32, X_SIZE>; // [half, column, row]
 
 // A thread's 8 x 8 sums, as four named matrices so that they stay in registers on any compiler.
 struct Sums { top_left: Square, top_right: Square, bottom_left: Square, bottom_right: Square }
 
-// What one thread brings to a step: unit `thread % 2` of output and row `thread / 2`.
-struct Share { w: Unit, x: Unit }
-
-fn tile_rows() -> u32 { return select(TILE / 2u, TILE, TALL); }
-
-fn tile_outputs() -> u32 { return select(TILE / 2u, TILE, WIDE); }
-
-// The output that a thread loads.
-fn share_output(thread: u32, first_output: u32) -> u32 { return min(first_output + thread / 2u % tile_outputs(), p.outputs - 1u); }
-
 // A thread's first (output, row). Each 2 x 2 square of threads shares its reads of the tiles.
 fn corner(thread: u32) -> vec2u {
-    return vec2((thread & 1u) | ((thread >> 1u) & 14u), ((thread >> 1u) & 1u) | ((thread >> 4u) & 14u));
+    return 4u * vec2((thread & 1u) | ((thread >> 1u) & 14u), ((thread >> 1u) & 1u) | (thread / 32u * 2u));
 }
 
-fn stage(thread: u32, share: Share) {
-    let i = thread % 2u * 2u * TILE + thread / 2u;
-    workgroupBarrier();
-    w_tile[i] = share.w[0];
-    w_tile[i + TILE] = share.w[1];
-    x_tile[i] = share.x[0];
-    x_tile[i + TILE] = share.x[1];
-    workgroupBarrier();
+// A thread's part of a unit of x. The kernel defines `Job` and `x_four`.
+fn load_inputs(job: Job, thread: u32, unit: u32) -> vec4f { return x_four(job, thread / 2u % ROWS, 2u * unit + thread % 2u); }
+
+fn stage_inputs(step: u32, thread: u32, four: vec4f) {
+    if thread >= 2u * ROWS { return; }
+    for (var k = 0u; k < 4u; k++) { x_tile[(step % 2u * 8u + thread % 2u * 4u + k) * PITCH + thread / 2u] = four[k]; }
 }
 
-fn staged_w(i: u32) -> Square { return transpose(Square(w_tile[i], w_tile[i + 16u], w_tile[i + 32u], w_tile[i + 48u])); }
+fn stage_weights(step: u32, output: u32, unit: Unit) {
+    if output >= OUTPUTS { return; }
+    for (var k = 0u; k < 4u; k++) {
+        w_tile[(step % 2u * 8u + k) * OUTPUTS + output] = unit[0][k];
+        w_tile[(step % 2u * 8u + 4u + k) * OUTPUTS + output] = unit[1][k];
+    }
+}
 
-fn staged_x(i: u32) -> Square { return Square(x_tile[i], x_tile[i + 16u], x_tile[i + 32u], x_tile[i + 48u]); }
+fn staged_w(i: u32) -> vec4f { return vec4(w_tile[i], w_tile[i + 1u], w_tile[i + 2u], w_tile[i + 3u]); }
 
-fn four_columns(sums: Sums, i: vec2u) -> Sums {
+fn staged_x(i: u32) -> vec4f { return vec4(x_tile[i], x_tile[i + 1u], x_tile[i + 2u], x_tile[i + 3u]); }
+
+fn outer(sums: Square, w: vec4f, x: vec4f) -> Square {
+    return Square(fma(w, x.xxxx, sums[0]), fma(w, x.yyyy, sums[1]), fma(w, x.zzzz, sums[2]), fma(w, x.wwww, sums[3]));
+}
+
+fn add_column(sums: Sums, corner: vec2u, column: u32) -> Sums {
+    let i = corner + column * vec2(OUTPUTS, PITCH);
     let left = staged_w(i.x);
-    let right = staged_w(i.x + 64u);
+    let right = staged_w(i.x + OUTPUTS / 2u * u32(WIDE));
     let top = staged_x(i.y);
-    var next = Sums(chain_rows(sums.top_left, left, top), Square(), Square(), Square());
-    if WIDE { next.top_right = chain_rows(sums.top_right, right, top); }
+    var next = Sums(outer(sums.top_left, left, top), Square(), Square(), Square());
+    if WIDE { next.top_right = outer(sums.top_right, right, top); }
     if TALL {
-        let bottom = staged_x(i.y + 64u);
-        next.bottom_left = chain_rows(sums.bottom_left, left, bottom);
-        next.bottom_right = chain_rows(sums.bottom_right, right, bottom);
+        let bottom = staged_x(i.y + ROWS / 2u);
+        next.bottom_left = outer(sums.bottom_left, left, bottom);
+        next.bottom_right = outer(sums.bottom_right, right, bottom);
     }
     return next;
 }
 
-fn add_staged(sums: Sums, thread: u32) -> Sums {
-    let i = corner(thread);
-    return four_columns(four_columns(four_columns(four_columns(sums, i), i + TILE), i + 2u * TILE), i + 3u * TILE);
+fn add_four(sums: Sums, corner: vec2u, k: u32) -> Sums {
+    return add_column(add_column(add_column(add_column(sums, corner, k), corner, k + 1u), corner, k + 2u), corner, k + 3u);
+}
+
+// After the step's barrier.
+fn add_staged(sums: Sums, step: u32, thread: u32) -> Sums {
+    let first = corner(thread) + step % 2u * 8u * vec2(OUTPUTS, PITCH);
+    return add_four(add_four(sums, first, 0u), first, 4u);
 }
 
 fn scaled_onto(total: Square, part: Square, scales: vec4f) -> Square {
@@ -78,25 +95,25 @@ fn add_scaled(total: Sums, part: Sums, left: vec4f, right: vec4f) -> Sums {
 
 fn store_four(job: Job, place: vec2u, sums: vec4f) {
     store(job, place.y, place.x, sums.x);
-    store(job, place.y, place.x + 16u, sums.y);
-    store(job, place.y, place.x + 32u, sums.z);
-    store(job, place.y, place.x + 48u, sums.w);
+    store(job, place.y, place.x + 1u, sums.y);
+    store(job, place.y, place.x + 2u, sums.z);
+    store(job, place.y, place.x + 3u, sums.w);
 }
 
 fn store_square(job: Job, place: vec2u, sums: Square) {
     store_four(job, place, sums[0]);
-    store_four(job, place + vec2(0u, 16u), sums[1]);
-    store_four(job, place + vec2(0u, 32u), sums[2]);
-    store_four(job, place + vec2(0u, 48u), sums[3]);
+    store_four(job, place + vec2(0u, 1u), sums[1]);
+    store_four(job, place + vec2(0u, 2u), sums[2]);
+    store_four(job, place + vec2(0u, 3u), sums[3]);
 }
 
-// The kernel defines `Job` and `store`.
+// The kernel defines `store`.
 fn store_sums(job: Job, thread: u32, first_output: u32, sums: Sums) {
     let place = corner(thread) + vec2(first_output, 0u);
     store_square(job, place, sums.top_left);
-    if WIDE { store_square(job, place + vec2(64u, 0u), sums.top_right); }
+    if WIDE { store_square(job, place + vec2(OUTPUTS / 2u, 0u), sums.top_right); }
     if TALL {
-        store_square(job, place + vec2(0u, 64u), sums.bottom_left);
-        store_square(job, place + vec2(64u, 64u), sums.bottom_right);
+        store_square(job, place + vec2(0u, ROWS / 2u), sums.bottom_left);
+        store_square(job, place + vec2(OUTPUTS, ROWS) / 2u, sums.bottom_right);
     }
 }

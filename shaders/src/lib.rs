@@ -34,6 +34,7 @@ shaders! {
     APPROXIMATE_8 = "approximate" with "blocks_8", "chain", "matmul", "matrix_units", "spine";
     APPROXIMATE_16 = "approximate" with "blocks_16", "chain", "matmul", "matrix_units", "spine";
     PRODUCT = "product" with "chain", "factors", "tile";
+    PRODUCT_FEW = "product_few" with "chain", "factors";
     APPROXIMATE_PRODUCT_8 = "approximate_product" with "blocks_8", "chain", "factors", "matrix_units";
     APPROXIMATE_PRODUCT_16 = "approximate_product" with "blocks_16", "chain", "factors", "matrix_units";
     NORM = "norm" with "reduce", "row";
@@ -45,6 +46,7 @@ shaders! {
     DELTA_RULE = "delta_rule";
     SOFTMAX_PAGE = "softmax_page" with "reduce";
     ROUTE = "route" with "reduce";
+    CHOSEN_JOBS = "chosen_jobs";
     INDEX_SCORES = "index_scores";
     TOP_K = "top_k";
     TAKE_ROWS = "take_rows";

@@ -38,6 +38,7 @@ pub struct IndexerShape {
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     Matmul(Format, usize),
+    ChosenMatmul(Format, usize),
     ProductByHead {
         transposed: bool,
     },
@@ -62,6 +63,7 @@ impl Shapes {
     pub fn operations(&self) -> Vec<Operation> {
         use Operation::*;
         let matmuls = self.matrices.iter().map(|&(format, depth)| Matmul(format, depth));
+        let experts = self.matrices.iter().rfind(|(format, _)| *format == Format::Mxfp4);
         let slow = [Attention, DeltaRule(Some(-5.0)), DeltaRule(None)];
         let by_head = [false, true].map(|transposed| ProductByHead { transposed });
         let small = [Elementwise, Rotate, Gather, MixResiduals, Convolve, Route];
@@ -73,6 +75,7 @@ impl Shapes {
             .chain(indexer)
             .chain(by_head)
             .chain(matmuls)
+            .chain(experts.map(|&(format, depth)| ChosenMatmul(format, depth)))
             .chain(self.norms.iter().copied().map(Norm))
             .chain(small)
             .collect()
@@ -110,6 +113,7 @@ impl Operation {
             Self::Norm(width) => return format!("the norm of width {width}"),
             Self::ProductByHead { transposed: false } => "the product by head",
             Self::ProductByHead { transposed: true } => "the transposed product by head",
+            Self::ChosenMatmul(..) => "the product of chosen experts",
             Self::Attention => "attention",
             Self::Elementwise => "an elementwise function",
             Self::Activation => "the activation",

@@ -132,6 +132,9 @@ pub trait Backend {
     /// `y = x Wᵀ` for each job, where `W` is `[y.width, x.width]`.
     fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor);
 
+    /// `y = x Wᵀ` for each chosen `W`: a row for each id, for each row of places. `x` is one row, or one for each id.
+    fn matmul_chosen(&self, x: &Tensor, chosen: Chosen, y: &Tensor);
+
     fn batched_gemm(&self, product: BatchedGemm);
 
     /// `y = x / sqrt(mean(x²) + epsilon) × weight`
@@ -145,9 +148,7 @@ pub trait Backend {
     /// Each row of `y` is the weighted sum, in order, of its equal share of `picks` from `x`.
     fn gather(&self, x: &Tensor, picks: &[Pick], y: &Tensor);
 
-    /// A softmax mixture of the `blocks`, side by side in each row, and `running`. Each is scored by the dot product
-    /// of its normalised self with the product of `scorer`'s two rows.
-    fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor);
+    fn mix_residuals(&self, mixture: Mixture, y: &Tensor);
 
     fn convolve(&self, convolution: Convolution);
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{HostMemory, Tensor};
+use super::{Format, HostMemory, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -49,6 +49,28 @@ pub struct Job {
     pub x_row: usize,
     pub y_row: usize,
     pub rows: usize,
+}
+
+/// Matrices that are named by ids which the host need not have seen.
+#[derive(Clone, Copy)]
+pub struct Chosen<'a> {
+    /// One row.
+    pub ids: &'a Tensor,
+    /// A column for each id, of what [`place`](Self::place) gives.
+    pub places: &'a Tensor,
+    pub buffer: &'a WeightBuffer,
+    pub format: Format,
+}
+
+impl Chosen<'_> {
+    /// For the matrix at this byte of the buffer. Only its bits are used, and no GPU's buffer has more than 32 of those.
+    pub fn place(offset: usize) -> f32 {
+        f32::from_bits(offset as u32)
+    }
+
+    pub fn offset(place: f32) -> usize {
+        place.to_bits() as usize
+    }
 }
 
 pub enum Factor<'a> {
@@ -115,6 +137,17 @@ impl Pick {
     pub fn all(rows: impl Iterator<Item = usize>) -> Vec<Self> {
         rows.map(|row| Self { row: row as u32, weight: 1.0 }).collect()
     }
+}
+
+/// The norm of a softmax mixture of the `blocks`, side by side in each row, and `running`. Each is scored by the dot
+/// product of its normalised self with the product of `scorer`'s two rows.
+pub struct Mixture<'a> {
+    pub blocks: &'a Tensor,
+    pub running: &'a Tensor,
+    pub scorer: &'a Tensor,
+    /// The last norm's.
+    pub weight: &'a Tensor,
+    pub epsilon: f32,
 }
 
 /// A causal convolution of each column, then SiLU.

@@ -61,6 +61,7 @@ impl<'a> Trial<'a> {
         let mut run = Run { backend, shapes, count, pieces, data: Seeded::new(self.seed) };
         let y = match self.operation {
             Operation::Matmul(format, depth) => run.matmul(format, &self.weights, depth, cut),
+            Operation::ChosenMatmul(format, depth) => run.matmul_chosen(format, depth),
             Operation::ProductByHead { transposed } => run.product_by_head(transposed),
             Operation::Attention => run.attention(),
             Operation::Norm(width) => run.norm(width),
@@ -139,6 +140,21 @@ impl Run<'_> {
         Ok(y)
     }
 
+    /// Three experts of two matrices each. They are given a row each, and then one row for all.
+    fn matmul_chosen(&mut self, format: Format, depth: usize) -> Result<Tensor> {
+        let outputs = 16;
+        let matrices = [(); 6].map(|()| self.data.matrix(format, outputs, depth));
+        let weights = self.deliver(&matrices.concat())?;
+        let places = [3, 0, 5, 1, 4, 2].map(|index| Chosen::place(weights.offset + index * matrices[0].len()));
+        let places = &self.backend.upload(&places, 3);
+        let ids = &self.backend.upload(&[1.0, 2.0, 0.0], 3).columns(1..3);
+        let [x, y] = [self.random(2, depth, 1.0), self.backend.upload(&vec![f32::NAN; 8 * outputs], outputs)];
+        let chosen = Chosen { ids, places, buffer: &weights.buffer, format };
+        self.backend.matmul_chosen(&x, chosen, &y.rows(0..4));
+        self.backend.matmul_chosen(&x.rows(1..2), chosen, &y.rows(4..8));
+        Ok(y)
+    }
+
     fn product_by_head(&mut self, transposed: bool) -> Result<Tensor> {
         let Shapes { heads, head_dim, rank: width, .. } = *self.shapes;
         let (depth, outputs) = if transposed { (head_dim, width) } else { (width, head_dim) };
@@ -211,8 +227,10 @@ impl Run<'_> {
         let blocks = self.input(self.shapes.blocks * width, 1.0);
         let running = self.input(width, 0.01);
         let scorer = self.random(2, width, 2.0 / (width as f32).sqrt().sqrt());
+        let weight = &self.random(1, width, 2.0);
         self.output(width, |rows, y| {
-            self.backend.mix_residuals(&blocks.rows(rows.clone()), &running.rows(rows), &scorer, 1e-5, y);
+            let [blocks, running] = &[&blocks, &running].map(|all| all.rows(rows.clone()));
+            self.backend.mix_residuals(Mixture { blocks, running, scorer: &scorer, weight, epsilon: 1e-5 }, y);
         })
     }
 

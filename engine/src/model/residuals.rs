@@ -1,7 +1,7 @@
 //! Attention residuals: each sublayer reads its own mixture of the finished blocks of layers and the running sum.
 //! A model without them is the case with no blocks.
 
-use crate::backend::{Backend, Elementwise, Pick, Tensor};
+use crate::backend::{Backend, Elementwise, Mixture, Pick, Tensor};
 use crate::checkpoint::Config;
 use crate::error::Result;
 use crate::weights::{Executor, Loader, Vector};
@@ -22,12 +22,14 @@ impl PreNorm {
     }
 
     pub fn forward(&self, ex: &Executor, residuals: &Residuals) -> Tensor {
-        let mut mixed = residuals.running.clone();
-        if let Some((blocks, scorer)) = residuals.finished_blocks().zip(self.scorer) {
-            mixed = ex.backend.tensor(mixed.count, mixed.width);
-            ex.backend.mix_residuals(&blocks, &residuals.running, ex.vector(scorer), ex.config.rms_norm_eps, &mixed);
-        }
-        ex.norm(&mixed, self.norm)
+        let running = &residuals.running;
+        let Some((blocks, scorer)) = &residuals.finished_blocks().zip(self.scorer) else {
+            return ex.norm(running, self.norm);
+        };
+        let [scorer, weight] = [*scorer, self.norm].map(|vector| ex.vector(vector));
+        let y = ex.backend.tensor(running.count, running.width);
+        ex.backend.mix_residuals(Mixture { blocks, running, scorer, weight, epsilon: ex.config.rms_norm_eps }, &y);
+        y
     }
 }
 

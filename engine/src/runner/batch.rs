@@ -12,6 +12,8 @@ pub struct Batch {
     /// The layers after which a drafter reads the running sums, and those sums side by side.
     pub taps: Option<(Vec<usize>, Tensor)>,
     pub next_layer: usize,
+    /// If it has [room for them](Executor::room_for_routes), its steps return no routes.
+    pub unread_routes: Option<Tensor>,
     /// In the trace: its own number, and that of each chunk's request.
     pub number: u64,
     pub requests: Vec<u64>,
@@ -38,7 +40,8 @@ impl Batch {
             cache.layers.resize_with(ex.config.num_hidden_layers, Default::default);
         }
         let requests = vec![0; chunks.len()];
-        Self { chunks, residuals: Residuals::new(ex, running), taps: None, next_layer: 0, number: 0, requests }
+        let residuals = Residuals::new(ex, running);
+        Self { chunks, residuals, taps: None, next_layer: 0, unread_routes: None, number: 0, requests }
     }
 
     /// Takes its part in handing the residuals before a layer from one stage to another.
@@ -74,6 +77,7 @@ impl Batch {
 
     /// Runs the next layer, and returns its routes if it has experts.
     pub fn step(&mut self, ex: &mut Executor, network: &Network) -> Result<Option<Routes>> {
+        ex.unread_routes = self.unread_routes.clone();
         let outcome = network.layers[self.next_layer].forward(ex, &mut self.residuals, &mut self.chunks);
         if let Some((layers, taps)) = &self.taps {
             let running = &self.residuals.running;
@@ -104,6 +108,7 @@ impl Batch {
             requests: vec![self.requests.remove(chunk)],
             residuals,
             taps,
+            unread_routes: None,
             ..*self
         }
     }

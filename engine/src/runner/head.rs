@@ -1,10 +1,12 @@
 //! From a batch's last layer to logits, or only to log-probabilities, as a scored prompt's logits would take gigabytes.
 
-use std::sync::Arc;
+use std::ops::{Deref, Range};
+use std::rc::Rc;
 
 use super::logprobs::{Score, Scorer, score};
 use super::{BatchId, ModelRunner};
 use crate::backend::Tensor;
+use crate::backend::cpu::vectorized;
 use crate::error::Result;
 use crate::weights::{Executor, Matrix, Workspace, not_finite};
 
@@ -19,8 +21,19 @@ pub enum Wanted {
 pub type Show<'a> = &'a dyn Fn(usize, usize, &[f32]);
 
 pub enum HeadOutput {
-    Logits(Arc<[f32]>),
+    Logits(Logits),
     Score(Score),
+}
+
+/// A row of those that were read together. A copy of each would take longer than a fast GPU's whole layer.
+pub struct Logits(Rc<Vec<f32>>, Range<usize>);
+
+impl Deref for Logits {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.0[self.1.clone()]
+    }
 }
 
 impl ModelRunner {
@@ -55,18 +68,23 @@ pub fn run(
 }
 
 pub(super) fn finite(logits: &[f32]) -> Result<()> {
-    if logits.iter().fold(true, |all, logit| all & logit.is_finite()) { Ok(()) } else { Err(not_finite()) }
+    let are_finite = vectorized(
+        #[inline(always)]
+        || logits.iter().fold(true, |all, logit| all & logit.is_finite()),
+    );
+    if are_finite { Ok(()) } else { Err(not_finite()) }
 }
 
 fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], show: Show) -> Result<Vec<HeadOutput>> {
     let y = ex.linear(x, head)?; // [tokens, vocab]
-    let logits = ex.backend.read(&y)?;
+    let logits = Rc::new(ex.backend.read(&y)?);
     finite(&logits)?;
     drop(y);
     logits.chunks(head.outputs).enumerate().for_each(|(row, logits)| show(row, 0, logits));
-    let outputs = logits.chunks(head.outputs).zip(wanted).map(|(logits, wanted)| match *wanted {
-        Wanted::Logits => HeadOutput::Logits(logits.into()),
-        Wanted::Score { token, top } => HeadOutput::Score(score(logits, token, top)),
+    let rows = (0..).step_by(head.outputs).map(|first| Logits(logits.clone(), first..first + head.outputs));
+    let outputs = rows.zip(wanted).map(|(logits, wanted)| match *wanted {
+        Wanted::Logits => HeadOutput::Logits(logits),
+        Wanted::Score { token, top } => HeadOutput::Score(score(&logits, token, top)),
     });
     Ok(outputs.collect())
 }
@@ -106,7 +124,7 @@ fn in_parts(
     }
     let outputs = scorers.into_iter().zip(logits).map(|(scorer, logits)| match scorer {
         Some(scorer) => HeadOutput::Score(scorer.finish()),
-        None => HeadOutput::Logits(logits.into()),
+        None => HeadOutput::Logits(Logits(logits.into(), 0..head.outputs)),
     });
     Ok(outputs.collect())
 }

@@ -23,8 +23,11 @@ pub fn from_bits((logprob, top): &ScoreBits) -> Score {
 /// Looks closely only at the few stretches that hold a new record, which is several times faster.
 pub fn first_highest(logits: &[f32]) -> (usize, f32) {
     let mut best = (0, logits[0]);
-    for (stretch, first) in logits.chunks(64).zip((0..).step_by(64)) {
-        if stretch.iter().fold(false, |any, &logit| any | (logit > best.1)) {
+    for (stretch, first) in logits.chunks(512).zip((0..).step_by(512)) {
+        if vectorized(
+            #[inline(always)]
+            || stretch.iter().fold(false, |any, &logit| any | (logit > best.1)),
+        ) {
             best =
                 (first..).zip(stretch).fold(best, |best, (id, &logit)| if logit > best.1 { (id, logit) } else { best });
         }

@@ -38,6 +38,7 @@ pub use crate::model::Draft;
 use self::batch::Batch;
 use self::ids::{Id, Table};
 use crate::backend::Tensor;
+use crate::checkpoint::Config;
 use crate::cluster::{ChunkOutline, Message};
 use crate::error::{Error, Result};
 use crate::image::Image;
@@ -71,6 +72,8 @@ pub struct ImagePart {
 
 /// Of one layer: each token's experts, and those that are now cached.
 pub struct ExpertUse {
+    /// How many layers before it have experts.
+    pub set: usize,
     pub used: Vec<usize>,
     pub cached: Vec<usize>,
 }
@@ -152,6 +155,9 @@ impl ModelRunner {
             Batch { number: self.started, requests, ..Batch::start(&mut self.ex, &self.network, own, images)? };
         let taps = self.drafter.as_ref().map_or(Vec::new(), |drafter| drafter.network.config.target_layer_ids.clone());
         batch.tap(&self.ex, &taps);
+        if self.trace.is_none() {
+            batch.unread_routes = self.ex.room_for_routes(batch.residuals.running.count)?;
+        }
         self.started += 1;
         let id = self.batches.insert(batch);
         self.tell_the_others(|| Message::Start { batch: id.key(), chunks: outlines, taps });
@@ -176,7 +182,20 @@ impl ModelRunner {
             file.write_all(line.as_bytes())
                 .map_err(|cause| Error::Device(format!("cannot write the trace: {cause}")))?;
         }
-        Ok(Some(ExpertUse { used: ids, cached: self.ex.cached_experts(layer - self.ex.config.first_k_dense_replace) }))
+        let set = layer - self.ex.config.first_k_dense_replace;
+        Ok(Some(ExpertUse { set, used: ids, cached: self.ex.cached_experts(set) }))
+    }
+
+    /// After a batch's last layer: a function that waits for the uses that its steps have not returned.
+    pub fn late_experts(&mut self, id: &BatchId) -> impl FnOnce(&Self) -> Result<Vec<ExpertUse>> + use<> {
+        let pending = self.batches.get(&id.0).unread_routes.as_ref().map(|routes| self.ex.backend.read_later(routes));
+        move |runner| {
+            let Config { num_experts_per_token: top_k, num_experts: count, .. } = runner.ex.config;
+            let routes = Routes::parse(&pending.map_or(Ok(Vec::new()), |wait| wait())?, top_k, count)?;
+            let each =
+                |(set, ids): (usize, &[usize])| ExpertUse { set, used: ids.into(), cached: (0..count).collect() };
+            Ok(routes.ids.chunks(top_k).enumerate().map(each).collect())
+        }
     }
 
     /// Takes a chunk out, as a batch of its own. Another must be left.

@@ -45,13 +45,13 @@ impl Monitor {
         lock(&self.activity)
     }
 
-    pub fn post_experts(&self, set: usize, experts: ExpertUse) {
-        lock(&self.experts).insert(set, experts);
+    pub fn post_experts(&self, experts: ExpertUse) {
+        lock(&self.experts).insert(experts.set, experts);
     }
 
     /// Given each expert's letter for where it is stored.
     pub fn experts(&self, mut layers: Vec<Vec<u8>>) -> Vec<String> {
-        for (&set, ExpertUse { used, cached }) in &*lock(&self.experts) {
+        for &ExpertUse { set, ref used, ref cached } in lock(&self.experts).values() {
             cached.iter().for_each(|&expert| layers[set][expert] = b'm');
             used.iter().for_each(|&expert| layers[set][expert] = b'u');
         }

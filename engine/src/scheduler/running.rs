@@ -106,7 +106,7 @@ impl Scheduled {
         let ends_prefill = len == self.positions.end && self.is_prefill();
         let ends_reply = len >= self.positions.end && self.sequence.reason_to_finish(context).is_some();
         if ends_prefill || ends_reply || self.snapshots.inside.contains(&len) {
-            self.logits.push((len, logits));
+            self.logits.push((len, logits[..].into()));
         }
     }
 }
@@ -153,7 +153,7 @@ impl Scheduler {
         if self.recorder.is_some() {
             batch.routes.push(experts.used.clone());
         }
-        self.monitor.post_experts(batch.next_layer - self.config.first_k_dense_replace, experts);
+        self.monitor.post_experts(experts);
     }
 
     /// A failed batch takes only its own sequences with it, unless the device is why.
@@ -213,10 +213,12 @@ impl Scheduler {
     }
 
     fn finish(&mut self, mut batch: RunningBatch, start: &SpanEnd) -> Result<()> {
-        let outcome = self.run_head(&mut batch);
+        let late_experts = self.runner.late_experts(&batch.id);
+        let outcome = self.run_head(&mut batch).and_then(|()| late_experts(&self.runner));
         self.account(&mut batch.members, start);
-        if let Err(error) = outcome {
-            return self.fail(batch.members, &error);
+        match outcome {
+            Ok(uses) => uses.into_iter().for_each(|experts| self.note_experts(&mut batch, experts)),
+            Err(error) => return self.fail(batch.members, &error),
         }
         self.monitor.activity().sweeps += 1;
         if let Some(recorder) = &self.recorder {

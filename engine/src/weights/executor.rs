@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use moonwell_storage::{Source, parallel};
+use moonwell_storage::{Source, lock, parallel};
 
 use super::experts::Experts;
+use super::resident::Resident;
 use super::spine::Spine;
 use super::streamer::Streamer;
 use super::{Catalog, IoCounters, Matrix, Partition, Plan, Routes, Vector};
@@ -15,6 +16,9 @@ use crate::backend::{Backend, Elementwise, Format, Job, Tensor, WeightSlice};
 use crate::checkpoint::{Config, Dtype, Span};
 use crate::cluster::Peers;
 use crate::error::Result;
+
+/// Starting one takes as long as reading so many rows of a local embedding, which the system has usually cached.
+const ROWS_FOR_A_THREAD: usize = 8;
 
 pub struct Executor {
     pub backend: Rc<dyn Backend>,
@@ -25,12 +29,15 @@ pub struct Executor {
     pub spans: Option<Vec<SpanEnd>>,
     /// Of the last layer with experts.
     pub routes: Option<Routes>,
+    /// Lent by a batch that has [room for its routes](Self::room_for_routes), which then go there instead.
+    pub unread_routes: Option<Tensor>,
     /// If there are other members.
     pub peers: Option<Rc<Peers>>,
     /// The member that has each expert, if so.
     pub(super) owners: Vec<usize>,
     pub(super) spine: Spine,
     pub(super) experts: Experts,
+    pub(super) resident: Vec<Resident>,
     pub(super) catalog: Arc<Catalog>,
     /// But for other members'.
     vectors: Vec<Option<Tensor>>,
@@ -80,17 +87,19 @@ impl Executor {
         let spine = Spine::new(streamer.clone(), plan)?;
         let experts = Experts::new(streamer.clone(), catalog.clone(), plan)?;
         let page = plan.footprint.page;
-        let (spans, routes, peers, owners, fetched) = Default::default();
+        let (spans, routes, unread_routes, peers, owners, resident, fetched) = Default::default();
         Ok(Self {
             backend,
             config,
             page,
             spans,
             routes,
+            unread_routes,
             peers,
             owners,
             spine,
             experts,
+            resident,
             catalog,
             vectors,
             streamer,
@@ -116,12 +125,16 @@ impl Executor {
     pub fn embed(&self, table: &Span, tokens: &[u32]) -> Result<Tensor> {
         let source = &*self.streamer.source;
         let row_bytes = table.len / self.config.vocab_size;
-        let values = parallel::map(source.parallelism(), tokens, |&token| {
+        let mut values = vec![0.0; tokens.len() * row_bytes / 2];
+        let rows: Vec<_> = tokens.iter().zip(values.chunks_mut(row_bytes / 2).map(Mutex::new)).collect();
+        let threads = if source.is_local() { tokens.len().div_ceil(ROWS_FOR_A_THREAD) } else { tokens.len() };
+        parallel::map(source.parallelism().min(threads), &rows, |&(&token, ref row)| {
             let start = token as usize * row_bytes;
-            floats(&table.part(start..start + row_bytes), Dtype::BF16, Source::read_hot, source)
+            let read = floats(&table.part(start..start + row_bytes), Dtype::BF16, Source::read_hot, source);
+            read.map(|read| lock(row).copy_from_slice(&read))
         })?;
         self.streamer.io.count(tokens.len() * row_bytes);
-        Ok(self.backend.upload(&values.concat(), row_bytes / 2))
+        Ok(self.backend.upload(&values, row_bytes / 2))
     }
 
     /// All of a BF16 tensor that stays in storage.

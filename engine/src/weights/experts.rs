@@ -11,7 +11,7 @@ use super::helper::{Work, may_be_tiny};
 use super::io::Priority;
 use super::plan::Plan;
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile, room_for};
-use crate::backend::{Memory, Tier, WeightBuffer};
+use crate::backend::{Format, Memory, Tier, WeightBuffer, WeightSlice};
 use crate::error::Result;
 
 /// An expert that is predicted for this many rows is as good as certain.
@@ -31,6 +31,8 @@ pub struct Experts {
     /// How many experts in staging buffers are worth waiting for, to run together.
     group: usize,
     prefetches: bool,
+    /// Whether a GPU has room for each layer's in one buffer, and none would have to be downloaded.
+    pub all_fit: bool,
     /// What the next layer will probably want.
     prefetched: PendingExperts,
     /// Their staging buffers are taken until their transfers end.
@@ -80,7 +82,22 @@ impl Experts {
         let (prefetched, unwanted) = Default::default();
         let may_be_tiny = catalog.experts.iter().map(|experts| vec![Cell::default(); experts.len()]).collect();
         let prefetches = plan.prefetches;
-        Ok(Self { streamer, catalog, staging, layers, may_be_tiny, group, prefetches, prefetched, unwanted })
+        let info = streamer.backend.info();
+        let at_hand = if plan.device_budget.is_some() { plan.experts_on_device } else { plan.experts_on_host };
+        let all_fit = info.memory != Memory::Host
+            && catalog.expert_format == Format::Mxfp4
+            && at_hand == catalog.expert_count()
+            && catalog.experts.first().is_some_and(|all| all.len() * room_for(bytes) <= info.largest_buffer)
+            && catalog.experts.iter().flatten().flatten().all(|span| span.is_held_by(&*streamer.source));
+        Ok(Self { streamer, catalog, staging, layers, may_be_tiny, group, prefetches, all_fit, prefetched, unwanted })
+    }
+
+    /// Where each of a layer's then lies, if [all fit](Self::all_fit).
+    pub fn load_all(&mut self, set: ExpertSet) -> Result<Vec<WeightSlice>> {
+        let all = 0..self.catalog.experts[set.0].len();
+        let pending = self.request(set, &all.clone().map(|expert| (expert, 0.0)).collect::<Vec<_>>(), 1);
+        self.for_each_group(pending, |_| Ok(true))?;
+        Ok(all.map(|expert| self.layers[set.0].content(expert).expect("it has a slot").clone()).collect())
     }
 
     /// Starts reading. `wanted` has each expert's share of the rows.

@@ -14,6 +14,7 @@ mod partition;
 mod plan;
 mod pool;
 mod remote;
+mod resident;
 mod routes;
 mod routing;
 mod spine;

@@ -17,6 +17,8 @@ pub enum Routing {
     /// On its way back from the device.
     Reading(Choices),
     Requested(Box<Requested>),
+    /// It stays on the device.
+    Unread(ExpertSet, Tensor),
 }
 
 /// This layer's top-k, and then the top `predicted` that the next layer's gate makes of the same input.
@@ -37,6 +39,12 @@ impl Executor {
     /// Chooses each token's experts. What is done before [`experts`](Self::experts) fills a wait: on a GPU for the
     /// choices to come back, and on the CPU for the experts.
     pub fn route(&mut self, x: &Tensor, set: ExpertSet) -> Result<Routing> {
+        if let Some(route) = self.unread_routes.as_ref().map(|all| all.rows(set.0..set.0 + 1)) {
+            let (gate, bias) = self.catalog.gates[set.0];
+            let logits = self.linear(x, gate)?;
+            self.backend.route(&logits, self.vector(bias), self.config.routed_scaling_factor, &route);
+            return Ok(Routing::Unread(set, route));
+        }
         let choices = self.choose(x, set)?;
         Ok(match self.backend.info().memory {
             Memory::Host => Routing::Requested(self.request(choices)?.into()),
@@ -49,6 +57,11 @@ impl Executor {
         let Requested { routes, permutation, experts } = match routing {
             Routing::Reading(choices) => self.request(choices)?,
             Routing::Requested(requested) => *requested,
+            Routing::Unread(set, route) => {
+                self.end_span("router, shared experts")?;
+                let y = self.run_resident(x, set, &route);
+                return self.end_span("routed experts").map(|()| y);
+            }
         };
         self.end_span("router, shared experts")?;
 
@@ -109,6 +122,8 @@ impl Executor {
     /// Starts reading the chosen experts, and after them the predicted ones.
     fn request(&mut self, Choices { set, tokens, predicted, tables }: Choices) -> Result<Requested> {
         let Config { num_experts_per_token: top_k, num_experts: count, .. } = self.config;
+        // The device gets on with what is recorded while we wait.
+        self.backend.fence();
         let tables = tables()?;
         let (chosen, next) = tables.split_at(2 * tokens * top_k);
         let routes = Routes::parse(chosen, top_k, count)?;

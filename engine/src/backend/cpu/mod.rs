@@ -205,6 +205,16 @@ impl<S: Kernels> Backend for Cpu<S> {
         });
     }
 
+    fn matmul_chosen(&self, x: &Tensor, Chosen { ids, places, buffer, format }: Chosen, y: &Tensor) {
+        let count = ids.width;
+        borrow_rows!(ids, places);
+        let job = |row| {
+            let weights = Chosen::offset(places(row / count)[ids(0)[row % count] as usize]);
+            Job { weights, x_row: row % x.count, y_row: row, rows: 1 }
+        };
+        self.matmul(x, buffer, format, &(0..y.count).map(job).collect::<Vec<_>>(), y);
+    }
+
     fn batched_gemm(&self, product: BatchedGemm) {
         let BatchedGemm { x, y, groups, transposed, accumulate, .. } = product;
         match product.w {
@@ -257,10 +267,12 @@ impl<S: Kernels> Backend for Cpu<S> {
         });
     }
 
-    fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor) {
+    fn mix_residuals(&self, Mixture { blocks, running, scorer, weight, epsilon }: Mixture, y: &Tensor) {
+        let mixed = &self.tensor(y.count, y.width);
         borrow_rows!(blocks, running, scorer);
         let scorer: Vec<_> = scorer(0).iter().zip(scorer(1)).map(|(norm, projection)| norm * projection).collect();
-        self.each_row(y, |row, y| rowwise::mix_residuals(blocks(row), running(row), &scorer, epsilon, y));
+        self.each_row(mixed, |row, y| rowwise::mix_residuals(blocks(row), running(row), &scorer, epsilon, y));
+        self.norm(mixed, weight, epsilon, y);
     }
 
     fn convolve(&self, Convolution { x, history, taps, y, next_history }: Convolution) {

@@ -25,11 +25,15 @@ const OUT_OF_MEMORY: &str = "it is out of memory, so lower --gpu-memory or --mem
 pub struct Approximation {
     pub matmul: &'static Shader,
     pub batched_gemm: &'static Shader,
+    /// In units. Those of 8 have only 32 KiB for a workgroup.
+    pub longest_step: usize,
 }
 
 impl Approximation {
-    pub const BY_8: Self = Self { matmul: &shaders::APPROXIMATE_8, batched_gemm: &shaders::APPROXIMATE_PRODUCT_8 };
-    pub const BY_16: Self = Self { matmul: &shaders::APPROXIMATE_16, batched_gemm: &shaders::APPROXIMATE_PRODUCT_16 };
+    pub const BY_8: Self =
+        Self { matmul: &shaders::APPROXIMATE_8, batched_gemm: &shaders::APPROXIMATE_PRODUCT_8, longest_step: 4 };
+    pub const BY_16: Self =
+        Self { matmul: &shaders::APPROXIMATE_16, batched_gemm: &shaders::APPROXIMATE_PRODUCT_16, longest_step: 8 };
 }
 
 #[derive(Clone)]

@@ -94,12 +94,13 @@ impl Backend for Dry {
         keep_spare(bytes: usize);
         weight_buffer(bytes: usize, tier: Tier) -> Result<WeightBuffer>;
         matmul(x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor);
+        matmul_chosen(x: &Tensor, chosen: Chosen, y: &Tensor);
         batched_gemm(product: BatchedGemm);
         norm(x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor);
         layer_norm(x: &Tensor, affine: &Tensor, epsilon: f32, y: &Tensor);
         elementwise(function: Elementwise, a: &Tensor, b: &Tensor, y: &Tensor);
         gather(x: &Tensor, picks: &[Pick], y: &Tensor);
-        mix_residuals(blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor);
+        mix_residuals(mixture: Mixture, y: &Tensor);
         convolve(convolution: Convolution);
         delta_rule(rule: DeltaRule);
         softmax_page(page: SoftmaxPage);

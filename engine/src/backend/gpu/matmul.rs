@@ -1,74 +1,108 @@
 //! Shares the rows of a matrix product among the kernels. They all give the same bits, so only speed decides.
 
+use moonwell_shaders::CHOSEN_JOBS;
+
 use super::pace::{arithmetic, traffic};
 use super::tiles::{FEW, TILE, Tile};
 use super::{Gpu, MOST_GROUPS, buffer, parameters, weights};
-use crate::backend::{BatchedGemm, Factor, Format, Groups, Job, Tensor, WeightBuffer};
+use crate::backend::{Backend, BatchedGemm, Chosen, Factor, Format, Groups, Job, Tensor, WeightBuffer};
 
-/// The rows that a kernel takes at once.
-const HEIGHTS: [usize; 5] = [TILE, TILE / 2, 8, 4, 1];
-/// A GPU is kept busy enough by a tile for each so many operations a second of its peak: an H100 by 64.
-const PEAK_OF_A_TILE: f64 = 8e11;
-/// The experts' kernel for few rows needs so many times more of them, counted as 128 outputs each whatever its size.
+/// The experts' kernel for few rows needs so many times more tiles to be busy, counted as 128 outputs each.
 const FEW_FOR_A_TILE: usize = 4;
 /// In place of an index into the table: the one job is among the parameters, which spares an upload and a load.
 const NO_TABLE: usize = u32::MAX as usize;
 
+/// A [`Job`] as the kernels have it.
+type Piece = [u32; 4];
+
+enum Pieces<'a> {
+    Given(&'a [Piece]),
+    /// A kernel has written them, one to a row.
+    Written(&'a Tensor),
+}
+
 impl Gpu {
     pub(super) fn multiply(&self, x: &Tensor, weight_buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
         let (raw, origin) = weights(weight_buffer);
-        let least_rows = self.least_rows(format, jobs, x.width, y.width);
-        let mut by_height = HEIGHTS.map(|height| (height, Vec::new()));
+        let heights = self.heights(format, jobs, x.width, y.width);
+        let mut by_height = vec![Vec::new(); heights.len()];
         for job in jobs {
             let mut done = 0;
             while done < job.rows {
                 let left = job.rows - done;
-                let kind = least_rows.iter().take_while(|least| least.is_none_or(|it| left < it)).count();
-                let (height, pieces) = &mut by_height[kind];
-                let rows = left.min(*height);
-                pieces.push([(origin + job.weights) / 16, job.x_row + done, job.y_row + done, rows].map(|n| n as u32));
+                let kind = heights.iter().take_while(|[_, least]| left < *least).count();
+                let rows = left.min(heights[kind][0]);
+                let piece = [(origin + job.weights) / 16, job.x_row + done, job.y_row + done, rows];
+                by_height[kind].push(piece.map(|n| n as u32));
                 done += rows;
             }
         }
+        for ([height, _], pieces) in heights.into_iter().zip(by_height).filter(|(_, pieces)| !pieces.is_empty()) {
+            self.multiply_pieces(&self.matmul_tile(format, height, x.width), Pieces::Given(&pieces), x, raw, y);
+        }
+    }
 
+    pub(super) fn multiply_chosen(&self, x: &Tensor, chosen: Chosen, y: &Tensor) {
+        let Chosen { ids, places, format, .. } = chosen;
+        let (raw, origin) = weights(chosen.buffer);
+        let pieces = &self.tensor(y.count, 4);
+        let parameters = parameters![places, ids.offset, ids.width, places.width, x.count, origin];
+        let size = ([places.count, 1, 1], 0);
+        let inputs = [ids, places].map(buffer);
+        self.recorder.borrow_mut().dispatch((&CHOSEN_JOBS, &[]), &inputs, &[buffer(pieces)], &parameters, size);
+        self.multiply_pieces(&self.matmul_tile(format, 1, x.width), Pieces::Written(pieces), x, raw, y);
+    }
+
+    fn multiply_pieces(&self, tile: &Tile, pieces: Pieces, x: &Tensor, weights: &wgpu::Buffer, y: &Tensor) {
         let mut recorder = self.recorder.borrow_mut();
-        for (height, pieces) in by_height.iter().filter(|(_, pieces)| !pieces.is_empty()) {
-            let Tile { shader, overrides, outputs, .. } = self.matmul_tile(format, *height, x.width);
-            let each_group = outputs * x.width * traffic(2).max(arithmetic(2 * height));
-            let groups = y.width.div_ceil(outputs);
-            for pieces in pieces.chunks(self.device.pace.most(groups * each_group).min(MOST_GROUPS)) {
-                for (groups, work) in self.cut(groups, each_group) {
-                    let first = if pieces.len() == 1 { NO_TABLE } else { recorder.table(pieces) };
-                    let parameters =
-                        [&pieces[0][..], &parameters![x, y, y.width, x.width, first, groups.start]].concat();
-                    let inputs = [buffer(x), raw, raw, raw, &recorder.table_buffer.clone()];
-                    let [along, across] = self.fold(groups.len());
-                    let size = ([pieces.len(), along, across], pieces.len() * work);
-                    recorder.dispatch((shader, &overrides), &inputs, &[buffer(y)], &parameters, size);
-                }
+        let each_group = tile.outputs * x.width * traffic(2).max(arithmetic(2 * tile.rows));
+        let groups = y.width.div_ceil(tile.outputs);
+        let count = match pieces {
+            Pieces::Given(pieces) => pieces.len(),
+            Pieces::Written(pieces) => pieces.count,
+        };
+        let most = self.device.pace.most(groups * each_group).min(MOST_GROUPS);
+        for part in (0..count).step_by(most).map(|first| first..count.min(first + most)) {
+            for (groups, work) in self.cut(groups, each_group) {
+                let (only, first, table) = match pieces {
+                    Pieces::Given(all) if part.len() == 1 => (all[part.start], NO_TABLE, recorder.table_buffer.clone()),
+                    Pieces::Given(all) => ([0; 4], recorder.table(&all[part.clone()]), recorder.table_buffer.clone()),
+                    Pieces::Written(all) => ([0; 4], part.start, buffer(all).clone()),
+                };
+                let parameters = [&only[..], &parameters![x, y, y.width, x.width, first, groups.start]].concat();
+                let inputs = [buffer(x), weights, weights, weights, &table];
+                let [along, across] = self.fold(groups.len());
+                let size = ([part.len(), along, across], part.len() * work);
+                recorder.dispatch((tile.shader, &tile.overrides), &inputs, &[buffer(y)], &parameters, size);
             }
         }
     }
 
-    /// For each of the [`HEIGHTS`] above 1 that is of use, the fewest rows that are worth it. A kernel is of none if it
-    /// has so few workgroups that most of the GPU would idle while they walk the depth.
-    fn least_rows(&self, format: Format, jobs: &[Job], depth: usize, outputs: usize) -> [Option<usize>; 4] {
+    /// The rows that each kernel of use takes at once, the tallest first, and the fewest that are worth it.
+    fn heights(&self, format: Format, jobs: &[Job], depth: usize, outputs: usize) -> Vec<[usize; 2]> {
         if !self.paths.many_rows || jobs.iter().all(|job| job.rows == 1) {
-            return [None; 4];
+            return vec![[1, 1]];
         }
-        // The self-check must reach every kernel.
-        let busy = self.info.peak.filter(|_| !self.is_checking).map_or(0, |peak| (peak / PEAK_OF_A_TILE) as usize);
-        let groups = |least: usize, [rows, of_a_group]: [usize; 2]| {
-            let pieces = jobs.iter().filter(|job| job.rows >= least).map(|job| job.rows.div_ceil(rows));
-            pieces.sum::<usize>() * outputs.div_ceil(of_a_group)
-        };
         let tile = self.matmul_tile(format, TILE, depth);
-        let has_tiles = self.device.approximation.is_some() || groups(FEW + 1, [tile.rows, tile.outputs]) >= busy;
-        let [eight, four] = match format {
-            Format::Mxfp4 => [(groups(3, [8, TILE]) >= FEW_FOR_A_TILE * busy).then_some(3), None],
-            _ => [Some(5), Some(2)],
+        let is_approximate = self.device.approximation.is_some();
+        let tall = jobs.iter().filter(|job| job.rows > FEW).map(|job| job.rows.div_ceil(tile.rows));
+        let tiles = tall.sum::<usize>() * outputs.div_ceil(tile.outputs);
+        // The matrix units make up for being mostly idle.
+        let has_tiles = tiles >= (self.busy() / if is_approximate { 4 } else { 1 }).max(1);
+
+        let left_over = jobs.iter().map(|job| if has_tiles { job.rows % tile.rows } else { job.rows });
+        let left_over = left_over.filter(|&rows| !has_tiles || rows <= FEW);
+        let [rows, pieces] = left_over.fold([0; 2], |[rows, pieces], more| [rows + more, pieces + more.div_ceil(8)]);
+        // A single row is quicker in its own kernel, but two kernels would each leave the GPU half idle.
+        let fills = pieces * outputs.div_ceil(TILE) >= FEW_FOR_A_TILE * self.busy() && 3 * rows >= 4 * pieces;
+        let few: &[_] = match format {
+            _ if has_tiles && is_approximate => &[],
+            Format::Mxfp4 if fills => &[[8, 1]],
+            Format::Mxfp4 => &[],
+            _ => &[[8, 5], [4, 2]],
         };
-        [(has_tiles && tile.rows == TILE).then_some(TILE / 2 + FEW + 1), has_tiles.then_some(FEW + 1), eight, four]
+        let tiles = has_tiles.then_some([tile.rows, if few.is_empty() { 3 } else { FEW + 1 }]);
+        tiles.into_iter().chain(few.iter().copied()).chain([[1, 1]]).collect()
     }
 
     pub(super) fn multiply_groups(&self, product: BatchedGemm) {

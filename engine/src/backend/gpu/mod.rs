@@ -195,6 +195,12 @@ impl Backend for Gpu {
         self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
     }
 
+    fn read(&self, rows: &Tensor) -> Result<Vec<f32>> {
+        let pending = self.read_later(rows);
+        self.fence();
+        pending()
+    }
+
     fn keep_spare(&self, bytes: usize) {
         self.pool.set_limit(bytes);
     }
@@ -235,6 +241,10 @@ impl Backend for Gpu {
 
     fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
         self.multiply(x, buffer, format, jobs, y);
+    }
+
+    fn matmul_chosen(&self, x: &Tensor, chosen: Chosen, y: &Tensor) {
+        self.multiply_chosen(x, chosen, y);
     }
 
     fn batched_gemm(&self, product: BatchedGemm) {
@@ -295,11 +305,11 @@ impl Backend for Gpu {
         }
     }
 
-    fn mix_residuals(&self, blocks: &Tensor, running: &Tensor, scorer: &Tensor, epsilon: f32, y: &Tensor) {
-        for (rows, work) in self.parts(y.count, 2 * blocks.width + 3 * y.width) {
+    fn mix_residuals(&self, Mixture { blocks, running, scorer, weight, epsilon }: Mixture, y: &Tensor) {
+        for (rows, work) in self.parts(y.count, 2 * blocks.width + 5 * y.width) {
             let [blocks, running, y] = &[blocks, running, y].map(|all| all.rows(rows.clone()));
-            let parameters = parameters![blocks, running, scorer, y, y.count, blocks.width / y.width, epsilon];
-            let inputs = [blocks, running, scorer].map(buffer);
+            let parameters = parameters![blocks, running, scorer, weight, y, y.count, blocks.width / y.width, epsilon];
+            let inputs = [blocks, running, scorer, weight].map(buffer);
             self.run((&shaders::MIX_RESIDUALS, &[("WIDTH", y.width)]), &inputs, &[y], &parameters, (y.count, work));
         }
     }

@@ -1,6 +1,6 @@
 //! The way of results from the GPU to the host.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,8 +16,8 @@ const SPIN: Duration = Duration::from_millis(2);
 /// Each waking notes the progress that has been made.
 const SLEEP: Duration = Duration::from_secs(1);
 
-/// The buffer of the last read-back, for the next.
-pub type Spare = Rc<Cell<Option<Buffer>>>;
+/// The buffers of the last read-backs, for the next. No more are kept than have been under way at once.
+pub type Spare = Rc<RefCell<Vec<Buffer>>>;
 
 /// Some f32, followed by the GPU's own count of the passes that it has finished.
 pub struct ReadBack {
@@ -30,7 +30,13 @@ pub struct ReadBack {
 impl ReadBack {
     pub fn new(device: &Device, spare: &Spare, len: usize) -> Self {
         let bytes = 4 * (len + 1);
-        let buffer = spare.take().filter(|buffer| buffer.size() >= bytes as u64);
+        let mut spares = spare.borrow_mut();
+        spares.sort_by_key(Buffer::size);
+        let fitting = spares.iter().position(|buffer| buffer.size() >= bytes as u64);
+        let buffer = fitting.map(|index| spares.remove(index));
+        if buffer.is_none() {
+            spares.pop();
+        }
         let buffer = buffer.unwrap_or_else(|| device.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST));
         Self { device: device.clone(), buffer, bytes: bytes as u64, spare: spare.clone() }
     }
@@ -50,7 +56,7 @@ impl ReadBack {
             let view = self.buffer.get_mapped_range(..self.bytes);
             let mut values = view.map(|view| bytemuck::cast_slice::<_, f32>(&view).to_vec()).unwrap_or_default();
             self.buffer.unmap();
-            self.spare.set(Some(self.buffer));
+            self.spare.borrow_mut().push(self.buffer);
             if values.pop().map(f32::to_bits) != Some(count) {
                 self.device.fail("it abandoned some of its work, for lack of memory or to free the screen; close other programs, or lower --memory");
             }

@@ -15,6 +15,8 @@ const TABLE_BYTES: usize = 1 << 20;
 /// The work that is worth a submission to an idle GPU, and to a busy one.
 const FIRST_BATCH: usize = 3_300_000_000;
 const LARGEST_BATCH: usize = 64 * FIRST_BATCH;
+/// While a GPU runs one submission, the host can record so many times as much.
+const GROWTH: usize = 4;
 /// Each pass takes two of Metal's 4,096 command buffers until it is submitted, and so may the copy that ends it.
 pub const MOST_PASSES: u32 = 256;
 
@@ -93,8 +95,8 @@ impl Recorder {
         self.record(kernel, inputs, outputs, parameters, groups);
         self.recorded_work += work;
         if self.recorded_work >= self.batch.min(self.device.pace.longest()) {
+            self.batch = LARGEST_BATCH.min(GROWTH * self.recorded_work);
             self.submit();
-            self.batch = LARGEST_BATCH.min(2 * self.batch);
         }
     }
 
@@ -156,7 +158,6 @@ impl Recorder {
         self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &target.buffer, 0, bytes);
         self.encoder().copy_buffer_to_buffer(&tally, 0, &target.buffer, bytes, 4);
         self.finish_encoder();
-        self.batch = FIRST_BATCH;
         Box::new(target.expect(self.last_submission.clone(), self.passes))
     }
 

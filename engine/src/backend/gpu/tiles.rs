@@ -4,12 +4,15 @@ use moonwell_shaders::{self as shaders, Shader};
 use serde::{Deserialize, Serialize};
 
 use super::Gpu;
+use super::device::Approximation;
 use crate::backend::{BatchedGemm, Factor, Format};
 
 /// The rows and the outputs of the largest tile.
 pub const TILE: usize = 128;
-/// More rows than this are worth a tile of 64.
+/// More rows than this are worth a tile.
 pub const FEW: usize = 24;
+/// A GPU is kept busy enough by a tile for each so many operations a second of its peak: an H100 by 64.
+const PEAK_OF_A_TILE: f64 = 8e11;
 
 /// How much a thread takes on. A small one needs no more than the 128 registers that Apple's GPUs have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,14 +64,18 @@ pub struct Tile {
 }
 
 impl Tile {
-    /// Of up to so many rows. Matrix units have only wide ones.
-    fn many(shader: &'static Shader, size: Size, most_rows: usize, is_approximate: bool) -> Self {
-        let tall = size == Size::Large && most_rows >= TILE;
-        let wide = size != Size::Small || is_approximate;
-        let mut overrides = vec![("TALL", tall.into())];
-        overrides.extend((!is_approximate).then_some(("WIDE", wide.into())));
-        let [rows, outputs] = [tall, wide].map(|is_whole| if is_whole { TILE } else { TILE / 2 });
-        Self { shader, overrides, rows, outputs }
+    fn many(shader: &'static Shader, size: Size, rows: usize) -> Self {
+        let [tall, wide] = size.of([[true, true], [false, true], [false, false]]);
+        let outputs = if wide { TILE } else { TILE / 2 };
+        Self { shader, overrides: vec![("ROWS", rows)], rows, outputs }.with(&[("TALL", tall), ("WIDE", wide)])
+    }
+
+    /// For the matrix units, with no more than so many rows.
+    fn approximate(shader: &'static Shader, units: Approximation, size: Size, most_rows: usize) -> Self {
+        let rows = size.of([most_rows, TILE / 2, TILE / 2]);
+        let step = if rows == TILE { units.longest_step } else { 4 };
+        let overrides = vec![("ROWS", rows), ("STEP", step)];
+        Self { shader, overrides, rows, outputs: TILE }.with(&[("TALL", size != Size::Small)])
     }
 
     fn with(mut self, overrides: &[(&'static str, bool)]) -> Self {
@@ -78,14 +85,22 @@ impl Tile {
 }
 
 impl Gpu {
-    /// For jobs of up to so many rows. One of more than [`FEW`] may be shorter.
+    /// With fewer tiles than this, most of the GPU would idle while they walk the depth.
+    pub(super) fn busy(&self) -> usize {
+        // The self-check must reach every kernel.
+        self.info.peak.filter(|_| !self.is_checking).map_or(0, |peak| (peak / PEAK_OF_A_TILE) as usize)
+    }
+
+    /// For jobs of up to so many rows, or a tile of its own height for more than [`FEW`]. An expert's is shorter, as each
+    /// has its own number of rows, and half of its last tile goes to waste.
     pub(super) fn matmul_tile(&self, format: Format, rows: usize, depth: usize) -> Tile {
         let size = self.sizes.of(Kind::Matmul(format.kind(), if rows > FEW { TILE } else { rows }));
         let decoder = [("F16_SUBNORMALS", self.paths.f16_subnormals)];
         let form = [("PACKED", matches!(format, Format::Packed { .. })), ("INT8", format == Format::Int8)];
         if let Some(units) = self.device.approximation.filter(|_| rows > FEW) {
-            let tile = Tile::many(units.matmul, size, rows, true).with(&[("MXFP4", format == Format::Mxfp4)]);
-            return tile.with(&decoder).with(&form);
+            let is_expert = format == Format::Mxfp4;
+            let tile = Tile::approximate(units.matmul, units, size, if is_expert { TILE / 2 } else { TILE });
+            return tile.with(&[("MXFP4", is_expert)]).with(&decoder).with(&form);
         }
         let few = |shader, overrides: &[_], outputs| Tile { shader, overrides: overrides.into(), rows, outputs };
         let blocks = depth / 32;
@@ -97,31 +112,32 @@ impl Gpu {
                     .with(&decoder)
             }
             (Format::Mxfp4, ..=FEW) => {
-                let (threads, outputs) = size.of([(128, 2), (64, 2), (128, 1)]);
+                let (threads, outputs) = size.of([(64, 2), (32, 2), (64, 1)]);
                 let shape = [("BLOCKS", blocks), ("THREADS", threads), ("OUTPUTS", outputs)];
                 few(&shaders::MXFP4_FEW, &shape, threads * outputs).with(&decoder)
             }
-            (Format::Mxfp4, _) => Tile::many(&shaders::MXFP4_MANY, size, rows, false).with(&decoder),
+            (Format::Mxfp4, _) => Tile::many(&shaders::MXFP4_MANY, size, 32).with(&decoder),
             (_, ..=FEW) => {
                 let choices =
-                    if rows == 1 { [(4, 4, 2), (4, 2, 4), (1, 2, 4)] } else { [(4, 4, 2), (4, 4, 1), (4, 2, 1)] };
+                    if rows == 1 { [(1, 1, 14), (1, 1, 7), (1, 1, 4)] } else { [(4, 4, 2), (4, 4, 1), (4, 2, 1)] };
                 let (teams, outputs, ahead) = size.of(choices);
                 let shape =
                     [("DEPTH", depth), ("ROWS", rows), ("TEAMS", teams), ("OUTPUTS", outputs), ("AHEAD", ahead)];
                 few(&shaders::SPINE_FEW, &shape, teams * outputs).with(&form)
             }
-            _ => Tile::many(&shaders::SPINE_MANY, size, rows, false).with(&form),
+            _ => Tile::many(&shaders::SPINE_MANY, size, 64).with(&form),
         }
     }
 
-    pub(super) fn gemm_tile(&self, BatchedGemm { x, w, transposed, attending, .. }: &BatchedGemm) -> Tile {
-        let rows = if self.paths.many_rows && x.count > TILE { TILE } else { 1 };
+    pub(super) fn gemm_tile(&self, BatchedGemm { x, w, y, transposed, attending, groups, .. }: &BatchedGemm) -> Tile {
         let size = self.sizes.of(Kind::BatchedGemm);
+        let tiles = x.count.div_ceil(64) * y.width.div_ceil(TILE) * groups.count;
         let tile = match self.device.approximation {
-            Some(units) if *attending > FEW => Tile::many(units.batched_gemm, size, rows, true),
-            // The size was timed for the other kernel.
-            Some(_) => Tile::many(&shaders::PRODUCT, Size::Small, rows, false),
-            None => Tile::many(&shaders::PRODUCT, size, rows, false),
+            Some(units) if *attending > FEW => Tile::approximate(units.batched_gemm, units, size, TILE),
+            _ if x.count <= FEW || tiles < self.busy() || !self.paths.many_rows => {
+                Tile { shader: &shaders::PRODUCT_FEW, overrides: Vec::new(), rows: 16, outputs: 16 }
+            }
+            _ => Tile::many(&shaders::PRODUCT, size, 64),
         };
         tile.with(&[("BF16", matches!(w, Factor::Bf16 { .. })), ("TRANSPOSED", *transposed)])
     }

@@ -51,7 +51,8 @@ template <class T, int N> struct vec : lanes<T, N> {
         return picked;
     }
 #define OPERATOR(R, op) friend auto operator op(vec a, vec b) { vec<R, N> r; EACH(N) r[i] = a[i] op b[i]; return r; }
-    OPERATOR(T, +) OPERATOR(T, -) OPERATOR(T, *) OPERATOR(T, /) OPERATOR(T, &) OPERATOR(T, |) OPERATOR(T, ^)
+    OPERATOR(T, +) OPERATOR(T, -) OPERATOR(T, *) OPERATOR(T, /) OPERATOR(T, %)
+    OPERATOR(T, &) OPERATOR(T, |) OPERATOR(T, ^)
     OPERATOR(bool, <) OPERATOR(bool, <=) OPERATOR(bool, ==) OPERATOR(bool, !=) OPERATOR(bool, >=) OPERATOR(bool, >)
     vec operator<<(vec<uint, N> by) const { vec r; EACH(N) r[i] = (*this)[i] << by[i]; return r; }
     vec operator>>(vec<uint, N> by) const { vec r; EACH(N) r[i] = (*this)[i] >> by[i]; return r; }

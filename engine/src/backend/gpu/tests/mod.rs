@@ -253,7 +253,7 @@ fn sizes_of_tile_are_timed_once_and_those_that_are_remembered_are_checked_and_us
         let (gpu, warning) = Gpu::start(&wanted, &shapes).unwrap().unwrap();
         assert_eq!(warning, None);
         let tiles = gpu.compiled().into_iter().filter(|(name, _)| *name == "MXFP4_MANY");
-        (gpu.sizes.chosen, tiles.map(|(_, overrides)| [overrides[0].1, overrides[1].1]).collect::<Vec<_>>())
+        (gpu.sizes.chosen, tiles.map(|(_, overrides)| [overrides[1].1, overrides[2].1]).collect::<Vec<_>>())
     };
     assert_eq!(start().1, [[0, 0], [0, 1], [1, 1]]);
 

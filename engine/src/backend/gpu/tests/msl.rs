@@ -104,7 +104,7 @@ fn every_kernel_of_k3_translates_to_msl_that_compiles() {
     compile(tempfile::tempdir().unwrap().path(), variants.values(), &["-fsyntax-only"]);
     // Metal has no 16 x 16 matrices, so these are only translated.
     for dispatch in variants.into_values().filter(|dispatch| dispatch.shader.name.starts_with("APPROXIMATE")) {
-        let Approximation { matmul, batched_gemm } = Approximation::BY_16;
+        let Approximation { matmul, batched_gemm, .. } = Approximation::BY_16;
         let shader = if dispatch.shader == Approximation::BY_8.matmul { matmul } else { batched_gemm };
         translate(&Dispatch { shader, ..dispatch });
     }
@@ -150,7 +150,7 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
         for f16_subnormals in [true, false] {
             gpu.paths.f16_subnormals = f16_subnormals;
             gpu.with_each_size(|gpu| {
-                for rows in [gpu.matmul_tile(format, TILE, depth).rows, 64, 8, 4, 1] {
+                for rows in [gpu.matmul_tile(format, TILE, depth).rows, 8, 4, 2, 1] {
                     let batch = (rows, dispatches(|| _ = multiply(gpu, rows)));
                     let variant = |(rows, dispatches): &(usize, Vec<Dispatch>)| (*rows, dispatches[0].key());
                     if batches.iter().all(|other| variant(other) != variant(&batch)) {
