@@ -16,12 +16,6 @@ fn decode(job: Job, loaded: Loaded) -> Unit {
     return decode_unit(job, loaded);
 }
 
-// Past the depth, x is 0.
-fn masked_x(job: Job, row: u32, four: u32) -> vec4f {
-    if 4u * four >= p.depth { return vec4(0.0); }
-    return x_four(job, row, four);
-}
-
 fn gain() -> f32 { return 1.0; }
 
 @compute @workgroup_size(THREADS)

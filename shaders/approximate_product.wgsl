@@ -6,8 +6,6 @@ fn load(job: Job, output: u32, unit: u32) -> Loaded { return weight_unit(job, ou
 
 fn decode(job: Job, loaded: Loaded) -> Unit { return loaded; }
 
-fn masked_x(job: Job, row: u32, four: u32) -> vec4f { return x_four(job, row, four); }
-
 // The values meet probabilities, most of which would be too small for an f16.
 fn gain() -> f32 { return select(1.0, 32768.0, TRANSPOSED); }
 

@@ -38,6 +38,19 @@ fn decay(rate: f32, z: f32) -> f32 {
     return safe_exp(-rate * softplus(z));
 }
 
+// What a thread reads of a row: (q, k, forget) of up to two key dimensions, its v, and beta.
+struct Inputs { keys: array<vec3f, 2>, v: f32, beta: f32 }
+
+fn load(row: u32, head: u32, thread: u32, value: u32) -> Inputs {
+    let inner = p.heads * DIM;
+    var inputs = Inputs(array<vec3f, 2>(), qkv[at(p.qkv, row, 2u * inner + head * DIM + value)], beta[at(p.beta, row, head)]);
+    for (var i = 0u; i < ceil_div(DIM, THREADS); i++) {
+        let channel = head * DIM + min(i * THREADS + thread, DIM - 1u);
+        inputs.keys[i] = vec3(qkv[at(p.qkv, row, channel)], qkv[at(p.qkv, row, inner + channel)], forget[at(p.forget, row, channel)]);
+    }
+    return inputs;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = group.y;
@@ -45,20 +58,23 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let exists = group.x * COLUMNS + lane < DIM;
     let value = min(group.x * COLUMNS + lane, DIM - 1u);
     let first_key = thread / COLUMNS * PART;
-    let inner = p.heads * DIM;
     let rate = safe_exp(log_rate[p.log_rate + head]);
     let first = (head * DIM + first_key) * DIM + value;
 
     var column: array<f32, LONGEST_PART>;
     for (var i = 0u; i < PART; i++) { column[i] = state[p.state + first + i * DIM]; }
+    let channels = head * DIM + min(thread + vec2(0u, THREADS), vec2(DIM - 1u));
+    let biases = vec2(bias[p.bias + channels.x], bias[p.bias + channels.y]);
+    var inputs = load(0u, head, thread, value);
     for (var row = 0u; row < p.rows; row++) {
-        for (var key = thread; key < DIM; key += THREADS) {
-            let channel = head * DIM + key;
-            let z = forget[at(p.forget, row, channel)] + bias[p.bias + channel];
-            keys[key] = vec4(qkv[at(p.qkv, row, channel)], qkv[at(p.qkv, row, inner + channel)], decay(rate, z), 0.0);
+        for (var i = 0u; i < ceil_div(DIM, THREADS); i++) {
+            let key = inputs.keys[i];
+            if i * THREADS + thread < DIM { keys[i * THREADS + thread] = vec4(key.xy, decay(rate, key.z + biases[i]), 0.0); }
         }
-        let v = qkv[at(p.qkv, row, 2u * inner + head * DIM + value)];
-        let strength = sigmoid(beta[at(p.beta, row, head)]);
+        let v = inputs.v;
+        let strength = sigmoid(inputs.beta);
+        // The next row's loads fly while this one is computed.
+        inputs = load(min(row + 1u, p.rows - 1u), head, thread, value);
         workgroupBarrier();
 
         var own = vec3(0.0);

@@ -2,7 +2,7 @@
 // and decodes each of their blocks once for all the rows. The workgroup brings in four blocks of everything at a step.
 
 override BLOCKS: u32;
-override THREADS: u32;
+override THREADS: u32 = 64u; // or more
 override OUTPUTS: u32; // of a thread
 
 const ROWS = 8u;
@@ -15,7 +15,7 @@ alias Totals = array<vec2f, ROWS>;
 var<workgroup> code_tile: array<vec4u, OUTPUTS * THREADS * STRIDE>; // [output, block]
 var<workgroup> x_tile: array<vec4f, ROWS * STEP * 8u>; // [row, 4 columns]
 
-struct Loaded { codes: array<vec4u, 2u * STEP>, scales: vec2u, x: array<vec4f, 8> }
+struct Loaded { codes: array<vec4u, 2u * STEP>, scales: vec2u, x: array<vec4f, 4> }
 
 fn first_block(output: u32) -> u32 { return min(output, p.outputs - 1u) * BLOCKS; }
 

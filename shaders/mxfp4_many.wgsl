@@ -3,7 +3,7 @@
 // How many outputs a thread stages: 1 or 2.
 override SHARES: u32 = (OUTPUTS + THREADS - 1u) / THREADS;
 
-var<workgroup> scales: array<f32, 2u * OUTPUTS>; // [half, output]
+var<workgroup> scales: array<f32, OUTPUTS>;
 
 fn staged_scales(i: u32) -> vec4f { return vec4(scales[i], scales[i + 1u], scales[i + 2u], scales[i + 3u]); }
 
@@ -28,7 +28,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
                 stage_weights(unit, output, mxfp4_unit(codes[i].x));
                 codes[i] = codes[i].yzwx;
                 if unit == 3u && output < OUTPUTS {
-                    scales[block % 2u * OUTPUTS + output] = scale_of(scale_words[i], (starts[i] + block) % 4u);
+                    scales[output] = scale_of(scale_words[i], (starts[i] + block) % 4u);
                     codes[i] = weights[job.weights + starts[i] + min(block + 1u, blocks - 1u)];
                 }
             }
@@ -38,7 +38,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
             inputs = load_inputs(job, thread, min(4u * block + unit + 1u, 4u * blocks - 1u));
             sums = add_staged(sums, unit, thread);
         }
-        let first = block % 2u * OUTPUTS + corner(thread).x;
+        let first = corner(thread).x;
         total = add_scaled(total, sums, staged_scales(first), staged_scales(first + OUTPUTS / 2u * u32(WIDE)));
     }
     store_sums(job, thread, first_output, total);

@@ -3,15 +3,19 @@
 
 override BLOCKS: u32;
 override TEAMS: u32;
+override OUTPUTS: u32; // of a team
 // How many outputs are loaded before any is used: 1, 2 or 4.
 override AHEAD: u32;
 // An odd stride spreads the final sums over the memory banks.
 override STRIDE: u32 = BLOCKS | 1u;
 
-// Of a team.
-const OUTPUTS = 16u;
-
 var<workgroup> block_sums: array<f32, TEAMS * OUTPUTS * STRIDE>;
+
+// Its word and its byte. Compilers do not see the shorter way.
+fn scale_place(output: u32, block: u32) -> vec2u {
+    if BLOCKS % 4u == 0u { return vec2(output * (BLOCKS / 4u) + block / 4u, block % 4u); }
+    return vec2((output * BLOCKS + block) / 4u, (output * BLOCKS + block) % 4u);
+}
 
 @compute @workgroup_size(TEAMS * BLOCKS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -24,16 +28,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     for (var step = 0u; step < OUTPUTS / AHEAD; step++) {
         let output = thread / BLOCKS * OUTPUTS + step * AHEAD;
         var codes: array<vec4u, 4>;
-        var scales: array<f32, 4>;
+        var scales: array<u32, 4>;
         for (var i = 0u; i < AHEAD; i++) {
-            let index = min(first_output + output + i, p.outputs - 1u) * BLOCKS + block;
-            codes[i] = weights[job.weights + index];
-            scales[i] = block_scale(job, index);
+            let own = min(first_output + output + i, p.outputs - 1u);
+            codes[i] = weights[job.weights + own * BLOCKS + block];
+            scales[i] = scale_word(job, scale_place(own, block).x);
         }
         for (var i = 0u; i < AHEAD; i++) {
             var sum = 0.0;
             for (var j = 0u; j < 4u; j++) { sum = chain_one(sum, mxfp4_unit(codes[i][j]), units[j]); }
-            block_sums[(output + i) * STRIDE + block] = sum * scales[i];
+            let byte = scale_place(min(first_output + output + i, p.outputs - 1u), block).y;
+            block_sums[(output + i) * STRIDE + block] = sum * scale_of(scales[i], byte);
         }
     }
     workgroupBarrier();

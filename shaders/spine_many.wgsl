@@ -1,5 +1,5 @@
 // y = x W^T for a matrix of the spine and jobs of up to 64 rows. It walks the depth lane by lane, so that its sums are
-// those of `spine_few`.
+// those of `spine_one`.
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {

@@ -45,5 +45,3 @@ fn scale_word(job: Job, word: u32) -> u32 { return weight_words[(job.weights + p
 
 // One of them, times the 2^14 that `mxfp4_unit` leaves out.
 fn scale_of(word: u32, byte: u32) -> f32 { return bitcast<f32>(min(((word >> (byte * 8u)) & 255u) + 14u, 254u) << 23u); }
-
-fn block_scale(job: Job, block: u32) -> f32 { return scale_of(scale_word(job, block / 4u), block % 4u); }

@@ -1,5 +1,5 @@
 // The core of the kernels for `--approx`: a tile of 128 outputs and ROWS rows on the GPU's matrix units. Both operands
-// are rounded to f16, and the sums are f32. The kernel defines `Loaded`, `load`, `decode`, `masked_x` and `gain`.
+// are rounded to f16, and the sums are f32. The kernel defines `Loaded`, `load`, `decode`, `x_four` and `gain`.
 //
 // A team of 32 threads holds 32 outputs of 32 rows, or of 64 if it is tall. Narrower subgroups only repeat each other's
 // work. Wider ones would be split between teams, and fail the self-check.
@@ -34,18 +34,21 @@ fn load_share(job: Job, thread: u32, first_output: u32, first_unit: u32) -> Shar
         share.w[i] = load(job, first_output + (i * THREADS + thread) / STEP, first_unit + thread % STEP);
     }
     for (var i = 0u; i < 2u * ROWS * STEP / THREADS; i++) {
-        share.x[i] = masked_x(job, (i * THREADS + thread) / (2u * STEP), 2u * first_unit + thread % (2u * STEP));
+        let four = min(2u * first_unit + thread % (2u * STEP), 2u * ceil_div(p.depth, 8u) - 1u);
+        share.x[i] = x_four(job, (i * THREADS + thread) / (2u * STEP), four);
     }
     return share;
 }
 
-fn stage(job: Job, thread: u32, loaded: Share) {
+// Past the depth, x repeats and the weights are 0.
+fn stage(job: Job, thread: u32, first_unit: u32, loaded: Share) {
+    let exists = 8u * (first_unit + thread % STEP) < p.depth;
     var share = loaded;
     for (var i = 0u; i < OUTPUTS * STEP / THREADS; i++) {
         let w = decode(job, share.w[i]);
         let place = (i * THREADS + thread) / STEP * PITCH + thread % STEP * 2u;
-        stage_weights(place, w[0]);
-        stage_weights(place + 1u, w[1]);
+        stage_weights(place, select(vec4(0.0), w[0], exists));
+        stage_weights(place + 1u, select(vec4(0.0), w[1], exists));
     }
     for (var i = 0u; i < 2u * ROWS * STEP / THREADS; i++) {
         stage_inputs((i * THREADS + thread) / (2u * STEP) * PITCH + thread % (2u * STEP), share.x[i] * gain());
@@ -94,7 +97,7 @@ fn multiply_tile(job: Job, thread: u32, first_output: u32) {
     var share = load_share(job, thread, first_output, 0u);
     for (var unit = 0u; 8u * unit < p.depth; unit += STEP) {
         workgroupBarrier();
-        stage(job, thread, share);
+        stage(job, thread, unit, share);
         workgroupBarrier();
         // The next step's loads fly while this one is computed.
         share = load_share(job, thread, first_output, unit + STEP);

@@ -29,28 +29,38 @@ fn crossed_pairs(bytes: u32, offsets: u32, base: u32) -> vec2u {
 
 fn crossed(a: u32, b: u32) -> vec2u { return vec2(merged(0xffffu, a, b << 16u), merged(0xffffu, a >> 16u, b)); }
 
-fn unpacked(job: Job, loaded: vec4u) -> Unit {
+fn escapes(loaded: vec4u) -> bool { return PACKED && loaded.z == 0u; }
+
+// The first half of decoding, for a unit that does not escape and for one that does.
+fn usual_words(job: Job, loaded: vec4u) -> vec4u {
+    if !PACKED { return loaded; }
     let base = weight_words[4u * job.weights];
-    var low = crossed_pairs(loaded.x, merged(0xffu, loaded.z, loaded.z << 8u), base);
-    var high = crossed_pairs(loaded.y, merged(0xffu, loaded.z >> 16u, loaded.z >> 8u), base);
-    if loaded.z == 0u {
-        let whole = weights[job.weights + loaded.x];
-        low = crossed(whole.x, whole.y);
-        high = crossed(whole.z, whole.w);
-    }
-    return Unit(bf16_pairs(low.x, low.y).xzyw, bf16_pairs(high.x, high.y).xzyw);
+    return vec4(
+        crossed_pairs(loaded.x, merged(0xffu, loaded.z, loaded.z << 8u), base),
+        crossed_pairs(loaded.y, merged(0xffu, loaded.z >> 16u, loaded.z >> 8u), base),
+    );
+}
+
+fn escaped_words(job: Job, loaded: vec4u) -> vec4u {
+    let whole = weights[job.weights + loaded.x];
+    return vec4(crossed(whole.x, whole.y), crossed(whole.z, whole.w));
 }
 
 fn signed_bytes(word: u32) -> vec4f {
     return vec4f(bitcast<vec4i>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
 }
 
+// The second half.
+fn widen(words: vec4u) -> Unit {
+    if INT8 { return Unit(signed_bytes(words.x), signed_bytes(words.y)) * bitcast<f32>(words.z); }
+    let unit = bf16_unit(words);
+    if PACKED { return Unit(unit[0].xzyw, unit[1].xzyw); }
+    return unit;
+}
+
 fn decode_unit(job: Job, loaded: vec4u) -> Unit {
-    if PACKED {
-        return unpacked(job, loaded);
-    } else if INT8 {
-        return Unit(signed_bytes(loaded.x), signed_bytes(loaded.y)) * bitcast<f32>(loaded.z);
-    }
-    return bf16_unit(loaded);
+    var words = usual_words(job, loaded);
+    if escapes(loaded) { words = escaped_words(job, loaded); }
+    return widen(words);
 }
 

@@ -26,7 +26,7 @@ struct Sums { top_left: Square, top_right: Square, bottom_left: Square, bottom_r
 
 // A thread's first (output, row). Each 2 x 2 square of threads shares its reads of the tiles.
 fn corner(thread: u32) -> vec2u {
-    return 4u * vec2((thread & 1u) | ((thread >> 1u) & 14u), ((thread >> 1u) & 1u) | (thread / 32u * 2u));
+    return 4u * vec2((thread & 1u) | ((thread >> 1u) & 14u), ((thread >> 1u) & 1u) | (thread % THREADS / 32u * 2u));
 }
 
 // A thread's part of a unit of x. The kernel defines `Job` and `x_four`.

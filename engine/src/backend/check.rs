@@ -63,7 +63,7 @@ impl Shapes {
     pub fn operations(&self) -> Vec<Operation> {
         use Operation::*;
         let matmuls = self.matrices.iter().map(|&(format, depth)| Matmul(format, depth));
-        let experts = self.matrices.iter().rfind(|(format, _)| *format == Format::Mxfp4);
+        let experts = self.matrices.iter().filter(|(format, _)| *format == Format::Mxfp4);
         let slow = [Attention, DeltaRule(Some(-5.0)), DeltaRule(None)];
         let by_head = [false, true].map(|transposed| ProductByHead { transposed });
         let small = [Elementwise, Rotate, Gather, MixResiduals, Convolve, Route];

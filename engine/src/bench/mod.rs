@@ -186,8 +186,12 @@ impl Bench {
         let replay = Replay::new(sizes, model.catalog.experts.len());
         let mut runner =
             Runner { engine, records, replay, acceptance: settings.acceptance, prompts: 0, profile: Vec::new() };
-        let warm_up = if is_resident { trial.prompt.max(trial.warm_up + trial.decoded) } else { 1 };
-        runner.run(1, warm_up, 1, 0, &bandwidths)?;
+        // One token loads the spine, and on a GPU with room for all, a layer's experts. Elsewhere those take a prompt.
+        let longest = trial.prompt.max(trial.warm_up + trial.decoded);
+        let more = std::iter::repeat_n(1, model.catalog.experts.len()).chain([longest]).filter(|_| is_resident);
+        for prompt in [1].into_iter().chain(more) {
+            runner.run(1, prompt, 1, 0, &bandwidths)?;
+        }
 
         let began = Instant::now();
         let mut rounds = [Vec::new(), Vec::new()];

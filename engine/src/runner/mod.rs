@@ -156,7 +156,7 @@ impl ModelRunner {
         let taps = self.drafter.as_ref().map_or(Vec::new(), |drafter| drafter.network.config.target_layer_ids.clone());
         batch.tap(&self.ex, &taps);
         if self.trace.is_none() {
-            batch.unread_routes = self.ex.room_for_routes(batch.residuals.running.count)?;
+            batch.unread_routes = self.ex.room_for_routes(batch.residuals.running.count);
         }
         self.started += 1;
         let id = self.batches.insert(batch);
@@ -187,10 +187,10 @@ impl ModelRunner {
     }
 
     /// After a batch's last layer: a function that waits for the uses that its steps have not returned.
-    pub fn late_experts(&mut self, id: &BatchId) -> impl FnOnce(&Self) -> Result<Vec<ExpertUse>> + use<> {
+    pub fn late_experts(&mut self, id: &BatchId) -> impl FnOnce() -> Result<Vec<ExpertUse>> + use<> {
         let pending = self.batches.get(&id.0).unread_routes.as_ref().map(|routes| self.ex.backend.read_later(routes));
-        move |runner| {
-            let Config { num_experts_per_token: top_k, num_experts: count, .. } = runner.ex.config;
+        let Config { num_experts_per_token: top_k, num_experts: count, .. } = self.ex.config;
+        move || {
             let routes = Routes::parse(&pending.map_or(Ok(Vec::new()), |wait| wait())?, top_k, count)?;
             let each =
                 |(set, ids): (usize, &[usize])| ExpertUse { set, used: ids.into(), cached: (0..count).collect() };

@@ -1,7 +1,7 @@
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use moonwell_storage::{FileInfo, Folder, Source};
@@ -26,6 +26,7 @@ struct Meddler {
     longest_delay: AtomicU64,
     /// The number of the read that fails.
     failing: AtomicU64,
+    is_local: OnceLock<()>,
 }
 
 impl std::fmt::Display for Meddler {
@@ -50,11 +51,16 @@ impl Source for Meddler {
         std::thread::sleep(Duration::from_micros(noise(9, number) % (self.longest_delay.load(Relaxed) + 1)));
         self.folder.read_hot(if number == self.failing.load(Relaxed) { "unplugged" } else { file }, offset, into)
     }
+
+    fn is_local(&self) -> bool {
+        self.is_local.get().is_some()
+    }
 }
 
 fn open(folder: &Path) -> (Arc<Model>, Arc<Meddler>) {
     let (folder, reads) = (Folder::open(folder).unwrap(), Mutex::default());
-    let meddler = Arc::new(Meddler { folder, reads, longest_delay: 0.into(), failing: 0.into() });
+    let meddler =
+        Arc::new(Meddler { folder, reads, longest_delay: 0.into(), failing: 0.into(), is_local: OnceLock::new() });
     (Arc::new(Model::open(meddler.clone()).unwrap()), meddler)
 }
 
@@ -268,6 +274,46 @@ fn bits_never_change_on_the_gpu() {
         Rc::new(a.pretend(Memory::Unified(None))),
         Rc::new(b.pretend(Memory::Discrete { free: 1 << 32, mappable: None })),
     ]);
+}
+
+#[test]
+fn a_gpu_that_has_every_expert_needs_no_routes_back_and_gives_the_same_bits() {
+    let (model, meddler) = open(&support::fixture("k3-tiny"));
+    meddler.is_local.set(()).unwrap();
+    let (network, text) = (&model.network, [5, 300, 41, 700]);
+    let settings = Settings { context: Some(512), ..Settings::default() };
+    for memory in [Memory::Unified(None), Memory::Discrete { free: 1 << 32, mappable: None }] {
+        let Some(gpu) = gpu().map(|gpu| Rc::new(gpu.pretend(memory))) else { return };
+        let (ex, _) = &mut model.load(gpu.clone(), &settings).unwrap();
+        let calls = (1..99).find(|_| ex.room_for_routes(1).is_some());
+        assert!(calls == Some(model.catalog.experts.len()) && ex.room_for_routes(2).is_none());
+        let [waiting, late] = [false, true].map(|is_late| {
+            let (mut cache, mut ids, mut logits) = (KvCache::default(), Vec::new(), Vec::new());
+            for token in text {
+                let mut batch = Batch::start(ex, network, vec![chunk(cache, &[token])], Vec::new()).unwrap();
+                batch.unread_routes = is_late.then(|| ex.room_for_routes(1).unwrap());
+                let early: Vec<_> = network.layers.iter().filter_map(|_| batch.step(ex, network).unwrap()).collect();
+                assert_eq!(early.is_empty(), is_late);
+                let late = batch.unread_routes.as_ref().map_or(Vec::new(), |routes| gpu.read(routes).unwrap());
+                let late = Routes::parse(&late, model.catalog.top_k, model.config.num_experts).unwrap();
+                ids.extend(early.into_iter().chain([late]).flat_map(|routes| routes.ids));
+                let (next, row) = complete(ex, &model, batch, 1).unwrap().remove(0);
+                cache = next;
+                logits.extend(bits(&row));
+            }
+            (ids, logits)
+        });
+        assert!(waiting == late && late.1 == alone(ex, &model, &text).unwrap());
+
+        // With too little room, or after a failed read, it goes on waiting.
+        for weight_memory in [Some(2_900_000), None] {
+            let (ex, _) = &mut model.load(gpu.clone(), &Settings { weight_memory, ..settings.clone() }).unwrap();
+            let reads = meddler.reads.lock().unwrap().len() as u64;
+            meddler.failing.store(weight_memory.map_or(reads + 20, |_| 0), Relaxed);
+            assert!((0..99).all(|_| ex.room_for_routes(1).is_none()));
+            assert!(late.1 == alone(ex, &model, &text).unwrap());
+        }
+    }
 }
 
 pub fn both_back_ends() -> impl Iterator<Item = Rc<dyn Backend>> {

@@ -197,27 +197,29 @@ impl Scheduler {
         }
     }
 
-    fn run_head(&mut self, RunningBatch { id, members, .. }: &mut RunningBatch) -> Result<()> {
+    /// Returns the uses of experts that the layers have not. Routes that are not finite fail it before any token is taken.
+    fn run_head(&mut self, RunningBatch { id, members, .. }: &mut RunningBatch) -> Result<Vec<ExpertUse>> {
+        let late_experts = self.runner.late_experts(id);
         let wanted = members.iter().map(|member| member.lengths_for_head().map(|len| member.wanted(len)).collect());
         let rows = members.iter().flat_map(|member| member.lengths_for_head().map(|len| (&member.sequence, len)));
         let rows: Vec<_> = rows.collect();
         let show = |row: usize, first, logits: &[f32]| rows[row].0.show_logits(rows[row].1, first, logits);
         let mut outputs = self.runner.head(id, &wanted.collect::<Vec<_>>(), &show)?.into_iter();
+        let late_experts = late_experts()?;
         for member in members {
             for (len, output) in member.lengths_for_head().zip(&mut outputs) {
                 member.take(len, output, self.context());
             }
         }
         self.runner.extend_drafter(id);
-        Ok(())
+        Ok(late_experts)
     }
 
     fn finish(&mut self, mut batch: RunningBatch, start: &SpanEnd) -> Result<()> {
-        let late_experts = self.runner.late_experts(&batch.id);
-        let outcome = self.run_head(&mut batch).and_then(|()| late_experts(&self.runner));
+        let outcome = self.run_head(&mut batch);
         self.account(&mut batch.members, start);
         match outcome {
-            Ok(uses) => uses.into_iter().for_each(|experts| self.note_experts(&mut batch, experts)),
+            Ok(late) => late.into_iter().for_each(|experts| self.note_experts(&mut batch, experts)),
             Err(error) => return self.fail(batch.members, &error),
         }
         self.monitor.activity().sweeps += 1;

@@ -92,7 +92,7 @@ impl Experts {
         Ok(Self { streamer, catalog, staging, layers, may_be_tiny, group, prefetches, all_fit, prefetched, unwanted })
     }
 
-    /// Where each of a layer's then lies, if [all fit](Self::all_fit).
+    /// Where each of a layer's then lies, if [all fit](Self::all_fit). Only empty slots are written, so kernels may be running.
     pub fn load_all(&mut self, set: ExpertSet) -> Result<Vec<WeightSlice>> {
         let all = 0..self.catalog.experts[set.0].len();
         let pending = self.request(set, &all.clone().map(|expert| (expert, 0.0)).collect::<Vec<_>>(), 1);

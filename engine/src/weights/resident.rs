@@ -4,7 +4,6 @@ use std::rc::Rc;
 
 use super::{Executor, ExpertSet};
 use crate::backend::{BatchedGemm, Chosen, Elementwise, Factor, Groups, Tensor, WeightBuffer};
-use crate::error::Result;
 
 /// All of a layer's experts.
 pub struct Resident {
@@ -14,21 +13,24 @@ pub struct Resident {
 }
 
 impl Executor {
-    /// If a batch of so many tokens need not wait for its routes: rows for them, one for each layer with experts. The
-    /// first such batch loads the experts that no token has wanted yet.
-    pub fn room_for_routes(&mut self, tokens: usize) -> Result<Option<Tensor>> {
+    /// If a batch of so many tokens need not wait for its routes: rows for them, one for each layer with experts. Until
+    /// then, each that could be such a batch loads the rest of one layer's.
+    pub fn room_for_routes(&mut self, tokens: usize) -> Option<Tensor> {
         if tokens > 1 || self.peers.is_some() || !self.experts.all_fit {
-            return Ok(None);
+            return None;
         }
-        while self.resident.len() < self.catalog.experts.len() {
-            let slices = self.experts.load_all(ExpertSet(self.resident.len()))?;
+        if self.resident.len() < self.catalog.experts.len() {
+            // An expert that cannot be read fails only the tokens that want it.
+            let slices = self.experts.load_all(ExpertSet(self.resident.len()));
+            let slices = slices.inspect_err(|_| self.experts.all_fit = false).ok()?;
             let matrix_bytes = self.catalog.expert_bytes / 3;
             let places = [0, 2, 1].map(|matrix| slices.iter().map(move |slice| slice.offset + matrix * matrix_bytes));
             let places: Vec<_> = places.into_iter().flatten().map(Chosen::place).collect();
             let places = self.backend.upload(&places, slices.len());
             self.resident.push(Resident { buffer: slices[0].buffer.clone(), places });
         }
-        Ok(Some(self.backend.tensor(self.resident.len(), 2 * self.catalog.top_k)))
+        let sets = self.catalog.experts.len();
+        (self.resident.len() == sets).then(|| self.backend.tensor(sets, 2 * self.catalog.top_k))
     }
 
     /// `route` is the token's row from [`Backend::route`](crate::backend::Backend::route).

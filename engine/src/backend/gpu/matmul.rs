@@ -24,21 +24,21 @@ enum Pieces<'a> {
 impl Gpu {
     pub(super) fn multiply(&self, x: &Tensor, weight_buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
         let (raw, origin) = weights(weight_buffer);
-        let heights = self.heights(format, jobs, x.width, y.width);
-        let mut by_height = vec![Vec::new(); heights.len()];
+        let kernels = self.kernels(format, jobs, x.width, y.width);
+        let mut shares = vec![Vec::new(); kernels.len()];
         for job in jobs {
             let mut done = 0;
             while done < job.rows {
                 let left = job.rows - done;
-                let kind = heights.iter().take_while(|[_, least]| left < *least).count();
-                let rows = left.min(heights[kind][0]);
+                let index = kernels.iter().take_while(|(_, least)| left < *least).count();
+                let rows = left.min(kernels[index].0.rows);
                 let piece = [(origin + job.weights) / 16, job.x_row + done, job.y_row + done, rows];
-                by_height[kind].push(piece.map(|n| n as u32));
+                shares[index].push(piece.map(|n| n as u32));
                 done += rows;
             }
         }
-        for ([height, _], pieces) in heights.into_iter().zip(by_height).filter(|(_, pieces)| !pieces.is_empty()) {
-            self.multiply_pieces(&self.matmul_tile(format, height, x.width), Pieces::Given(&pieces), x, raw, y);
+        for ((tile, _), pieces) in kernels.iter().zip(shares).filter(|(_, pieces)| !pieces.is_empty()) {
+            self.multiply_pieces(tile, Pieces::Given(&pieces), x, raw, y);
         }
     }
 
@@ -78,31 +78,34 @@ impl Gpu {
         }
     }
 
-    /// The rows that each kernel of use takes at once, the tallest first, and the fewest that are worth it.
-    fn heights(&self, format: Format, jobs: &[Job], depth: usize, outputs: usize) -> Vec<[usize; 2]> {
+    /// Those that are of use, the tallest first, each with the fewest rows that are worth it.
+    fn kernels(&self, format: Format, jobs: &[Job], depth: usize, outputs: usize) -> Vec<(Tile, usize)> {
+        let one = (self.matmul_tile(format, 1, depth), 1);
         if !self.paths.many_rows || jobs.iter().all(|job| job.rows == 1) {
-            return vec![[1, 1]];
+            return vec![one];
         }
         let tile = self.matmul_tile(format, TILE, depth);
         let is_approximate = self.device.approximation.is_some();
         let tall = jobs.iter().filter(|job| job.rows > FEW).map(|job| job.rows.div_ceil(tile.rows));
         let tiles = tall.sum::<usize>() * outputs.div_ceil(tile.outputs);
-        // The matrix units make up for being mostly idle.
-        let has_tiles = tiles >= (self.busy() / if is_approximate { 4 } else { 1 }).max(1);
+        // What is approximate must not depend on a timing. The matrix units make up for being mostly idle, unless a
+        // matrix is as thin as a gate's.
+        let has_tiles = tiles > 0 && if is_approximate { 32 * outputs >= depth } else { tiles >= self.busy() };
 
         let left_over = jobs.iter().map(|job| if has_tiles { job.rows % tile.rows } else { job.rows });
         let left_over = left_over.filter(|&rows| !has_tiles || rows <= FEW);
         let [rows, pieces] = left_over.fold([0; 2], |[rows, pieces], more| [rows + more, pieces + more.div_ceil(8)]);
         // A single row is quicker in its own kernel, but two kernels would each leave the GPU half idle.
-        let fills = pieces * outputs.div_ceil(TILE) >= FEW_FOR_A_TILE * self.busy() && 3 * rows >= 4 * pieces;
+        let fills = pieces * outputs.div_ceil(TILE) >= FEW_FOR_A_TILE * self.busy() && rows >= 2 * pieces;
         let few: &[_] = match format {
             _ if has_tiles && is_approximate => &[],
-            Format::Mxfp4 if fills => &[[8, 1]],
+            Format::Mxfp4 if fills => &[(8, 1)],
             Format::Mxfp4 => &[],
-            _ => &[[8, 5], [4, 2]],
+            _ => &[(FEW, 9), (8, 5), (4, 2)],
         };
-        let tiles = has_tiles.then_some([tile.rows, if few.is_empty() { 3 } else { FEW + 1 }]);
-        tiles.into_iter().chain(few.iter().copied()).chain([[1, 1]]).collect()
+        let tiles = has_tiles.then_some((tile, if few.is_empty() { 3 } else { FEW + 1 }));
+        let few = few.iter().map(|&(rows, least)| (self.matmul_tile(format, rows, depth), least));
+        tiles.into_iter().chain(few).chain([one]).collect()
     }
 
     pub(super) fn multiply_groups(&self, product: BatchedGemm) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use wgpu::{Buffer, BufferUsages, PollType};
+use wgpu::{Buffer, BufferUsages, PollType, SubmissionIndex};
 
 use super::device::Device;
 use crate::error::Result;
@@ -41,17 +41,26 @@ impl ReadBack {
         Self { device: device.clone(), buffer, bytes: bytes as u64, spare: spare.clone() }
     }
 
-    /// Once the copies into the buffer are submitted: a function that waits for them.
-    pub fn expect(self, submission: Option<wgpu::SubmissionIndex>, count: u32) -> impl FnOnce() -> Result<Vec<f32>> {
+    /// Once the copies into the buffer are submitted: a function that waits for them. Of the last two submissions, it
+    /// can sleep through the first, and still spin for the second.
+    pub fn expect(self, submissions: [Option<SubmissionIndex>; 2], count: u32) -> impl FnOnce() -> Result<Vec<f32>> {
         let is_mapped = Arc::new(AtomicBool::new(false));
         let signal = is_mapped.clone();
         self.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |_| signal.store(true, Ordering::Release));
         move || {
-            let started = Instant::now();
-            let sleep = PollType::Wait { submission_index: submission, timeout: Some(SLEEP) };
+            let [mut earlier, last] = submissions;
+            let mut started = Instant::now();
+            let sleep = |submission_index| PollType::Wait { submission_index, timeout: Some(SLEEP) };
             while !is_mapped.load(Ordering::Acquire) {
                 self.device.check()?;
-                self.device.poll(if started.elapsed() < SPIN { PollType::Poll } else { sleep.clone() });
+                if started.elapsed() < SPIN {
+                    self.device.poll(PollType::Poll);
+                } else if earlier.is_some() {
+                    self.device.poll(sleep(earlier.take()));
+                    started = Instant::now();
+                } else {
+                    self.device.poll(sleep(last.clone()));
+                }
             }
             let view = self.buffer.get_mapped_range(..self.bytes);
             let mut values = view.map(|view| bytemuck::cast_slice::<_, f32>(&view).to_vec()).unwrap_or_default();

@@ -157,8 +157,9 @@ impl Recorder {
         self.end_pass();
         self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &target.buffer, 0, bytes);
         self.encoder().copy_buffer_to_buffer(&tally, 0, &target.buffer, bytes, 4);
+        let earlier = self.last_submission.clone();
         self.finish_encoder();
-        Box::new(target.expect(self.last_submission.clone(), self.passes))
+        Box::new(target.expect([earlier, self.last_submission.clone()], self.passes))
     }
 
     fn submit(&mut self) {

@@ -70,9 +70,9 @@ impl Tile {
         Self { shader, overrides: vec![("ROWS", rows)], rows, outputs }.with(&[("TALL", tall), ("WIDE", wide)])
     }
 
-    /// For the matrix units, with no more than so many rows.
-    fn approximate(shader: &'static Shader, units: Approximation, size: Size, most_rows: usize) -> Self {
-        let rows = size.of([most_rows, TILE / 2, TILE / 2]);
+    /// For the matrix units.
+    fn approximate(shader: &'static Shader, units: Approximation, size: Size) -> Self {
+        let rows = size.of([TILE, TILE / 2, TILE / 2]);
         let step = if rows == TILE { units.longest_step } else { 4 };
         let overrides = vec![("ROWS", rows), ("STEP", step)];
         Self { shader, overrides, rows, outputs: TILE }.with(&[("TALL", size != Size::Small)])
@@ -91,39 +91,44 @@ impl Gpu {
         self.info.peak.filter(|_| !self.is_checking).map_or(0, |peak| (peak / PEAK_OF_A_TILE) as usize)
     }
 
-    /// For jobs of up to so many rows, or a tile of its own height for more than [`FEW`]. An expert's is shorter, as each
-    /// has its own number of rows, and half of its last tile goes to waste.
+    /// For jobs of up to so many rows. One of more than 8 may be shorter.
     pub(super) fn matmul_tile(&self, format: Format, rows: usize, depth: usize) -> Tile {
         let size = self.sizes.of(Kind::Matmul(format.kind(), if rows > FEW { TILE } else { rows }));
         let decoder = [("F16_SUBNORMALS", self.paths.f16_subnormals)];
         let form = [("PACKED", matches!(format, Format::Packed { .. })), ("INT8", format == Format::Int8)];
         if let Some(units) = self.device.approximation.filter(|_| rows > FEW) {
-            let is_expert = format == Format::Mxfp4;
-            let tile = Tile::approximate(units.matmul, units, size, if is_expert { TILE / 2 } else { TILE });
-            return tile.with(&[("MXFP4", is_expert)]).with(&decoder).with(&form);
+            let tile = Tile::approximate(units.matmul, units, size).with(&[("MXFP4", format == Format::Mxfp4)]);
+            return tile.with(&decoder).with(&form);
         }
-        let few = |shader, overrides: &[_], outputs| Tile { shader, overrides: overrides.into(), rows, outputs };
+        let few = |shader, overrides: &[_], rows, outputs| Tile { shader, overrides: overrides.into(), rows, outputs };
         let blocks = depth / 32;
         match (format, rows) {
             (Format::Mxfp4, 1) => {
-                let (threads, ahead) = size.of([(256, 4), (128, 4), (128, 2)]);
+                let (threads, outputs, ahead) = size.of([(256, 12, 4), (128, 12, 4), (128, 16, 2)]);
                 let teams = (threads / blocks).clamp(1, 16);
-                few(&shaders::MXFP4_ONE, &[("BLOCKS", blocks), ("TEAMS", teams), ("AHEAD", ahead)], 16 * teams)
-                    .with(&decoder)
+                let shape = [("BLOCKS", blocks), ("TEAMS", teams), ("OUTPUTS", outputs), ("AHEAD", ahead)];
+                few(&shaders::MXFP4_ONE, &shape, 1, teams * outputs).with(&decoder)
             }
             (Format::Mxfp4, ..=FEW) => {
-                let (threads, outputs) = size.of([(64, 2), (32, 2), (64, 1)]);
+                let (threads, outputs) = size.of([(128, 2), (64, 2), (64, 1)]);
                 let shape = [("BLOCKS", blocks), ("THREADS", threads), ("OUTPUTS", outputs)];
-                few(&shaders::MXFP4_FEW, &shape, threads * outputs).with(&decoder)
+                few(&shaders::MXFP4_FEW, &shape, 8, threads * outputs).with(&decoder)
             }
+            // Short, as each expert has its own number of rows, and half of its last tile goes to waste.
             (Format::Mxfp4, _) => Tile::many(&shaders::MXFP4_MANY, size, 32).with(&decoder),
+            (_, 1) => {
+                let (outputs, ahead) = size.of([(2, 7), (1, 7), (1, 4)]);
+                let shape = [("DEPTH", depth), ("OUTPUTS", outputs), ("AHEAD", ahead)];
+                few(&shaders::SPINE_ONE, &shape, 1, outputs).with(&form)
+            }
             (_, ..=FEW) => {
-                let choices =
-                    if rows == 1 { [(1, 1, 14), (1, 1, 7), (1, 1, 4)] } else { [(4, 4, 2), (4, 4, 1), (4, 2, 1)] };
-                let (teams, outputs, ahead) = size.of(choices);
-                let shape =
-                    [("DEPTH", depth), ("ROWS", rows), ("TEAMS", teams), ("OUTPUTS", outputs), ("AHEAD", ahead)];
-                few(&shaders::SPINE_FEW, &shape, teams * outputs).with(&form)
+                let (rows, teams, ahead) = size.of(match rows {
+                    ..=4 => [(4, 4, 4), (4, 4, 2), (4, 4, 1)],
+                    5..=8 => [(8, 4, 2), (8, 2, 2), (8, 4, 1)],
+                    _ => [(FEW, 4, 1), (FEW, 2, 1), (8, 4, 1)],
+                });
+                let shape = [("DEPTH", depth), ("ROWS", rows), ("TEAMS", teams), ("AHEAD", ahead)];
+                few(&shaders::SPINE_FEW, &shape, rows, 4 * teams).with(&form)
             }
             _ => Tile::many(&shaders::SPINE_MANY, size, 64).with(&form),
         }
@@ -133,7 +138,7 @@ impl Gpu {
         let size = self.sizes.of(Kind::BatchedGemm);
         let tiles = x.count.div_ceil(64) * y.width.div_ceil(TILE) * groups.count;
         let tile = match self.device.approximation {
-            Some(units) if *attending > FEW => Tile::approximate(units.batched_gemm, units, size, TILE),
+            Some(units) if *attending > FEW => Tile::approximate(units.batched_gemm, units, size),
             _ if x.count <= FEW || tiles < self.busy() || !self.paths.many_rows => {
                 Tile { shader: &shaders::PRODUCT_FEW, overrides: Vec::new(), rows: 16, outputs: 16 }
             }

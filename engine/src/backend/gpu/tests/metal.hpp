@@ -42,6 +42,7 @@ template <class T, int N> struct vec : lanes<T, N> {
     vec(T a, T b, T c, T d) requires(N == 4) : lanes<T, N>{a, b, c, d} {}
     vec(vec<T, 2> a, T c) : vec(a.x, a.y, c) {}
     vec(vec<T, 2> a, T c, T d) : vec(a.x, a.y, c, d) {}
+    vec(vec<T, 2> a, vec<T, 2> b) : vec(a.x, a.y, b.x, b.y) {}
     template <class U> explicit vec(vec<U, N> other) { EACH(N) (*this)[i] = T(other[i]); }
     T& operator[](int i) { return this->lane[i]; }
     T operator[](int i) const { return this->lane[i]; }

@@ -126,6 +126,12 @@ fn a_model_runs_no_pipeline_that_has_not_been_checked() {
         preset.into_iter().for_each(|preset| matches_the_reference(preset, gpu.clone(), 1024));
         assert_eq!(gpu.compiled(), checked);
     }
+    let (Some(gpu), model) = (Gpu::with_matrix_units().map(Rc::new), tiny("k3-tiny")) else { return };
+    gpu.self_check(&shapes_of(&model)).unwrap();
+    let checked = gpu.compiled();
+    let (mut pass, _) = model.load(gpu.clone(), &Settings::default()).unwrap();
+    [1, 20, 40].into_iter().for_each(|rows| _ = alone(&mut pass, &model, &Vec::from_iter(0..rows)).unwrap());
+    assert_eq!(gpu.compiled(), checked);
 }
 
 /// Workgroups past the first tile of outputs, or past the first at all where there are no tiles, do the first's work.
@@ -192,7 +198,7 @@ fn the_self_check_catches_flushed_subnormals_and_reordered_sums() {
     let shapes = Shapes { matrices: vec![(Format::Bf16, 512), (Format::Mxfp4, 64)], ..shapes_of(&tiny("k3-tiny")) };
     for (old, new, report) in [
         ("even & 0x8e008e00u", "even & 0x8c008c00u", "the MXFP4 product of depth 64 differs from the CPU's"),
-        ("lane_sums[sum * STRIDE + i]", "lane_sums[sum * STRIDE + 31u - i]", "other bits in another batch"),
+        ("lane_sums[lane * STRIDE + i]", "lane_sums[lane * STRIDE + 31u - i]", "other bits in another batch"),
     ] {
         NEXT_FAULT.set(Some(Arc::new(move |_, source| Some(source.replace(old, new)))));
         let (Some(gpu), twin) = (Gpu::any(), cpu::open(1).unwrap()) else { return };

@@ -12,7 +12,7 @@ use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy::Restrict};
 
 use super::device::Approximation;
 use super::dry::{Dispatch, dispatches};
-use super::tiles::TILE;
+use super::tiles::{FEW, TILE};
 use super::variants::{SPINE_FORMATS, pipelines, shapes_of};
 use super::*;
 use crate::backend::seeded::{Seeded, slice};
@@ -150,7 +150,7 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
         for f16_subnormals in [true, false] {
             gpu.paths.f16_subnormals = f16_subnormals;
             gpu.with_each_size(|gpu| {
-                for rows in [gpu.matmul_tile(format, TILE, depth).rows, 8, 4, 2, 1] {
+                for rows in [TILE, FEW, 8, 4, 2, 1].map(|most| gpu.matmul_tile(format, most, depth).rows.min(most)) {
                     let batch = (rows, dispatches(|| _ = multiply(gpu, rows)));
                     let variant = |(rows, dispatches): &(usize, Vec<Dispatch>)| (*rows, dispatches[0].key());
                     if batches.iter().all(|other| variant(other) != variant(&batch)) {

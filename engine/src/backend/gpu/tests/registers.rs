@@ -18,7 +18,7 @@ const DRIVER: &str = "/usr/share/vulkan/icd.d/radeon_icd.x86_64.json";
 const FOLDER: &str = "MOONWELL_SPIRV";
 const TEST: &str = "every_small_kernel_of_k3_fits_128_registers_with_no_scratch";
 
-/// As wgpu's Vulkan back end does for our pipelines, where the device checks buffers' bounds.
+/// With arrays' bounds checked, as they are on Metal.
 fn translate(dispatch: &Dispatch) -> Vec<u32> {
     let (module, info) = dispatch.module();
     let options = spv::Options {
