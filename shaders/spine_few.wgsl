@@ -2,7 +2,7 @@
 // one for each lane, reads four weight rows side by side, and decodes each unit once for all the rows.
 
 override DEPTH: u32;
-override ROWS: u32; // 4, 8 or 24
+override ROWS: u32; // 4, 8 or 16
 override TEAMS: u32;
 // Units of an output that a thread loads before it uses any; at most 4.
 override AHEAD: u32;
@@ -12,7 +12,7 @@ override UNITS: u32 = DEPTH / 8u;
 const STRIDE = LANES + 1u;
 
 // Four rows of four outputs each. They have names, as an array of so many is not kept in registers.
-struct Sums { a: Square, b: Square, c: Square, d: Square, e: Square, f: Square }
+struct Sums { a: Square, b: Square, c: Square, d: Square }
 
 // A unit of the four outputs: each vector is a column.
 struct Columns { low: Square, high: Square }
@@ -21,9 +21,6 @@ var<workgroup> lane_sums: array<f32, TEAMS * 16u * STRIDE>; // [team, row, outpu
 
 fn exists(unit: u32) -> bool { return UNITS % (AHEAD * LANES) == 0u || unit < UNITS; }
 
-// Only the tallest shape is worth a branch.
-fn has_row(job: Job, row: u32) -> bool { return row < ROWS && (row < 12u || row < job.rows); }
-
 fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
     return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sums))));
 }
@@ -31,7 +28,7 @@ fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
 fn add_to_row(sums: vec4f, w: Columns, x: Unit) -> vec4f { return chain(chain(sums, w.low, x[0]), w.high, x[1]); }
 
 fn add_to_rows(sums: Square, w: Columns, job: Job, first: u32, unit: u32) -> Square {
-    if !has_row(job, first) { return sums; }
+    if first >= ROWS { return sums; }
     return Square(
         add_to_row(sums[0], w, x_unit(job, first, unit)), add_to_row(sums[1], w, x_unit(job, first + 1u, unit)),
         add_to_row(sums[2], w, x_unit(job, first + 2u, unit)), add_to_row(sums[3], w, x_unit(job, first + 3u, unit)),
@@ -40,8 +37,8 @@ fn add_to_rows(sums: Square, w: Columns, job: Job, first: u32, unit: u32) -> Squ
 
 fn add_unit(sums: Sums, w: Columns, job: Job, unit: u32) -> Sums {
     return Sums(
-        add_to_rows(sums.a, w, job, 0u, unit), add_to_rows(sums.b, w, job, 4u, unit), add_to_rows(sums.c, w, job, 8u, unit),
-        add_to_rows(sums.d, w, job, 12u, unit), add_to_rows(sums.e, w, job, 16u, unit), add_to_rows(sums.f, w, job, 20u, unit),
+        add_to_rows(sums.a, w, job, 0u, unit), add_to_rows(sums.b, w, job, 4u, unit),
+        add_to_rows(sums.c, w, job, 8u, unit), add_to_rows(sums.d, w, job, 12u, unit),
     );
 }
 
@@ -56,7 +53,7 @@ fn lane_of(thread: u32) -> u32 { return thread / (TEAMS * 8u) * 8u + thread % 8u
 
 // `first` is an output and a row.
 fn store_rows(job: Job, thread: u32, first: vec2u, sums: Square) {
-    if !has_row(job, first.y) { return; }
+    if first.y >= ROWS { return; }
     if first.y > 0u { workgroupBarrier(); }
     for (var row = 0u; row < 4u; row++) {
         for (var output = 0u; output < 4u; output++) {
@@ -103,6 +100,4 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     store_rows(job, thread, vec2(first_output, 4u), sums.b);
     store_rows(job, thread, vec2(first_output, 8u), sums.c);
     store_rows(job, thread, vec2(first_output, 12u), sums.d);
-    store_rows(job, thread, vec2(first_output, 16u), sums.e);
-    store_rows(job, thread, vec2(first_output, 20u), sums.f);
 }

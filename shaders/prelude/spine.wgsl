@@ -12,7 +12,7 @@ fn load_unit(job: Job, unit: u32) -> vec4u {
         return vec4(weight_pairs[2u * first + unit], weight_words[4u * first + 2u * units + unit], 0u);
     } else if INT8 {
         let scales = weight_words[4u * job.weights + 2u * units + unit / 16u];
-        return vec4(weight_pairs[2u * job.weights + unit], (scales >> (unit / 8u % 2u * 16u)) << 16u, 0u);
+        return vec4(weight_pairs[2u * job.weights + unit], scales, unit / 8u % 2u * 16u);
     }
     return weights[job.weights + unit];
 }
@@ -52,7 +52,7 @@ fn signed_bytes(word: u32) -> vec4f {
 
 // The second half.
 fn widen(words: vec4u) -> Unit {
-    if INT8 { return Unit(signed_bytes(words.x), signed_bytes(words.y)) * bitcast<f32>(words.z); }
+    if INT8 { return Unit(signed_bytes(words.x), signed_bytes(words.y)) * bitcast<f32>((words.z >> words.w) << 16u); }
     let unit = bf16_unit(words);
     if PACKED { return Unit(unit[0].xzyw, unit[1].xzyw); }
     return unit;

@@ -19,6 +19,8 @@ use crate::weights::{
 
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
+/// A CPU's small operations and the waking of its threads, for each of a layer's hidden dimensions.
+const CPU_LAYER: f64 = 4e-7;
 /// What a layer adds when its experts cross a link: waking the I/O threads, and running the last to arrive.
 const HANDOVER: f64 = 6e-4;
 /// And when they come from several drives, as each read waits for its slowest part.
@@ -274,7 +276,8 @@ impl Hardware {
             [reading.max(spine_operations / rates.many_rows), of_experts]
         };
         let [mut spine_work, expert_work] = work(&self.rates);
-        spine_work += if self.machine.device.memory == Memory::Host { 0.0 } else { layers * GPU_LAYER };
+        let on_a_cpu = CPU_LAYER * model.config.hidden_size as f64;
+        spine_work += layers * if self.machine.device.memory == Memory::Host { on_a_cpu } else { GPU_LAYER };
         let on_device = match plan.device_repeats_host {
             true => experts - missed(plan.experts_on_device),
             false => (experts - missed(plan.experts())) * plan.experts_on_device as f64 / plan.experts().max(1) as f64,

@@ -101,7 +101,7 @@ impl Gpu {
             _ if has_tiles && is_approximate => &[],
             Format::Mxfp4 if fills => &[(8, 1)],
             Format::Mxfp4 => &[],
-            _ => &[(FEW, 9), (8, 5), (4, 2)],
+            _ => &[(16, 9), (8, 5), (4, 2)],
         };
         let tiles = has_tiles.then_some((tile, if few.is_empty() { 3 } else { FEW + 1 }));
         let few = few.iter().map(|&(rows, least)| (self.matmul_tile(format, rows, depth), least));

@@ -102,6 +102,9 @@ impl Gpu {
         }
         let few = |shader, overrides: &[_], rows, outputs| Tile { shader, overrides: overrides.into(), rows, outputs };
         let blocks = depth / 32;
+        // Only the depth that was timed is known to suit a size. With no part of a step left over, others compile alike.
+        let whole_steps =
+            |most: usize| (1..=most).rfind(|&units| depth.div_ceil(256).is_multiple_of(units)).unwrap_or(1);
         match (format, rows) {
             (Format::Mxfp4, 1) => {
                 let (threads, outputs, ahead) = size.of([(256, 12, 4), (128, 12, 4), (128, 16, 2)]);
@@ -118,16 +121,16 @@ impl Gpu {
             (Format::Mxfp4, _) => Tile::many(&shaders::MXFP4_MANY, size, 32).with(&decoder),
             (_, 1) => {
                 let (outputs, ahead) = size.of([(2, 7), (1, 7), (1, 4)]);
-                let shape = [("DEPTH", depth), ("OUTPUTS", outputs), ("AHEAD", ahead)];
+                let shape = [("DEPTH", depth), ("OUTPUTS", outputs), ("AHEAD", whole_steps(ahead))];
                 few(&shaders::SPINE_ONE, &shape, 1, outputs).with(&form)
             }
             (_, ..=FEW) => {
                 let (rows, teams, ahead) = size.of(match rows {
                     ..=4 => [(4, 4, 4), (4, 4, 2), (4, 4, 1)],
                     5..=8 => [(8, 4, 2), (8, 2, 2), (8, 4, 1)],
-                    _ => [(FEW, 4, 1), (FEW, 2, 1), (8, 4, 1)],
+                    _ => [(16, 4, 1), (16, 2, 1), (8, 4, 1)],
                 });
-                let shape = [("DEPTH", depth), ("ROWS", rows), ("TEAMS", teams), ("AHEAD", ahead)];
+                let shape = [("DEPTH", depth), ("ROWS", rows), ("TEAMS", teams), ("AHEAD", whole_steps(ahead))];
                 few(&shaders::SPINE_FEW, &shape, rows, 4 * teams).with(&form)
             }
             _ => Tile::many(&shaders::SPINE_MANY, size, 64).with(&form),

@@ -12,7 +12,7 @@ use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy::Restrict};
 
 use super::device::Approximation;
 use super::dry::{Dispatch, dispatches};
-use super::tiles::{FEW, TILE};
+use super::tiles::TILE;
 use super::variants::{SPINE_FORMATS, pipelines, shapes_of};
 use super::*;
 use crate::backend::seeded::{Seeded, slice};
@@ -129,7 +129,7 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
     let Some(mut gpu) = gpu() else { return };
     let (shapes, twin, outputs) = (shapes_of(SYNTHETIC_K3), cpu::open(1).unwrap(), TILE + 4);
     let experts = shapes.matrices.iter().copied().filter(|(format, _)| *format == Format::Mxfp4);
-    // At this depth the last step of the few-row kernel is not a full one.
+    // At this depth the few-row kernels load fewer units at a step than they could.
     let &(_, depth) = shapes.matrices.iter().find(|(_, depth)| !depth.is_multiple_of(1024)).unwrap();
     let mut products = Vec::new();
     for (format, depth) in SPINE_FORMATS.map(|format| (format, depth)).into_iter().chain(experts) {
@@ -150,7 +150,7 @@ fn under_fast_math_the_products_match_the_cpus_and_a_row_has_the_same_bits_in_an
         for f16_subnormals in [true, false] {
             gpu.paths.f16_subnormals = f16_subnormals;
             gpu.with_each_size(|gpu| {
-                for rows in [TILE, FEW, 8, 4, 2, 1].map(|most| gpu.matmul_tile(format, most, depth).rows.min(most)) {
+                for rows in [TILE, 16, 8, 4, 2, 1].map(|most| gpu.matmul_tile(format, most, depth).rows.min(most)) {
                     let batch = (rows, dispatches(|| _ = multiply(gpu, rows)));
                     let variant = |(rows, dispatches): &(usize, Vec<Dispatch>)| (*rows, dispatches[0].key());
                     if batches.iter().all(|other| variant(other) != variant(&batch)) {
