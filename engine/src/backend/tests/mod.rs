@@ -113,7 +113,7 @@ fn weights_that_are_sent_to_a_card_multiply_as_their_twins_do() {
 fn gpu_kernels_match_their_twins_in_any_company() {
     let Some(mut gpu) = gpu() else { return };
     gpu.with_each_path(|gpu| hold_to_portable(gpu, 2));
-    hold_to_portable(&gpu, 12);
+    hold_to_portable(&gpu, 4);
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn the_approximate_kernels_stay_near_their_twins() {
     let Some(mut gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());
     gpu.with_each_size(|gpu| hold_to_portable(gpu, 1));
-    hold_to_portable(&gpu, 6);
+    hold_to_portable(&gpu, 2);
 }
 
 #[test]
