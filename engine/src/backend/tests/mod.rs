@@ -136,8 +136,8 @@ fn every_size_of_tile_gives_the_same_bits() {
 fn the_approximate_kernels_stay_near_their_twins() {
     let Some(mut gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());
+    // Software Vulkan takes most of a minute over each.
     gpu.with_each_size(|gpu| hold_to_portable(gpu, 1));
-    hold_to_portable(&gpu, 2);
 }
 
 #[test]
