@@ -3,10 +3,6 @@
 var<immediate> rounds: u32;
 @group(0) @binding(0) var<storage, read_write> sink: array<f32>;
 
-fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
-    return fma(w[3], vec4(x.w), fma(w[2], vec4(x.z), fma(w[1], vec4(x.y), fma(w[0], vec4(x.x), sums))));
-}
-
 fn chain_rows(sums: Square, w: Square, x: Square) -> Square {
     return Square(chain(sums[0], w, x[0]), chain(sums[1], w, x[1]), chain(sums[2], w, x[2]), chain(sums[3], w, x[3]));
 }

@@ -21,10 +21,6 @@ var<workgroup> lane_sums: array<f32, TEAMS * 16u * STRIDE>; // [team, row, outpu
 
 fn exists(unit: u32) -> bool { return UNITS % (AHEAD * LANES) == 0u || unit < UNITS; }
 
-fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
-    return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sums))));
-}
-
 fn add_to_row(sums: vec4f, w: Columns, x: Unit) -> vec4f { return chain(chain(sums, w.low, x[0]), w.high, x[1]); }
 
 fn add_to_rows(sums: Square, w: Columns, job: Job, first: u32, unit: u32) -> Square {

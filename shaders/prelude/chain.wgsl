@@ -35,6 +35,11 @@ fn mxfp4_unit(codes: u32) -> Unit {
     return Unit(vec4(a.x, b.x, c.x, d.x), vec4(a.y, b.y, c.y, d.y));
 }
 
+// Four sums go on by four columns: `w[k]` holds column k of four weight rows.
+fn chain(sums: vec4f, w: Square, x: vec4f) -> vec4f {
+    return fma(w[3], x.wwww, fma(w[2], x.zzzz, fma(w[1], x.yyyy, fma(w[0], x.xxxx, sums))));
+}
+
 // One sum goes on by a unit.
 fn chain_one(sum: f32, w: Unit, x: Unit) -> f32 {
     let half = fma(w[0].w, x[0].w, fma(w[0].z, x[0].z, fma(w[0].y, x[0].y, fma(w[0].x, x[0].x, sum))));
