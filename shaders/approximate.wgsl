@@ -6,7 +6,7 @@ alias Loaded = vec4u;
 
 fn load(job: Job, output: u32, unit: u32) -> Loaded {
     let units = p.depth / 8u;
-    let index = min(output, p.outputs - 1u) * units + min(unit, units - 1u);
+    let index = min(output, job.outputs - 1u) * units + min(unit, units - 1u);
     if MXFP4 { return vec4(weight_words[job.weights * 4u + index], scale_word(job, index / 16u), index / 4u % 4u, 0u); }
     return load_unit(job, index);
 }

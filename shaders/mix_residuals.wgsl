@@ -1,9 +1,8 @@
 // Attention residuals: y is the norm of a softmax mixture of the finished blocks and the running sum, each scored by
 // unit_rms(it) . (scorer[0] * scorer[1]). A workgroup takes a row.
 
-const MOST_BLOCKS = 127u;
-// So many rounds are mixed at once, so that their loads fly together.
-const TOGETHER = 7u;
+// A thread's columns of a row, which may be up to 16,384 wide.
+alias Share = array<vec4f, 16>;
 
 struct Params { blocks: View, running: View, scorer: View, weight: View, y: View, rows: u32, count: u32, epsilon: f32 }
 
@@ -13,8 +12,6 @@ var<immediate> p: Params;
 @group(0) @binding(2) var<storage, read> scorer: array<vec4f>; // [2, width]
 @group(0) @binding(3) var<storage, read> norm_weight: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> y: array<vec4f>;
-
-var<workgroup> scores: array<f32, MOST_BLOCKS + 1u>;
 
 fn candidate(row: u32, index: u32, column: u32) -> vec4f {
     let i = min(column, WIDTH - 4u);
@@ -26,44 +23,42 @@ fn candidate(row: u32, index: u32, column: u32) -> vec4f {
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = unfold(group, groups);
     if row >= p.rows { return; }
+    var projection: Share;
+    for (var round = 0u; round < ROUNDS; round++) {
+        let i = min(column_of(thread, round), WIDTH - 4u);
+        projection[round] = scorer[at(p.scorer, 0u, i) / 4u] * scorer[at(p.scorer, 1u, i) / 4u];
+    }
+
+    // A running softmax, so that each candidate is read once.
+    var mixed = Share();
     var highest = LOWEST;
+    var total = 0.0;
     for (var index = 0u; index <= p.count; index++) {
+        var values: Share;
         var sums = vec2(0.0);
         for (var round = 0u; round < ROUNDS; round++) {
             let i = column_of(thread, round);
-            let value = candidate(row, index, i);
-            let weight = scorer[at(p.scorer, 0u, min(i, WIDTH - 4u)) / 4u] * scorer[at(p.scorer, 1u, min(i, WIDTH - 4u)) / 4u];
-            sums += select(vec2(0.0), vec2(dot(value, value), dot(value, weight)), is_inside(i));
+            values[round] = select(vec4(0.0), candidate(row, index, i), is_inside(i));
+            sums += vec2(dot(values[round], values[round]), dot(values[round], projection[round]));
         }
         sums = group_sums(thread, sums);
         let score = sums.y * inverseSqrt(sums.x / f32(WIDTH) + p.epsilon);
+        let kept = safe_exp(min(highest - score, 0.0));
+        let weight = safe_exp(min(score - highest, 0.0));
+        for (var round = 0u; round < ROUNDS; round++) { mixed[round] = kept * mixed[round] + weight * values[round]; }
+        total = kept * total + weight;
         highest = max(highest, score);
-        if thread == 0u { scores[index] = score; }
     }
-    workgroupBarrier();
+
     var squares = 0.0;
-    for (var first = 0u; first < ROUNDS; first += TOGETHER) {
-        var mixed = array<vec4f, TOGETHER>();
-        var total = 0.0;
-        for (var index = 0u; index <= p.count; index++) {
-            let weight = safe_exp(scores[index] - highest);
-            for (var round = 0u; round < min(ROUNDS, TOGETHER); round++) {
-                mixed[round] += weight * candidate(row, index, column_of(thread, first + round));
-            }
-            total += weight;
-        }
-        for (var round = 0u; round < min(ROUNDS, TOGETHER); round++) {
-            let i = column_of(thread, first + round);
-            let value = mixed[round] / total;
-            if i < WIDTH {
-                y[at(p.y, row, i) / 4u] = value;
-                squares += dot(value, value);
-            }
-        }
+    for (var round = 0u; round < ROUNDS; round++) {
+        let value = mixed[round] / total;
+        squares += dot(value, value);
+        mixed[round] = value * norm_weight[at(p.weight, 0u, min(column_of(thread, round), WIDTH - 4u)) / 4u];
     }
     let scale = inverseSqrt(group_sum(thread, squares) / f32(WIDTH) + p.epsilon);
     for (var round = 0u; round < ROUNDS; round++) {
         let i = column_of(thread, round);
-        if is_inside(i) { y[at(p.y, row, i) / 4u] = y[at(p.y, row, i) / 4u] * scale * norm_weight[at(p.weight, 0u, i) / 4u]; }
+        if is_inside(i) { y[at(p.y, row, i) / 4u] = mixed[round] * scale; }
     }
 }

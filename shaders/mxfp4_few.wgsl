@@ -17,13 +17,13 @@ var<workgroup> x_tile: array<vec4f, ROWS * STEP * 8u>; // [row, 4 columns]
 
 struct Loaded { codes: array<vec4u, 2u * STEP>, scales: vec2u, x: array<vec4f, 4> }
 
-fn first_block(output: u32) -> u32 { return min(output, p.outputs - 1u) * BLOCKS; }
+fn first_block(job: Job, output: u32) -> u32 { return min(output, job.outputs - 1u) * BLOCKS; }
 
 fn four_scales(job: Job, index: u32) -> u32 {
     let word = scale_word(job, index / 4u);
     if BLOCKS % 4u == 0u || index % 4u == 0u { return word; }
     let shift = index % 4u * 8u;
-    return (word >> shift) | (scale_word(job, min(index + 3u, p.outputs * BLOCKS - 1u) / 4u) << (32u - shift));
+    return (word >> shift) | (scale_word(job, min(index + 3u, job.outputs * BLOCKS - 1u) / 4u) << (32u - shift));
 }
 
 // A thread's part of the step's codes and of x, which others may use, and its own outputs' scales.
@@ -31,10 +31,10 @@ fn load(job: Job, rows: u32, thread: u32, first_output: u32, block: u32) -> Load
     var loaded: Loaded;
     for (var i = 0u; i < OUTPUTS * STEP; i++) {
         let output = first_output + (i * THREADS + thread) / STEP;
-        loaded.codes[i] = weights[job.weights + first_block(output) + min(block + thread % STEP, BLOCKS - 1u)];
+        loaded.codes[i] = weights[job.weights + first_block(job, output) + min(block + thread % STEP, BLOCKS - 1u)];
     }
     for (var i = 0u; i < OUTPUTS; i++) {
-        loaded.scales[i] = four_scales(job, first_block(first_output + i * THREADS + thread) + min(block, BLOCKS - 1u));
+        loaded.scales[i] = four_scales(job, first_block(job, first_output + i * THREADS + thread) + min(block, BLOCKS - 1u));
     }
     for (var i = 0u; i < ROWS * 32u / THREADS; i++) {
         let four = min(8u * block + thread % 32u, 8u * BLOCKS - 1u);

@@ -12,15 +12,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let job = job_of(group);
     let first_output = output_group(group, groups) * OUTPUTS;
     let blocks = p.depth / 32u;
-    let starts = min(first_output + (thread + vec2(0u, THREADS)) % OUTPUTS, vec2(p.outputs - 1u)) * blocks;
+    let starts = min(first_output + (thread + vec2(0u, THREADS)) % OUTPUTS, vec2(job.outputs - 1u)) * blocks;
 
     var total = Sums();
     var codes: array<vec4u, 2>;
-    for (var i = 0u; i < SHARES; i++) { codes[i] = weights[job.weights + starts[i]]; }
+    var scale_words: vec2u;
+    for (var i = 0u; i < SHARES; i++) {
+        codes[i] = weights[job.weights + starts[i]];
+        scale_words[i] = scale_word(job, starts[i] / 4u);
+    }
     var inputs = load_inputs(job, thread, 0u);
     for (var block = 0u; block < blocks; block++) {
-        var scale_words = vec2(0u);
-        for (var i = 0u; i < SHARES; i++) { scale_words[i] = scale_word(job, (starts[i] + block) / 4u); }
         var sums = Sums();
         for (var unit = 0u; unit < 4u; unit++) {
             for (var i = 0u; i < SHARES; i++) {
@@ -29,13 +31,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
                 codes[i] = codes[i].yzwx;
                 if unit == 3u && output < OUTPUTS {
                     scales[output] = scale_of(scale_words[i], (starts[i] + block) % 4u);
-                    codes[i] = weights[job.weights + starts[i] + min(block + 1u, blocks - 1u)];
+                    let next = starts[i] + min(block + 1u, blocks - 1u);
+                    codes[i] = weights[job.weights + next];
+                    scale_words[i] = scale_word(job, next / 4u);
                 }
             }
             stage_inputs(unit, thread, inputs);
-            workgroupBarrier();
-            // The next step's loads fly while this one is computed.
             inputs = load_inputs(job, thread, min(4u * block + unit + 1u, 4u * blocks - 1u));
+            workgroupBarrier();
             sums = add_staged(sums, unit, thread);
         }
         let first = corner(thread).x;

@@ -11,10 +11,11 @@ override STRIDE: u32 = BLOCKS | 1u;
 
 var<workgroup> block_sums: array<f32, TEAMS * OUTPUTS * STRIDE>;
 
-// Its word and its byte. Compilers do not see the shorter way.
-fn scale_place(output: u32, block: u32) -> vec2u {
-    if BLOCKS % 4u == 0u { return vec2(output * (BLOCKS / 4u) + block / 4u, block % 4u); }
-    return vec2((output * BLOCKS + block) / 4u, (output * BLOCKS + block) % 4u);
+// The word and the byte of a block's scale, so many outputs on. Compilers do not see the shorter way.
+fn scale_place(output: u32, block: u32, on: u32) -> vec2u {
+    if BLOCKS % 4u == 0u { return vec2(output * (BLOCKS / 4u) + block / 4u + on * (BLOCKS / 4u), block % 4u); }
+    let index = (output + on) * BLOCKS + block;
+    return vec2(index / 4u, index % 4u);
 }
 
 @compute @workgroup_size(TEAMS * BLOCKS)
@@ -26,19 +27,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     var units: array<Unit, 4>;
     for (var i = 0u; i < 4u; i++) { units[i] = x_unit(job, 0u, 4u * block + i); }
     for (var step = 0u; step < OUTPUTS / AHEAD; step++) {
-        let output = thread / BLOCKS * OUTPUTS + step * AHEAD;
+        let output = thread / BLOCKS % TEAMS * OUTPUTS + step * AHEAD;
         var codes: array<vec4u, 4>;
-        var scales: array<u32, 4>;
+        var scales: array<f32, 4>;
+        // Past the last output lies other data, or the buffer's bound holds. What comes of it is not stored.
         for (var i = 0u; i < AHEAD; i++) {
-            let own = min(first_output + output + i, p.outputs - 1u);
-            codes[i] = weights[job.weights + own * BLOCKS + block];
-            scales[i] = scale_word(job, scale_place(own, block).x);
+            let place = scale_place(first_output + output, block, i);
+            codes[i] = weights[job.weights + (first_output + output) * BLOCKS + block + i * BLOCKS];
+            scales[i] = scale_of(scale_word(job, place.x), place.y);
         }
         for (var i = 0u; i < AHEAD; i++) {
             var sum = 0.0;
             for (var j = 0u; j < 4u; j++) { sum = chain_one(sum, mxfp4_unit(codes[i][j]), units[j]); }
-            let byte = scale_place(min(first_output + output + i, p.outputs - 1u), block).y;
-            block_sums[(output + i) * STRIDE + block] = sum * scale_of(scales[i], byte);
+            block_sums[(output + i) * STRIDE + block] = sum * scales[i];
         }
     }
     workgroupBarrier();

@@ -6,7 +6,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     let job = job_of(group);
     let first_output = output_group(group, groups) * OUTPUTS;
     let units = p.depth / 8u;
-    let start = min(first_output + thread % OUTPUTS, p.outputs - 1u) * units;
+    let start = min(first_output + thread % OUTPUTS, job.outputs - 1u) * units;
 
     var total = Sums();
     var loaded = load_unit(job, start);
@@ -18,10 +18,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
             stage_weights(step, thread, decode_unit(job, loaded));
             stage_inputs(step, thread, inputs);
             workgroupBarrier();
-            // The next step's loads fly while this one is computed.
+            // The next step's loads fly while this one is computed. But for the branch, compilers would put them off.
             let next = select(min(lane + 1u, units - 1u), unit + LANES, unit + LANES < units);
-            loaded = load_unit(job, start + next);
-            inputs = load_inputs(job, thread, next);
+            if step + 1u < units {
+                loaded = load_unit(job, start + next);
+                inputs = load_inputs(job, thread, next);
+            }
             sums = add_staged(sums, step, thread);
             step++;
         }

@@ -25,9 +25,9 @@ fn mxfp4_unit(codes: u32) -> Unit {
     if !F16_SUBNORMALS {
         return Unit(e2m1_plain(vec4(codes) >> vec4(0u, 4u, 8u, 12u)), e2m1_plain(vec4(codes) >> vec4(16u, 20u, 24u, 28u)));
     }
-    // Each byte gets a code's sign in bit 7 and the rest in bits 1 to 3. The last masks remove what lies between.
-    let even = ((codes << 4u) & 0x80808080u) | ((codes << 1u) & 0x7f7f7f7fu);
-    let odd = (codes & 0x80808080u) | ((codes >> 3u) & 0x7f7f7f7fu);
+    // Each byte gets a code in bits 1 to 4, and the sum carries its sign on to bit 7. The last masks remove what lies between.
+    let even = (codes & 0x0f0f0f0fu) * 2u + 0x70707070u;
+    let odd = ((codes & 0xf0f0f0f0u) >> 3u) + 0x70707070u;
     let a = unpack2x16float((even << 8u) & 0x8e008e00u);
     let b = unpack2x16float((odd << 8u) & 0x8e008e00u);
     let c = unpack2x16float(even & 0x8e008e00u);

@@ -8,10 +8,10 @@ const LANES = 32u;
 
 const NO_TABLE = 0xffffffffu;
 
-struct Params { only_job: Job, x: View, y: View, outputs: u32, depth: u32, first_job: u32, first_group: u32 }
+struct Params { only_job: Job, x: View, y: View, depth: u32, first_job: u32, first_group: u32 }
 
-// `rows` rows of x meet the matrix at `weights`, counted in 16 bytes.
-struct Job { weights: u32, x_row: u32, y_row: u32, rows: u32 }
+// `rows` rows of x meet the matrix at `weights`, counted in 16 bytes, and fill `outputs` columns of y.
+struct Job { weights: u32, x_row: u32, y_row: u32, rows: u32, y_column: u32, outputs: u32 }
 
 var<immediate> p: Params;
 @group(0) @binding(0) var<storage, read> x: array<vec4f>;
@@ -29,19 +29,19 @@ fn job_of(group: vec3u) -> Job {
 fn output_group(group: vec3u, groups: vec3u) -> u32 { return p.first_group + unfold(group.yzx, groups.yzx); }
 
 // 1, which the compiler cannot see. Metal may reorder plain sums, and would make one of an fma with a literal 1.
-fn opaque_one() -> f32 { return f32(min(p.outputs, 1u)); }
+fn opaque_one() -> f32 { return f32(min(p.depth, 1u)); }
 
-// Rows and outputs past the end repeat the last one, and are not stored.
+// Rows past the end repeat the last one, and are not stored.
 fn x_four(job: Job, row: u32, four: u32) -> vec4f { return x[at(p.x, job.x_row + min(row, job.rows - 1u), 0u) / 4u + four]; }
 
 fn x_unit(job: Job, row: u32, unit: u32) -> Unit { return Unit(x_four(job, row, 2u * unit), x_four(job, row, 2u * unit + 1u)); }
 
 fn store(job: Job, row: u32, output: u32, value: f32) {
-    if row < job.rows && output < p.outputs { y[at(p.y, job.y_row + row, output)] = value; }
+    if row < job.rows && output < job.outputs { y[at(p.y, job.y_row + row, job.y_column + output)] = value; }
 }
 
 // Four blocks' scales. They follow the codes.
-fn scale_word(job: Job, word: u32) -> u32 { return weight_words[(job.weights + p.outputs * (p.depth / 32u)) * 4u + word]; }
+fn scale_word(job: Job, word: u32) -> u32 { return weight_words[(job.weights + job.outputs * (p.depth / 32u)) * 4u + word]; }
 
 // One of them, times the 2^14 that `mxfp4_unit` leaves out.
 fn scale_of(word: u32, byte: u32) -> f32 { return bitcast<f32>(min(((word >> (byte * 8u)) & 255u) + 14u, 254u) << 23u); }

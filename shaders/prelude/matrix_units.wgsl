@@ -98,9 +98,8 @@ fn multiply_tile(job: Job, thread: u32, first_output: u32) {
     for (var unit = 0u; 8u * unit < p.depth; unit += STEP) {
         workgroupBarrier();
         stage(job, thread, unit, share);
-        workgroupBarrier();
-        // The next step's loads fly while this one is computed.
         share = load_share(job, thread, first_output, unit + STEP);
+        workgroupBarrier();
         sums = add_staged(add_staged(sums, first), first + 4u);
         if STEP == 8u { sums = add_staged(add_staged(sums, first + 8u), first + 12u); }
     }

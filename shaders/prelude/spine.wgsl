@@ -6,7 +6,7 @@ override INT8: bool;
 
 // `unit` counts from the start of the matrix.
 fn load_unit(job: Job, unit: u32) -> vec4u {
-    let units = p.outputs * (p.depth / 8u);
+    let units = job.outputs * (p.depth / 8u);
     if PACKED {
         let first = job.weights + 1u;
         return vec4(weight_pairs[2u * first + unit], weight_words[4u * first + 2u * units + unit], 0u);

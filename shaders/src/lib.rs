@@ -26,8 +26,8 @@ macro_rules! shaders {
 }
 
 shaders! {
-    SPINE_ONE = "spine_one" with "chain", "matmul", "spine";
-    SPINE_FEW = "spine_few" with "chain", "matmul", "spine";
+    SPINE_ONE = "spine_one" with "chain", "matmul", "spine", "steps";
+    SPINE_FEW = "spine_few" with "chain", "matmul", "spine", "steps";
     SPINE_MANY = "spine_many" with "chain", "matmul", "spine", "tile";
     MXFP4_ONE = "mxfp4_one" with "chain", "matmul";
     MXFP4_FEW = "mxfp4_few" with "chain", "matmul";

@@ -1,7 +1,7 @@
 //! The threads that kernels run on. The caller is one of them, so small work starts at once and wakes nobody.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::lock;
@@ -9,12 +9,14 @@ use crate::lock;
 /// In about a processor's cycles: what is worth waking a thread for, and what is worth a turn at the list.
 const WORTH_A_THREAD: usize = 1 << 16;
 const WORTH_A_TURN: usize = 1 << 14;
-/// The others are about to finish, and waking from a sleep would take longer.
+/// The others are about to finish, or more work is about to come, and waking from a sleep would take longer.
 const SPIN: Duration = Duration::from_micros(200);
 
 pub struct Threads {
     pool: rayon::ThreadPool,
     pub count: usize,
+    /// How many are looking for work, where the pool would have let them sleep.
+    spinning: Arc<AtomicUsize>,
     /// Called whenever some work has ended.
     on_done: fn(),
 }
@@ -22,7 +24,8 @@ pub struct Threads {
 impl Threads {
     pub fn start(count: usize, on_done: fn()) -> Result<Self, rayon::ThreadPoolBuildError> {
         let pool = rayon::ThreadPoolBuilder::new().num_threads((count - 1).max(1));
-        Ok(Self { pool: pool.thread_name(|index| format!("kernel-{index}")).build()?, count, on_done })
+        let pool = pool.thread_name(|index| format!("kernel-{index}")).build()?;
+        Ok(Self { pool, count, spinning: Arc::default(), on_done })
     }
 
     /// Calls `work` with each item, which takes about so many cycles, and with something of its thread's own.
@@ -61,5 +64,22 @@ impl Threads {
                 std::thread::yield_now();
             }
         });
+        self.stay_awake();
+    }
+
+    fn stay_awake(&self) {
+        let spinning = self.spinning.clone();
+        if spinning.compare_exchange(0, self.count - 1, Ordering::Relaxed, Ordering::Relaxed).is_ok() {
+            self.pool.spawn_broadcast(move |_| {
+                let mut last_work = Instant::now();
+                while last_work.elapsed() < SPIN {
+                    match rayon::yield_now() {
+                        Some(rayon::Yield::Executed) => last_work = Instant::now(),
+                        _ => std::thread::yield_now(),
+                    }
+                }
+                spinning.fetch_sub(1, Ordering::Relaxed);
+            });
+        }
     }
 }

@@ -33,7 +33,7 @@ pub const LARGEST_HEAD_DIM: usize = 256;
 pub const WIDEST_EXPERT: usize = 8192;
 pub const MOST_EXPERTS: usize = 2048;
 pub const MOST_CHOSEN_EXPERTS: usize = 256;
-pub const MOST_RESIDUAL_BLOCKS: usize = 127;
+pub const WIDEST_RESIDUAL: usize = 16_384;
 
 /// How [`Info::arithmetic`] ends when some of it is in 16 bits.
 const APPROXIMATE: &str = ", approximate";
@@ -131,6 +131,14 @@ pub trait Backend {
 
     /// `y = x Wᵀ` for each job, where `W` is `[y.width, x.width]`.
     fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor);
+
+    /// `y = x Wᵀ`, for some blocks of `W`.
+    fn linear(&self, x: &Tensor, blocks: &[Block], y: &Tensor) {
+        for Block { weights, format, outputs } in blocks {
+            let job = Job { weights: weights.offset, x_row: 0, y_row: 0, rows: x.count };
+            self.matmul(x, &weights.buffer, *format, &[job], &y.columns(outputs.clone()));
+        }
+    }
 
     /// `y = x Wᵀ` for each chosen `W`: a row for each id, for each row of places. `x` is one row, or one for each id.
     fn matmul_chosen(&self, x: &Tensor, chosen: Chosen, y: &Tensor);

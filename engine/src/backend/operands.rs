@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Format, HostMemory, Tensor};
+use super::{Backend, Format, HostMemory, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -49,6 +49,23 @@ pub struct Job {
     pub x_row: usize,
     pub y_row: usize,
     pub rows: usize,
+}
+
+/// Whole rows of a matrix, and the columns of a product that they give.
+#[derive(Clone)]
+pub struct Block {
+    pub weights: WeightSlice,
+    pub format: Format,
+    pub outputs: Range<usize>,
+}
+
+impl Block {
+    /// Those columns alone.
+    pub fn product(&self, backend: &dyn Backend, x: &Tensor) -> Tensor {
+        let y = backend.tensor(x.count, self.outputs.len());
+        backend.linear(x, &[Self { outputs: 0..y.width, ..self.clone() }], &y);
+        y
+    }
 }
 
 /// Matrices that are named by ids which the host need not have seen.

@@ -203,10 +203,11 @@ impl Config {
     fn check_sizes(&self) -> Checked {
         let width = WIDTH_MULTIPLE;
         let any = LARGEST_SIZE;
+        let widest = if self.attn_res_block_size.is_some() { backend::WIDEST_RESIDUAL } else { any };
         let expert_width = if self.expert_format() == Format::Mxfp4 { 32 } else { width };
         let sizes = [
             ("vocab_size", self.vocab_size, 1, any),
-            ("hidden_size", self.hidden_size, width, any),
+            ("hidden_size", self.hidden_size, width, widest),
             ("num_hidden_layers", self.num_hidden_layers, 1, MOST_LAYERS),
             ("attn_res_block_size", self.attn_res_block_size.unwrap_or(1), 1, any),
             ("num_heads", self.kda.num_heads, 1, 1024),
@@ -228,9 +229,6 @@ impl Config {
         self.mla.check()?;
         if self.kda.short_conv_kernel_size < 2 {
             return Err("short_conv_kernel_size must be at least 2".into());
-        }
-        if self.residual_blocks() > backend::MOST_RESIDUAL_BLOCKS {
-            return Err(format!("it has over {} residual blocks", backend::MOST_RESIDUAL_BLOCKS));
         }
         if self.kda.gate_lower_bound.is_some_and(|bound| bound >= 0.0) {
             return Err("gate_lower_bound must be negative".into());

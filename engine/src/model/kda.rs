@@ -10,7 +10,7 @@ use crate::weights::{Executor, Loader, Matrix, Vector};
 
 pub struct Kda {
     layer: usize,
-    qkv_proj: [Matrix; 3],
+    qkv_proj: Matrix,
     f_proj: [Matrix; 2],
     b_proj: Matrix,
     /// One matrix in K3, and two thin ones in Kimi-Linear.
@@ -39,11 +39,7 @@ impl Kda {
         let convolutions = ["q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight"];
         Ok(Self {
             layer: from.layer,
-            qkv_proj: [
-                from.matrix("q_proj", inner, hidden)?,
-                from.matrix("k_proj", inner, hidden)?,
-                from.matrix("v_proj", inner, hidden)?,
-            ],
+            qkv_proj: from.stacked(&["q_proj", "k_proj", "v_proj"], inner, hidden)?,
             f_proj: [from.matrix("f_a_proj", dim, hidden)?, from.matrix("f_b_proj", inner, dim)?],
             b_proj: from.matrix("b_proj", heads, hidden)?,
             g_proj: match from.config.kda.use_full_rank_gate {
@@ -61,22 +57,19 @@ impl Kda {
 
     pub fn forward(&self, ex: &mut Executor, x: &Tensor, chunks: &mut [Chunk]) -> Result<Tensor> {
         let inputs = self.project(ex, x)?;
-        let out = ex.backend.tensor(x.count, self.qkv_proj[0].outputs); // [tokens, heads * dim]
+        let out = ex.backend.tensor(x.count, self.qkv_proj.outputs / 3); // [tokens, heads * dim]
         for (rows, chunk) in with_rows(chunks) {
             self.recur(ex, chunk, &inputs.rows(rows.clone()), &out.rows(rows));
         }
         drop(inputs);
-        let out = ex.norm(&out.reshape(ex.config.kda.head_dim), self.o_norm).reshape(out.width);
+        // Next to the recurrence, so that a GPU can run both at once.
         let gate = ex.linears(x, &self.g_proj)?; // [tokens, heads * dim]
+        let out = ex.norm(&out.reshape(ex.config.kda.head_dim), self.o_norm).reshape(out.width);
         ex.linear(&ex.elementwise(Elementwise::Gate, &out, &gate), self.o_proj)
     }
 
     fn project(&self, ex: &mut Executor, x: &Tensor) -> Result<KdaInputs> {
-        let inner = self.qkv_proj[0].outputs;
-        let qkv = ex.backend.tensor(x.count, 3 * inner); // [tokens, 3 * heads * dim]
-        for (part, matrix) in self.qkv_proj.into_iter().enumerate() {
-            ex.linear_into(x, matrix, &qkv.columns(part * inner..(part + 1) * inner))?;
-        }
+        let qkv = ex.linear(x, self.qkv_proj)?; // [tokens, 3 * heads * dim]
         let forget = ex.linears(x, &self.f_proj)?; // [tokens, heads * dim]
         let beta = ex.linear(x, self.b_proj)?; // [tokens, heads]
         Ok(KdaInputs([qkv, forget, beta]))
@@ -109,7 +102,7 @@ impl Kda {
     }
 
     pub fn replay(&self, ex: &Executor, inputs: &KdaInputs, cache: &mut KvCache) {
-        let unused = ex.backend.tensor(inputs.0[0].count, self.qkv_proj[0].outputs);
+        let unused = ex.backend.tensor(inputs.0[0].count, self.qkv_proj.outputs / 3);
         let state = &mut cache.layers[self.layer].kda;
         *state = state.take().map(|state| self.advance(ex, &state, inputs, &unused));
     }

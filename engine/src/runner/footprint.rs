@@ -3,7 +3,7 @@
 use crate::checkpoint::{Config, DrafterConfig, MlaConfig};
 use crate::model::{CHOSEN_BLOCK, KdaState, QUERY_BLOCK, Tower};
 use crate::text::Grammars;
-use crate::weights::{Footprint, LEAST_GROUP_TOKENS};
+use crate::weights::{Footprint, GROUP_TOKENS_EACH, LEAST_GROUP_TOKENS};
 
 fn mla_token(mla: &MlaConfig) -> usize {
     mla.num_attention_heads * (mla.query_width() + 3 * mla.v_head_dim)
@@ -34,10 +34,11 @@ pub fn footprint(config: &Config, drafter: Option<&DrafterConfig>, page: usize) 
     let kda = 9 * kda_inner + config.kda.num_heads;
     let mla =
         mla_token(&config.mla) + indexer.map_or(0, |sizes| (sizes.index_num_heads + 2) * (sizes.index_head_dim + 1));
-    let moe = config.num_experts + permuted + 3 * latent + 3 * inner * config.num_shared_experts.max(2) + 2 * hidden;
+    let gated = inner * config.num_shared_experts.max(GROUP_TOKENS_EACH);
+    let moe = config.num_experts + permuted + 3 * latent + 3 * gated + 2 * hidden;
     // Splitting a batch copies the blocks.
     let busiest = [kda, mla, 3 * config.intermediate_size, moe, blocks];
-    let widest = [3 * kda_inner, queries, config.intermediate_size, permuted, 4 * inner, blocks, hidden];
+    let widest = [3 * kda_inner, queries, config.intermediate_size, permuted, 2 * gated + 2 * inner, blocks, hidden];
     let [busiest, widest] = [&busiest[..], &widest].map(|sizes| sizes.iter().copied().max().unwrap_or(0));
 
     let mla_layers = config.mla_layers().count();

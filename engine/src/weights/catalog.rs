@@ -12,10 +12,11 @@ use crate::error::Result;
 
 pub const TILE_BYTES: usize = 64 << 20;
 
-/// A matrix of the spine.
+/// A matrix of the spine, or several of one shape, stacked.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
     pub(super) index: usize,
+    pub(super) count: usize,
     pub outputs: usize,
 }
 
@@ -230,7 +231,13 @@ impl<'a> Loader<'a> {
         let span = self.tensor(name, &[outputs, depth])?;
         let Self { layer, owner, .. } = *self;
         self.catalog.matrices.push(MatrixEntry { span, outputs, layer, role, owner, converted: Vec::new() });
-        Ok(Matrix { index: self.catalog.matrices.len() - 1, outputs })
+        Ok(Matrix { index: self.catalog.matrices.len() - 1, count: 1, outputs })
+    }
+
+    pub fn stacked(&mut self, names: &[&str], outputs: usize, depth: usize) -> Result<Matrix> {
+        let index = self.catalog.matrices.len();
+        names.iter().try_for_each(|name| self.matrix(name, outputs, depth).map(drop))?;
+        Ok(Matrix { index, count: names.len(), outputs: names.len() * outputs })
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Vector> {

@@ -12,7 +12,7 @@ use super::resident::Resident;
 use super::spine::Spine;
 use super::streamer::Streamer;
 use super::{Catalog, IoCounters, Matrix, Partition, Plan, Routes, Vector};
-use crate::backend::{Backend, Elementwise, Format, Job, Tensor, WeightSlice};
+use crate::backend::{Backend, Elementwise, Tensor, WeightSlice};
 use crate::checkpoint::{Config, Dtype, Span};
 use crate::cluster::Peers;
 use crate::error::Result;
@@ -51,14 +51,6 @@ pub struct SpanEnd {
     pub part: &'static str,
     pub ended: Instant,
     pub counters: IoCounters,
-}
-
-/// Takes `x` through a tile to that tile's columns of `y`.
-fn multiplier(backend: &dyn Backend, x: &Tensor, y: &Tensor) -> impl Fn(&WeightSlice, Format, Range<usize>) {
-    move |tile, format, outputs| {
-        let job = Job { weights: tile.offset, x_row: 0, y_row: 0, rows: x.count };
-        backend.matmul(x, &tile.buffer, format, &[job], &y.columns(outputs));
-    }
 }
 
 impl Executor {
@@ -127,7 +119,7 @@ impl Executor {
         let row_bytes = table.len / self.config.vocab_size;
         let mut values = vec![0.0; tokens.len() * row_bytes / 2];
         let rows: Vec<_> = tokens.iter().zip(values.chunks_mut(row_bytes / 2).map(Mutex::new)).collect();
-        let threads = if source.is_local() { tokens.len().div_ceil(ROWS_FOR_A_THREAD) } else { tokens.len() };
+        let threads = if source.is_local() { tokens.len().div_ceil(ROWS_FOR_A_THREAD).isqrt() } else { tokens.len() };
         parallel::map(source.parallelism().min(threads), &rows, |&(&token, ref row)| {
             let start = token as usize * row_bytes;
             let read = floats(&table.part(start..start + row_bytes), Dtype::BF16, Source::read_hot, source);
@@ -151,9 +143,9 @@ impl Executor {
 
     pub fn linear_into(&mut self, x: &Tensor, matrix: Matrix, y: &Tensor) -> Result<()> {
         let Self { backend, streamer, fetched, .. } = self;
-        self.spine.each_tile(matrix, x.count, |tile, format, outputs| {
-            if streamer.is_usable(tile) {
-                multiplier(&**backend, x, y)(tile, format, outputs);
+        self.spine.each_tile(matrix, x.count, |blocks| {
+            if streamer.is_usable(&blocks[0].weights) {
+                backend.linear(x, blocks, y);
                 return Ok(true);
             }
             let Some(helper) = streamer.helper_for(x.count) else { return Ok(false) };
@@ -161,7 +153,7 @@ impl Executor {
                 *fetched = Some((x.clone(), helper.fetch(&**backend, x)?));
             }
             let Some((_, Some(x))) = fetched else { return Ok(false) };
-            backend.write(&helper.linear(x, tile, format, outputs.len())?, &y.columns(outputs));
+            backend.write(&helper.linear(x, &blocks[0])?, &y.columns(blocks[0].outputs.clone()));
             Ok(true)
         })
     }
@@ -179,14 +171,14 @@ impl Executor {
         most: usize,
         mut take: impl FnMut(usize, usize, &Tensor) -> Result<()>,
     ) -> Result<()> {
-        self.spine.each_tile(matrix, x.count, |tile, format, outputs| {
-            let is_usable = self.streamer.is_usable(tile);
-            let height = (most / outputs.len()).max(1);
-            for first in (0..x.count).step_by(height).filter(|_| is_usable) {
-                let x = x.rows(first..x.count.min(first + height));
-                let y = self.backend.tensor(x.count, outputs.len());
-                multiplier(&*self.backend, &x, &y)(tile, format, 0..y.width);
-                take(first, outputs.start, &y)?;
+        self.spine.each_tile(matrix, x.count, |blocks| {
+            let is_usable = self.streamer.is_usable(&blocks[0].weights);
+            for block in blocks.iter().filter(|_| is_usable) {
+                let height = (most / block.outputs.len()).max(1);
+                for first in (0..x.count).step_by(height) {
+                    let x = x.rows(first..x.count.min(first + height));
+                    take(first, block.outputs.start, &block.product(&*self.backend, &x))?;
+                }
             }
             Ok(is_usable)
         })
@@ -194,14 +186,16 @@ impl Executor {
 
     /// Out of turn, and so only if the matrix is resident.
     pub(super) fn linear_if_resident(&self, x: &Tensor, matrix: Matrix) -> Option<Tensor> {
+        let blocks = self.spine.resident_tiles(matrix)?;
         let y = self.backend.tensor(x.count, matrix.outputs);
-        self.spine.each_resident_tile(matrix, multiplier(&*self.backend, x, &y)).then_some(y)
+        self.backend.linear(x, &blocks, &y);
+        Some(y)
     }
 
     /// Lends the BF16 weights of a matrix that was loaded as [whole](super::Role::Whole).
     pub fn with_whole(&mut self, matrix: Matrix, mut f: impl FnMut(&dyn Backend, &WeightSlice)) -> Result<()> {
-        self.spine.each_tile(matrix, self.spine.tokens, |weights, _, _| {
-            f(&*self.backend, weights);
+        self.spine.each_tile(matrix, self.spine.tokens, |blocks| {
+            f(&*self.backend, &blocks[0].weights);
             Ok(true)
         })
     }

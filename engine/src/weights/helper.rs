@@ -9,7 +9,7 @@ use super::budget::Help;
 use super::routing::run_experts;
 use crate::backend::seeded::Seeded;
 use crate::backend::tiny;
-use crate::backend::{Backend, Format, Job, Pick, Tensor, WeightBuffer, WeightSlice, cpu};
+use crate::backend::{Backend, Block, Format, Pick, Tensor, WeightBuffer, WeightSlice, cpu};
 use crate::checkpoint::Config;
 use crate::error::Result;
 
@@ -78,17 +78,10 @@ impl Helper {
         y
     }
 
-    pub fn linear(&self, x: &Tensor, tile: &WeightSlice, format: Format, outputs: usize) -> Result<Vec<f32>> {
+    pub fn linear(&self, x: &Tensor, block: &Block) -> Result<Vec<f32>> {
         let began = Instant::now();
-        let y = self.cpu.tensor(x.count, outputs);
-        self.cpu.matmul(
-            x,
-            &tile.buffer,
-            format,
-            &[Job { weights: tile.offset, x_row: 0, y_row: 0, rows: x.count }],
-            &y,
-        );
-        self.note(Work::Spine, format.bytes(outputs * x.width), x.count, began);
+        let y = block.product(&*self.cpu, x);
+        self.note(Work::Spine, block.format.bytes(y.width * x.width), x.count, began);
         self.cpu.read(&y)
     }
 

@@ -34,7 +34,7 @@ pub use machine::{Machine, Member};
 pub use partition::{Means, Partition, Share};
 pub use plan::{Plan, RequestMemory};
 pub use routes::{Routes, not_finite};
-pub use routing::{LEAST_GROUP_TOKENS, run_experts};
+pub use routing::{GROUP_TOKENS_EACH, LEAST_GROUP_TOKENS, run_experts};
 pub use spine_form::SpineForm;
 #[cfg(test)]
 pub use streamer::room_for;

@@ -151,6 +151,11 @@ impl Plan {
             true => pools.take_staging(tile_room, SPINE_STAGING, 16, ahead),
             false => pools.take_staging(tile_room, (1, 1), 16, 1),
         };
+        let half_a_layer = (catalog.expert_count() / catalog.experts.len().max(1) / 2) as u64;
+        if let Some(device) = pools.device.as_mut().filter(|_| is_wide && !is_streamed && budget.workload.is_wide()) {
+            // The link then has work during attention. A lone reply would pay at each token for the spine that this displaces.
+            expert_staging.device += device.take(expert_room, 10, (0, half_a_layer));
+        }
         pools.place_spine(&mut tiles, catalog, budget.pinned_layers);
 
         // Until the spine is resident, reading it ahead keeps storage busy.
@@ -159,8 +164,7 @@ impl Plan {
         let prefetches =
             budget.prefetches && is_resident && pools.left_for_weights() / (expert_room as u64) < experts as u64;
         if prefetches && is_wide {
-            let half_a_layer = experts / catalog.experts.len() / 2;
-            expert_staging.host += pools.host.take(expert_room, 10, (0, half_a_layer as u64));
+            expert_staging.host += pools.host.take(expert_room, 10, (0, half_a_layer));
         }
         let experts_on_device = pools.place_experts(Tier::Device, experts, expert_room);
         let experts_on_host = pools.place_experts(Tier::Host, experts - experts_on_device, expert_room);

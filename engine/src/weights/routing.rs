@@ -10,8 +10,9 @@ use crate::checkpoint::Config;
 use crate::cluster::Message;
 use crate::error::Result;
 
-/// Experts that are ready together run together, on up to so many permuted tokens: this many, and two for each token.
-pub const LEAST_GROUP_TOKENS: usize = 64;
+/// Experts that are ready together run together, on up to so many permuted tokens: this many, and that many for each token.
+pub const LEAST_GROUP_TOKENS: usize = 128;
+pub const GROUP_TOKENS_EACH: usize = 4;
 
 pub enum Routing {
     /// On its way back from the device.
@@ -170,7 +171,7 @@ fn run_in_parts(
 ) {
     let mut waiting = experts.iter().cloned().peekable();
     while waiting.peek().is_some() {
-        let mut room = LEAST_GROUP_TOKENS + 2 * tokens;
+        let mut room = LEAST_GROUP_TOKENS + GROUP_TOKENS_EACH * tokens;
         let mut fits = |(_, rows): &(_, Range<_>)| room.checked_sub(rows.len()).map(|left| room = left).is_some();
         let together: Vec<_> = std::iter::from_fn(|| waiting.next_if(&mut fits)).collect();
         run_experts(backend, config, buffer, &together, permuted, permuted);

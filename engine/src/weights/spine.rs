@@ -9,11 +9,8 @@ use super::helper::{ROUND_TRIP, Work, may_be_tiny};
 use super::io::Priority;
 use super::plan::{Plan, SpineTile};
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile};
-use crate::backend::{Format, Memory, Tier, WeightSlice};
+use crate::backend::{Block, Format, Memory, Tier, WeightSlice};
 use crate::error::Result;
-
-/// Resident neighbours are used as one tile up to this size: fewer dispatches, yet none long enough to look hung.
-const LONGEST_RUN: usize = 512 << 20;
 
 pub struct Spine {
     streamer: Rc<Streamer>,
@@ -89,15 +86,15 @@ impl Spine {
         })
     }
 
-    /// Calls `use_tile` with each tile of a matrix and the rows that it holds. One that is left to the CPU is given
-    /// where it lies, and is given again on the device if `use_tile` then says that it was not done.
+    /// Calls `use_tiles` with all the tiles of a matrix, several at once only if they are resident. One that is left to
+    /// the CPU is given where it lies, and is given again on the device if `use_tiles` then says that it was not done.
     pub fn each_tile(
         &mut self,
         matrix: Matrix,
         tokens: usize,
-        mut use_tile: impl FnMut(&WeightSlice, Format, Range<usize>) -> Result<bool>,
+        mut use_tiles: impl FnMut(&[Block]) -> Result<bool>,
     ) -> Result<()> {
-        let mut index = self.tiles.partition_point(|tile| tile.matrix < matrix.index);
+        let Range { start: mut index, end: last } = self.tiles_of(matrix);
         let last_owner = if self.tiles[index].owner == Owner::Drafter { Owner::Drafter } else { Owner::Spine };
         self.end = self.tiles.partition_point(|tile| tile.owner <= last_owner);
         (self.tokens, self.for_gpu) = (tokens, None);
@@ -106,16 +103,17 @@ impl Spine {
             // A batch has ended, been dropped, or given way to another.
             self.start_again(index);
         }
-        while self.tiles.get(index).is_some_and(|tile| tile.matrix == matrix.index) {
+        while index < last {
             self.read_ahead(self.window);
-            let (tile, end) =
-                if self.is_ready(index) { self.resident_run(index) } else { (self.next(index)?, index + 1) };
-            let first = &self.tiles[index].row_block;
-            let last = &self.tiles[end - 1].row_block;
-            if use_tile(&tile.slice, first.format, first.rows.start..last.rows.end)? {
+            let arrived = if self.is_ready(index) { None } else { Some(self.next(index)?) };
+            let (blocks, end) = match &arrived {
+                Some(tile) => (vec![self.block(matrix, index, &tile.slice)], index + 1),
+                None => self.resident_run(matrix, index..last),
+            };
+            if use_tiles(&blocks)? {
                 index = end;
             } else {
-                self.for_gpu = Some(matrix.index);
+                self.for_gpu = Some(self.tiles[index].matrix);
                 self.start_again(index);
             }
         }
@@ -132,17 +130,16 @@ impl Spine {
         self.unread = index;
     }
 
-    /// The same out of turn, if kernels can read all of the matrix where it is. Returns whether they can.
-    pub fn each_resident_tile(
-        &self,
-        matrix: Matrix,
-        mut use_tile: impl FnMut(&WeightSlice, Format, Range<usize>),
-    ) -> bool {
-        let [first, end] = [0, 1].map(|next| self.tiles.partition_point(|tile| tile.matrix < matrix.index + next));
-        let is_resident = first < end && (first..end).all(|index| self.is_ready(index));
-        let slots = self.tiles[first..end].iter().zip(self.slots[first..end].iter().flatten()).filter(|_| is_resident);
-        slots.for_each(|(tile, slot)| use_tile(slot, tile.row_block.format, tile.row_block.rows.clone()));
-        is_resident
+    /// The same out of turn, if kernels can read all of the matrix where it is.
+    pub fn resident_tiles(&self, matrix: Matrix) -> Option<Vec<Block>> {
+        let tiles = self.tiles_of(matrix);
+        let is_resident = !tiles.is_empty() && tiles.clone().all(|index| self.is_ready(index));
+        is_resident.then(|| self.resident_run(matrix, tiles).0)
+    }
+
+    fn tiles_of(&self, Matrix { index, count, .. }: Matrix) -> Range<usize> {
+        let first_of = |matrix| self.tiles.partition_point(|tile| tile.matrix < matrix);
+        first_of(index)..first_of(index + count)
     }
 
     /// Whether kernels can read a tile where it is.
@@ -150,22 +147,31 @@ impl Spine {
         self.is_loaded[index] && self.slots[index].as_ref().is_some_and(|slot| self.streamer.is_usable(slot))
     }
 
-    fn resident_run(&self, first: usize) -> (Tile, usize) {
-        let slot = self.slots[first].clone().expect("a resident tile has a slot");
-        let mut end = first + 1;
-        let mut bytes = self.tiles[first].row_block.span.len;
-        while let Some((tile, Some(next))) = self.tiles.get(end).zip(self.slots.get(end))
-            && tile.matrix == self.tiles[first].matrix
-            && [tile, &self.tiles[first]].iter().all(|tile| tile.row_block.format == Format::Bf16)
-            && self.is_loaded[end]
-            && Rc::ptr_eq(&next.buffer, &slot.buffer)
-            && next.offset == slot.offset + bytes
-            && bytes + tile.row_block.span.len <= LONGEST_RUN
-        {
-            end += 1;
-            bytes += tile.row_block.span.len;
+    fn block(&self, of: Matrix, index: usize, weights: &WeightSlice) -> Block {
+        let SpineTile { matrix, row_block: RowBlock { rows, format, .. }, .. } = &self.tiles[index];
+        let first = (matrix - of.index) * of.outputs / of.count;
+        Block { weights: weights.clone(), format: *format, outputs: first + rows.start..first + rows.end }
+    }
+
+    /// As many of some tiles as are ready in a row, and the index after them. Those of BF16 that lie together are one block.
+    fn resident_run(&self, matrix: Matrix, tiles: Range<usize>) -> (Vec<Block>, usize) {
+        let mut blocks: Vec<Block> = Vec::new();
+        let mut index = tiles.start;
+        while index < tiles.end && self.is_ready(index) {
+            let next = self.block(matrix, index, &self.resident(index).slice);
+            let row_bytes = 2 * self.tiles[index].weights / next.outputs.len();
+            let is_continued = |last: &&mut Block| {
+                [last.format, next.format] == [Format::Bf16; 2]
+                    && Rc::ptr_eq(&last.weights.buffer, &next.weights.buffer)
+                    && last.weights.offset + last.outputs.len() * row_bytes == next.weights.offset
+            };
+            match blocks.last_mut().filter(is_continued) {
+                Some(last) => last.outputs.end = next.outputs.end,
+                None => blocks.push(next),
+            }
+            index += 1;
         }
-        (Tile::resident(slot, bytes), end)
+        (blocks, index)
     }
 
     fn next(&mut self, index: usize) -> Result<Tile> {

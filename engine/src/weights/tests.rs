@@ -102,6 +102,17 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
 }
 
 #[test]
+fn a_card_gives_up_some_spine_for_experts_on_their_way_only_if_no_long_reply_would_pay_for_that() {
+    let model = Model::open(crate::registry().open(crate::SYNTHETIC_K3).unwrap()).unwrap();
+    let workstation = machine(128, Memory::Discrete { free: 80 * GB, mappable: None });
+    let staging = |settings: &Settings| model.plan(&workstation, settings).unwrap().expert_staging.device;
+    let (usual, mut batch) = (Settings::default(), Settings::default());
+    batch.expect_batch(500);
+    assert!(staging(&usual) <= 96 && staging(&usual.expecting(4096, 1000, 1)) <= 96);
+    assert!(staging(&batch) > 200 && staging(&usual.expecting(4096, 10, 1)) > 400);
+}
+
+#[test]
 fn k3s_drafter_and_head_are_resident_on_a_laptop_and_left_out_where_they_would_lose() {
     let location = crate::Location { spine: super::SpineForm::Packed, ..crate::Location::new(crate::SYNTHETIC_K3) };
     let model = crate::Install::open(&crate::registry(), &location).unwrap().model().unwrap();

@@ -46,7 +46,9 @@ pub fn open_each(threads: usize) -> Result<Vec<Box<dyn Backend>>> {
 #[inline(always)]
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = simd::x86::Avx2::detect() {
+    if let Some(simd) = simd::x86::Avx512::detect() {
+        return simd::Simd::enter(simd, work);
+    } else if let Some(simd) = simd::x86::Avx2::detect() {
         return simd::Simd::enter(simd, work);
     }
     work()

@@ -94,6 +94,7 @@ impl Backend for Dry {
         keep_spare(bytes: usize);
         weight_buffer(bytes: usize, tier: Tier) -> Result<WeightBuffer>;
         matmul(x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor);
+        linear(x: &Tensor, blocks: &[Block], y: &Tensor);
         matmul_chosen(x: &Tensor, chosen: Chosen, y: &Tensor);
         batched_gemm(product: BatchedGemm);
         norm(x: &Tensor, weight: &Tensor, epsilon: f32, y: &Tensor);

@@ -1,5 +1,7 @@
 //! Shares the rows of a matrix product among the kernels. They all give the same bits, so only speed decides.
 
+use std::ops::Range;
+
 use moonwell_shaders::CHOSEN_JOBS;
 
 use super::pace::{arithmetic, traffic};
@@ -7,13 +9,14 @@ use super::tiles::{FEW, TILE, Tile};
 use super::{Gpu, MOST_GROUPS, buffer, parameters, weights};
 use crate::backend::{Backend, BatchedGemm, Chosen, Factor, Format, Groups, Job, Tensor, WeightBuffer};
 
-/// The experts' kernel for few rows needs so many times more tiles to be busy, counted as 128 outputs each.
-const FEW_FOR_A_TILE: usize = 4;
 /// In place of an index into the table: the one job is among the parameters, which spares an upload and a load.
 const NO_TABLE: usize = u32::MAX as usize;
 
-/// A [`Job`] as the kernels have it.
-type Piece = [u32; 4];
+/// With the columns of `y` that it fills.
+type PlacedJob = (Job, Range<usize>);
+
+/// The same as the kernels have it.
+type Piece = [u32; 6];
 
 enum Pieces<'a> {
     Given(&'a [Piece]),
@@ -22,37 +25,47 @@ enum Pieces<'a> {
 }
 
 impl Gpu {
-    pub(super) fn multiply(&self, x: &Tensor, weight_buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
+    pub(super) fn multiply(
+        &self,
+        x: &Tensor,
+        weight_buffer: &WeightBuffer,
+        format: Format,
+        jobs: &[PlacedJob],
+        y: &Tensor,
+    ) {
         let (raw, origin) = weights(weight_buffer);
-        let kernels = self.kernels(format, jobs, x.width, y.width);
+        let outputs = jobs.iter().map(|(_, columns)| columns.len()).max().unwrap_or(0);
+        let kernels = self.kernels(format, &Vec::from_iter(jobs.iter().map(|(job, _)| *job)), x.width, outputs);
         let mut shares = vec![Vec::new(); kernels.len()];
-        for job in jobs {
+        for (job, columns) in jobs {
             let mut done = 0;
             while done < job.rows {
                 let left = job.rows - done;
                 let index = kernels.iter().take_while(|(_, least)| left < *least).count();
                 let rows = left.min(kernels[index].0.rows);
-                let piece = [(origin + job.weights) / 16, job.x_row + done, job.y_row + done, rows];
+                let weights = (origin + job.weights) / 16;
+                let piece = [weights, job.x_row + done, job.y_row + done, rows, columns.start, columns.len()];
                 shares[index].push(piece.map(|n| n as u32));
                 done += rows;
             }
         }
         for ((tile, _), pieces) in kernels.iter().zip(shares).filter(|(_, pieces)| !pieces.is_empty()) {
-            self.multiply_pieces(tile, Pieces::Given(&pieces), x, raw, y);
+            self.multiply_pieces(tile, Pieces::Given(&pieces), x, raw, &y.columns(0..outputs));
         }
     }
 
     pub(super) fn multiply_chosen(&self, x: &Tensor, chosen: Chosen, y: &Tensor) {
         let Chosen { ids, places, format, .. } = chosen;
         let (raw, origin) = weights(chosen.buffer);
-        let pieces = &self.tensor(y.count, 4);
-        let parameters = parameters![places, ids.offset, ids.width, places.width, x.count, origin];
+        let pieces = &self.tensor(y.count, size_of::<Piece>() / 4);
+        let parameters = parameters![places, ids.offset, ids.width, places.width, x.count, origin, y.width];
         let size = ([places.count, 1, 1], 0);
         let inputs = [ids, places].map(buffer);
         self.recorder.borrow_mut().dispatch((&CHOSEN_JOBS, &[]), &inputs, &[buffer(pieces)], &parameters, size);
         self.multiply_pieces(&self.matmul_tile(format, 1, x.width), Pieces::Written(pieces), x, raw, y);
     }
 
+    /// `y` is as wide as the widest piece, and each starts at its own column.
     fn multiply_pieces(&self, tile: &Tile, pieces: Pieces, x: &Tensor, weights: &wgpu::Buffer, y: &Tensor) {
         let mut recorder = self.recorder.borrow_mut();
         let each_group = tile.outputs * x.width * traffic(2).max(arithmetic(2 * tile.rows));
@@ -66,10 +79,10 @@ impl Gpu {
             for (groups, work) in self.cut(groups, each_group) {
                 let (only, first, table) = match pieces {
                     Pieces::Given(all) if part.len() == 1 => (all[part.start], NO_TABLE, recorder.table_buffer.clone()),
-                    Pieces::Given(all) => ([0; 4], recorder.table(&all[part.clone()]), recorder.table_buffer.clone()),
-                    Pieces::Written(all) => ([0; 4], part.start, buffer(all).clone()),
+                    Pieces::Given(all) => ([0; _], recorder.table(&all[part.clone()]), recorder.table_buffer.clone()),
+                    Pieces::Written(all) => ([0; _], part.start, buffer(all).clone()),
                 };
-                let parameters = [&only[..], &parameters![x, y, y.width, x.width, first, groups.start]].concat();
+                let parameters = [&only[..], &parameters![x, y, x.width, first, groups.start]].concat();
                 let inputs = [buffer(x), weights, weights, weights, &table];
                 let [along, across] = self.fold(groups.len());
                 let size = ([part.len(), along, across], part.len() * work);
@@ -92,18 +105,21 @@ impl Gpu {
         // matrix is as thin as a gate's.
         let has_tiles = tiles > 0 && if is_approximate { 32 * outputs >= depth } else { tiles >= self.busy() };
 
+        // An expert's tile is short, and as quick as two turns of its kernel for few rows.
+        let most = if format == Format::Mxfp4 { 8 } else { FEW };
         let left_over = jobs.iter().map(|job| if has_tiles { job.rows % tile.rows } else { job.rows });
-        let left_over = left_over.filter(|&rows| !has_tiles || rows <= FEW);
+        let left_over = left_over.filter(|&rows| !has_tiles || rows <= most);
         let [rows, pieces] = left_over.fold([0; 2], |[rows, pieces], more| [rows + more, pieces + more.div_ceil(8)]);
-        // A single row is quicker in its own kernel, but two kernels would each leave the GPU half idle.
-        let fills = pieces * outputs.div_ceil(TILE) >= FEW_FOR_A_TILE * self.busy() && rows >= 2 * pieces;
+        let fills = |times: usize| 8 * pieces * outputs.div_ceil(TILE) >= times * self.busy();
         let few: &[_] = match format {
             _ if has_tiles && is_approximate => &[],
-            Format::Mxfp4 if fills => &[(8, 1)],
+            // A single row is quicker in its own kernel, but two kernels would each leave the GPU half idle.
+            Format::Mxfp4 if fills(32) && rows >= 2 * pieces => &[(8, 1)],
             Format::Mxfp4 => &[],
-            _ => &[(16, 9), (8, 5), (4, 2)],
+            _ if fills(1) => &[(16, 9), (8, 5), (4, 2)],
+            _ => &[],
         };
-        let tiles = has_tiles.then_some((tile, if few.is_empty() { 3 } else { FEW + 1 }));
+        let tiles = has_tiles.then_some((tile, if few.is_empty() { 3 } else { most + 1 }));
         let few = few.iter().map(|&(rows, least)| (self.matmul_tile(format, rows, depth), least));
         tiles.into_iter().chain(few).chain([one]).collect()
     }

@@ -26,6 +26,7 @@ mod vulkan;
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use moonwell_shaders as shaders;
@@ -165,6 +166,7 @@ impl Backend for Gpu {
     }
 
     fn tensor(&self, count: usize, width: usize) -> Tensor {
+        self.pool.note_pass(self.recorder.borrow().passes);
         if self.pool.has_dropped() {
             self.recorder.borrow_mut().pipelines.forget_buffers();
         }
@@ -240,7 +242,17 @@ impl Backend for Gpu {
     }
 
     fn matmul(&self, x: &Tensor, buffer: &WeightBuffer, format: Format, jobs: &[Job], y: &Tensor) {
-        self.multiply(x, buffer, format, jobs, y);
+        self.multiply(x, buffer, format, &Vec::from_iter(jobs.iter().map(|&job| (job, 0..y.width))), y);
+    }
+
+    /// Blocks share a dispatch where they can, as one alone is too short for a large GPU to reach its speed.
+    fn linear(&self, x: &Tensor, blocks: &[Block], y: &Tensor) {
+        let shared = |block: &Block| (Rc::as_ptr(&block.weights.buffer), block.format.kind());
+        for blocks in blocks.chunk_by(|a, b| shared(a) == shared(b)) {
+            let job = |block: &Block| Job { weights: block.weights.offset, x_row: 0, y_row: 0, rows: x.count };
+            let jobs: Vec<_> = blocks.iter().map(|block| (job(block), block.outputs.clone())).collect();
+            self.multiply(x, &blocks[0].weights.buffer, blocks[0].format, &jobs, y);
+        }
     }
 
     fn matmul_chosen(&self, x: &Tensor, chosen: Chosen, y: &Tensor) {

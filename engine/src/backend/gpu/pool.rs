@@ -1,6 +1,7 @@
 //! Buffers for rows are reused, because creating one costs more than most kernels.
 //!
-//! A buffer can be handed out again while recorded work still reads it: the queue keeps the order.
+//! A buffer can be handed out again while recorded work still reads it: the queue keeps the order. But a kernel that
+//! writes to it must then wait for all those before it in the pass, so small ones are held back until the next pass.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,6 +14,9 @@ use super::device::Device;
 /// From this size on, any larger spare will do: a wide batch asks for more sizes than can be kept, and allocating stalls
 /// the GPU. What sequences keep for long is smaller, and so ties up no more than it needs.
 const LARGE: u64 = 8 << 20;
+/// The largest that is held back, and the bytes of them all. As many more spares are kept, out of the plan's margin.
+const SMALL: u64 = 512 << 10;
+const HELD_BACK: u64 = 8 << 20;
 
 #[derive(Clone, Default)]
 pub struct Pool(Rc<RefCell<Spares>>);
@@ -25,6 +29,23 @@ struct Spares {
     bytes: u64,
     limit: u64,
     has_dropped: bool,
+    /// The pass that is being recorded, and the buffers that it is done with.
+    pass: u32,
+    held_back: Vec<wgpu::Buffer>,
+    held_bytes: u64,
+}
+
+impl Spares {
+    fn add(&mut self, bytes: u64, buffer: wgpu::Buffer) {
+        self.bytes += bytes;
+        self.buffers.push_back(buffer);
+        while self.bytes > self.limit + HELD_BACK
+            && let Some(oldest) = self.buffers.pop_front()
+        {
+            self.bytes -= oldest.size();
+            self.has_dropped = true;
+        }
+    }
 }
 
 pub struct Pooled {
@@ -37,6 +58,16 @@ pub struct Pooled {
 impl Pool {
     pub fn set_limit(&self, bytes: usize) {
         self.0.borrow_mut().limit = bytes as u64;
+    }
+
+    pub fn note_pass(&self, pass: u32) {
+        let mut spares = self.0.borrow_mut();
+        if std::mem::replace(&mut spares.pass, pass) != pass {
+            spares.held_bytes = 0;
+            for buffer in std::mem::take(&mut spares.held_back) {
+                spares.add(buffer.size(), buffer);
+            }
+        }
     }
 
     /// Whether a buffer has been dropped since the last call.
@@ -72,13 +103,11 @@ impl Pool {
 impl Drop for Pooled {
     fn drop(&mut self) {
         let mut spares = self.pool.0.borrow_mut();
-        spares.bytes += self.bytes;
-        spares.buffers.push_back(self.buffer.clone());
-        while spares.bytes > spares.limit
-            && let Some(oldest) = spares.buffers.pop_front()
-        {
-            spares.bytes -= oldest.size();
-            spares.has_dropped = true;
+        if self.bytes <= SMALL && spares.held_bytes + self.bytes <= HELD_BACK {
+            spares.held_bytes += self.bytes;
+            spares.held_back.push(self.buffer.clone());
+        } else {
+            spares.add(self.bytes, self.buffer.clone());
         }
     }
 }

@@ -33,7 +33,7 @@ pub struct Recorder {
     pub table_buffer: Buffer,
     read_back: Spare,
     tally: Buffer,
-    passes: u32,
+    pub passes: u32,
     unsubmitted: u32,
     last_submission: Option<wgpu::SubmissionIndex>,
     recorded_work: usize,

@@ -107,8 +107,11 @@ impl Gpu {
             |most: usize| (1..=most).rfind(|&units| depth.div_ceil(256).is_multiple_of(units)).unwrap_or(1);
         match (format, rows) {
             (Format::Mxfp4, 1) => {
-                let (threads, outputs, ahead) = size.of([(256, 12, 4), (128, 12, 4), (128, 16, 2)]);
-                let teams = (threads / blocks).clamp(1, 16);
+                let (outputs, ahead) = size.of([(16, 4), (12, 4), (16, 2)]);
+                // The fewest that leave no subgroup part empty.
+                let is_whole = |threads: usize| threads >= 64 && threads.is_multiple_of(32);
+                let most = (256 / blocks).clamp(1, 16);
+                let teams = (1..most).find(|teams| is_whole(teams * blocks)).unwrap_or(most);
                 let shape = [("BLOCKS", blocks), ("TEAMS", teams), ("OUTPUTS", outputs), ("AHEAD", ahead)];
                 few(&shaders::MXFP4_ONE, &shape, 1, teams * outputs).with(&decoder)
             }
@@ -120,17 +123,18 @@ impl Gpu {
             // Short, as each expert has its own number of rows, and half of its last tile goes to waste.
             (Format::Mxfp4, _) => Tile::many(&shaders::MXFP4_MANY, size, 32).with(&decoder),
             (_, 1) => {
-                let (outputs, ahead) = size.of([(2, 7), (1, 7), (1, 4)]);
+                let (outputs, ahead) = size.of([(2, 4), (1, 4), (2, 2)]);
                 let shape = [("DEPTH", depth), ("OUTPUTS", outputs), ("AHEAD", whole_steps(ahead))];
                 few(&shaders::SPINE_ONE, &shape, 1, outputs).with(&form)
             }
             (_, ..=FEW) => {
                 let (rows, teams, ahead) = size.of(match rows {
-                    ..=4 => [(4, 4, 4), (4, 4, 2), (4, 4, 1)],
-                    5..=8 => [(8, 4, 2), (8, 2, 2), (8, 4, 1)],
-                    _ => [(16, 4, 1), (16, 2, 1), (8, 4, 1)],
+                    ..=4 => [(4, 4, 2), (4, 8, 1), (4, 4, 1)],
+                    5..=8 => [(8, 8, 2), (8, 4, 1), (8, 8, 1)],
+                    _ => [(16, 8, 1), (8, 8, 2), (8, 8, 1)],
                 });
-                let shape = [("DEPTH", depth), ("ROWS", rows), ("TEAMS", teams), ("AHEAD", whole_steps(ahead))];
+                let shape =
+                    [("DEPTH", depth), ("OUTPUTS", 4), ("AHEAD", whole_steps(ahead)), ("ROWS", rows), ("TEAMS", teams)];
                 few(&shaders::SPINE_FEW, &shape, rows, 4 * teams).with(&form)
             }
             _ => Tile::many(&shaders::SPINE_MANY, size, 64).with(&form),

@@ -20,6 +20,8 @@ const SAMPLE: f64 = 0.008;
 const TURNS: usize = 5;
 /// Of weights: more than a GPU's caches hold.
 const MOST_BYTES: usize = 256 << 20;
+/// K3's usual number in a matrix of the spine. With more, sizes would win that leave a large GPU part idle on those.
+const MOST_OUTPUTS: usize = 12_288;
 /// With these, the last tiles to run are a small part of all.
 const MANY_ROWS: usize = 8 * TILE;
 
@@ -61,6 +63,7 @@ impl Sample {
         };
         let each = traffic(bytes).max(arithmetic(2 * rows * depth));
         let most = MOST_BYTES.min(gpu.info.largest_buffer) / bytes.max(4 * rows);
+        let most = if matches!(kind, Kind::Matmul(Format::Mxfp4, _)) { most } else { most.min(MOST_OUTPUTS) };
         let outputs = ((work / each).min(most) / TILE).max(1) * TILE;
         // These bytes are an ordinary weight in every format, and values make no difference to the time.
         let filled = |count: usize, width| {

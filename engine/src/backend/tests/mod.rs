@@ -166,6 +166,34 @@ pub fn multiply(
     backend.read(&y).unwrap()
 }
 
+#[test]
+fn blocks_of_unequal_heights_in_one_product_give_the_bits_that_each_gives_alone() {
+    let Some(gpu) = gpu() else { return };
+    let (depth, heights, mut data) = (64, [40, 136, 8], seeded::Seeded::new(1));
+    for format in [Format::Bf16, Format::Int8] {
+        let matrices = heights.map(|outputs| data.matrix(format, outputs, depth));
+        let padded = matrices.clone().map(|mut bytes| {
+            bytes.resize(1 << 15, 0);
+            bytes
+        });
+        let all = slice(&gpu, &padded.concat()).unwrap();
+        let blocks = Vec::from_iter([0..40, 40..176, 176..184].into_iter().enumerate().map(|(index, outputs)| Block {
+            weights: WeightSlice { offset: all.offset + (index << 15), ..all.clone() },
+            format,
+            outputs,
+        }));
+        for rows in [1, 3, 70] {
+            let (x, y) = (data.floats(rows * depth, 1.0), gpu.upload(&vec![f32::NAN; rows * 184], 184));
+            gpu.linear(&gpu.upload(&x, depth), &blocks, &y);
+            let together = gpu.read(&y).unwrap();
+            for (Block { outputs, .. }, weights) in blocks.iter().zip(&matrices) {
+                let own = Vec::from_iter(together.chunks(184).flat_map(|row| row[outputs.clone()].to_vec()));
+                assert_eq!(own, multiply(&gpu, &x, weights, format, [outputs.len(), depth], rows), "{rows} rows");
+            }
+        }
+    }
+}
+
 /// Multiplying by the identity gives back every weight, through the kernel that each height of job selects.
 fn decodes_the_published_sample(backend: &dyn Backend, sample: &serde_json::Value) {
     let bytes = |field: &str| base64::prelude::BASE64_STANDARD.decode(sample[field].as_str().unwrap()).unwrap();
