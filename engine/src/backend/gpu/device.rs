@@ -25,15 +25,11 @@ const OUT_OF_MEMORY: &str = "it is out of memory, so lower --gpu-memory or --mem
 pub struct Approximation {
     pub matmul: &'static Shader,
     pub batched_gemm: &'static Shader,
-    /// In units. A step of 8 needs 44 KiB for a workgroup.
-    pub longest_step: usize,
 }
 
 impl Approximation {
-    pub const BY_8: Self =
-        Self { matmul: &shaders::APPROXIMATE_8, batched_gemm: &shaders::APPROXIMATE_PRODUCT_8, longest_step: 4 };
-    pub const BY_16: Self =
-        Self { matmul: &shaders::APPROXIMATE_16, batched_gemm: &shaders::APPROXIMATE_PRODUCT_16, longest_step: 4 };
+    pub const BY_8: Self = Self { matmul: &shaders::APPROXIMATE_8, batched_gemm: &shaders::APPROXIMATE_PRODUCT_8 };
+    pub const BY_16: Self = Self { matmul: &shaders::APPROXIMATE_16, batched_gemm: &shaders::APPROXIMATE_PRODUCT_16 };
 }
 
 #[derive(Clone)]
@@ -135,8 +131,7 @@ pub fn approximation(adapter: &wgpu::Adapter) -> Option<Approximation> {
     };
     let (_, kernels) =
         [(16, Approximation::BY_16), (8, Approximation::BY_8)].into_iter().find(|(side, _)| has_side(*side))?;
-    let longest_step = if adapter.limits().max_compute_workgroup_storage_size >= 44 << 10 { 8 } else { 4 };
-    adapter.features().contains(MATRIX_UNITS).then_some(Approximation { longest_step, ..kernels })
+    adapter.features().contains(MATRIX_UNITS).then_some(kernels)
 }
 
 fn failure(cause: &str) -> Error {

@@ -4,7 +4,6 @@ use moonwell_shaders::{self as shaders, Shader};
 use serde::{Deserialize, Serialize};
 
 use super::Gpu;
-use super::device::Approximation;
 use crate::backend::{BatchedGemm, Factor, Format};
 
 /// The rows and the outputs of the largest tile.
@@ -71,9 +70,10 @@ impl Tile {
     }
 
     /// For the matrix units.
-    fn approximate(shader: &'static Shader, units: Approximation, size: Size) -> Self {
+    fn approximate(shader: &'static Shader, device: &wgpu::Device, size: Size) -> Self {
         let rows = size.of([TILE, TILE / 2, TILE / 2]);
-        let step = if rows == TILE { units.longest_step } else { 4 };
+        // In units. A step of 8 needs 44 KiB for a workgroup.
+        let step = if rows == TILE && device.limits().max_compute_workgroup_storage_size >= 44 << 10 { 8 } else { 4 };
         let overrides = vec![("ROWS", rows), ("STEP", step)];
         Self { shader, overrides, rows, outputs: TILE }.with(&[("TALL", size != Size::Small)])
     }
@@ -97,7 +97,8 @@ impl Gpu {
         let decoder = [("F16_SUBNORMALS", self.paths.f16_subnormals)];
         let form = [("PACKED", matches!(format, Format::Packed { .. })), ("INT8", format == Format::Int8)];
         if let Some(units) = self.device.approximation.filter(|_| rows > FEW) {
-            let tile = Tile::approximate(units.matmul, units, size).with(&[("MXFP4", format == Format::Mxfp4)]);
+            let tile =
+                Tile::approximate(units.matmul, &self.device.raw, size).with(&[("MXFP4", format == Format::Mxfp4)]);
             return tile.with(&decoder).with(&form);
         }
         let few = |shader, overrides: &[_], rows, outputs| Tile { shader, overrides: overrides.into(), rows, outputs };
@@ -145,7 +146,7 @@ impl Gpu {
         let size = self.sizes.of(Kind::BatchedGemm);
         let tiles = x.count.div_ceil(64) * y.width.div_ceil(TILE) * groups.count;
         let tile = match self.device.approximation {
-            Some(units) if *attending > FEW => Tile::approximate(units.batched_gemm, units, size),
+            Some(units) if *attending > FEW => Tile::approximate(units.batched_gemm, &self.device.raw, size),
             _ if x.count <= FEW || tiles < self.busy() || !self.paths.many_rows => {
                 Tile { shader: &shaders::PRODUCT_FEW, overrides: Vec::new(), rows: 16, outputs: 16 }
             }

@@ -114,7 +114,7 @@ fn every_kernel_of_k3_translates_to_msl_that_compiles() {
 fn run(folder: &Path, kernel: usize, dispatch: &Dispatch, x: &[f32], weights: &[u8], y: &mut Vec<f32>) {
     let mut weights = [&vec![0; 16 * dispatch.parameters[0] as usize], weights].concat();
     weights.resize(weights.len().next_multiple_of(16), 0);
-    let buffers = [cast_slice(x), &weights, &weights, &weights, &[0; 16], cast_slice(y)];
+    let buffers = [cast_slice(x), &weights, &weights, &weights, &[0; 24], cast_slice(y)];
     let sizes: Vec<_> = translate(dispatch).1.iter().map(|&binding| buffers[binding].len() as u32).collect();
     let slots = [&[cast_slice(&dispatch.parameters)][..], &buffers, &[cast_slice(&sizes)]].concat();
     let files = ["parameters", "x", "weights", "words", "pairs", "jobs", "y", "sizes"].map(|name| folder.join(name));
