@@ -16,11 +16,12 @@ fn mla_query(mla: &MlaConfig, page: usize) -> usize {
 }
 
 pub fn footprint(config: &Config, drafter: Option<&DrafterConfig>, page: usize) -> Footprint {
-    let Config { hidden_size: hidden, moe_intermediate_size: inner, indexer, .. } = *config;
+    let Config { hidden_size: hidden, moe_intermediate_size: inner, num_experts_per_token: top_k, indexer, .. } =
+        *config;
     let kda_inner = config.kda.num_heads * config.kda.head_dim;
     let queries = config.mla.num_attention_heads * config.mla.query_width();
     let latent = config.expert_width();
-    let permuted = config.num_experts_per_token * latent;
+    let permuted = top_k * latent;
     let of_drafter = |size: &dyn Fn(&DrafterConfig) -> usize| drafter.map_or(0, size);
     let taps = of_drafter(&|drafter| drafter.target_layer_ids.len() * hidden);
     // What a token keeps from layer to layer.
@@ -34,7 +35,8 @@ pub fn footprint(config: &Config, drafter: Option<&DrafterConfig>, page: usize) 
     let kda = 9 * kda_inner + config.kda.num_heads;
     let mla =
         mla_token(&config.mla) + indexer.map_or(0, |sizes| (sizes.index_num_heads + 2) * (sizes.index_head_dim + 1));
-    let gated = inner * config.num_shared_experts.max(GROUP_TOKENS_EACH);
+    let gated = inner * config.num_shared_experts.max(GROUP_TOKENS_EACH.min(top_k));
+    let least_group = if top_k > GROUP_TOKENS_EACH { LEAST_GROUP_TOKENS * 3 * inner } else { 0 };
     let moe = config.num_experts + permuted + 3 * latent + 3 * gated + 2 * hidden;
     // Splitting a batch copies the blocks.
     let busiest = [kda, mla, 3 * config.intermediate_size, moe, blocks];
@@ -51,7 +53,7 @@ pub fn footprint(config: &Config, drafter: Option<&DrafterConfig>, page: usize) 
     let state: usize = KdaState::shapes(config).iter().map(|[count, width]| count * width).sum();
     let (image_token, widest_image_token) = config.vision.map_or((0, 0), |vision| Tower::footprint(&vision, hidden));
     Footprint {
-        batch: 4 * (state + chosen.max(LEAST_GROUP_TOKENS * 3 * inner).max(block * drafted)),
+        batch: 4 * (state + chosen.max(least_group).max(block * drafted)),
         token: 4 * (blocks + 4 * hidden + busiest),
         // As it is read, and staged.
         embedded_token: 4 * 2 * hidden,
