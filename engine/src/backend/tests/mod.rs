@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use sha2::Digest;
 
+use super::check::Operation;
 use super::gpu::Gpu;
 use super::seeded::slice;
 use super::trial::{Cut, Trial};
@@ -136,8 +137,20 @@ fn every_size_of_tile_gives_the_same_bits() {
 fn the_approximate_kernels_stay_near_their_twins() {
     let Some(mut gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());
-    // Software Vulkan takes most of a minute over each.
-    gpu.with_each_size(|gpu| hold_to_portable(gpu, 1));
+    hold_to_portable(&gpu, 1);
+    // Software Vulkan takes 20 s to compile a larger size, and all forms of weights are staged by the same code.
+    let mut operations = [
+        vec![Operation::Matmul(Format::Mxfp4, 1056), Operation::Attention],
+        vec![Operation::Matmul(Format::Packed { escapes: 0 }, 136)],
+    ]
+    .into_iter();
+    gpu.with_each_size(|gpu| {
+        for operation in operations.next().unwrap_or_default() {
+            for_seeded_shapes(2, |shapes, seed| {
+                assert_eq!(operation.check(gpu, &*portable(), shapes, seed).unwrap(), None)
+            });
+        }
+    });
 }
 
 #[test]
