@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{Device, Settings};
 use crate::backend::gpu::{Gpu, Wanted, adapters};
-use crate::backend::{Backend, Info, Memory, cpu};
+use crate::backend::{Backend, Info, Memory, Shapes, cpu};
 use crate::error::{Error, Result, size};
 use crate::install::Model;
 use crate::runner::shapes;
@@ -33,14 +33,38 @@ impl Settings {
     }
 }
 
-pub fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
+pub fn open_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
+    open_backend_for(&shapes(&model.config, &model.catalog, settings.page), model, settings, warnings)
+}
+
+/// A GPU is tuned and checked in these shapes.
+pub fn open_backend_for(
+    shapes: &Shapes,
+    model: &Model,
+    settings: &Settings,
+    warnings: &mut Vec<String>,
+) -> Result<Rc<dyn Backend>> {
+    let backend = choose_backend(shapes, model, settings, warnings)?;
+    if backend.info().is_approximate() {
+        warnings.push("--approx multiplies prompts in 16 bits, so results are not exact".into());
+    } else if settings.approximates {
+        warnings.push("--approx changes nothing here, as this device has no matrix units that moonwell can use".into());
+    }
+    Ok(backend)
+}
+
+fn choose_backend(
+    shapes: &Shapes,
+    model: &Model,
+    settings: &Settings,
+    warnings: &mut Vec<String>,
+) -> Result<Rc<dyn Backend>> {
     let open_cpu = || cpu::open(settings.thread_count()).map(Rc::<dyn Backend>::from);
     if settings.device == Device::Cpu {
         return open_cpu();
     }
     let is_asked_for = settings.device == Device::Gpu || !settings.gpus.is_empty();
     let number = settings.gpus.first().copied().unwrap_or(0);
-    let shapes = shapes(&model.config, &model.catalog, settings.page);
     let wanted = Wanted {
         number,
         allows_software: is_asked_for,
@@ -49,7 +73,7 @@ pub fn choose_backend(model: &Model, settings: &Settings, warnings: &mut Vec<Str
         tunes: !model.is_small(),
         home: model.home.as_ref(),
     };
-    let (gpu, warning) = match Gpu::start(&wanted, &shapes) {
+    let (gpu, warning) = match Gpu::start(&wanted, shapes) {
         Ok(Some(started)) => started,
         Ok(None) if number > 0 => {
             return Err(Error::Device(format!("there is no GPU {number}; name one of {}", gpu_names().join(", "))));

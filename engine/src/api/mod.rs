@@ -16,7 +16,7 @@ mod workers;
 
 pub use archive::Archive;
 pub use awake::Awake;
-pub use device::gpu_names;
+pub use device::{gpu_names, open_backend, open_backend_for};
 pub use division::{Division, Divisions};
 pub use engine::Engine;
 pub use group::{means, open_others};
@@ -25,7 +25,7 @@ pub use planning::Other;
 #[cfg(test)]
 pub use serve::serve;
 pub use settings::{Device, Settings};
+pub use start::Setup;
 #[cfg(test)]
 pub use start::prepare;
-pub use start::{Setup, open_backend};
 pub use workers::{Cluster, PullOrder, Request, Terms, Workers, version};

@@ -9,7 +9,7 @@ use moonwell_storage::store::Home;
 use sha2::{Digest, Sha256};
 
 use super::Settings;
-use super::device::choose_backend;
+use super::device::open_backend;
 use super::group::Group;
 use crate::backend::{Backend, Tier};
 use crate::error::{Result, size};
@@ -169,16 +169,6 @@ pub fn prepare(model: &Model, settings: &Settings) -> Result<(Scheduler, Setup)>
         members,
     };
     Ok((model.lead((ex, plan), settings, &arithmetic, partition)?, setup))
-}
-
-pub fn open_backend(model: &Model, settings: &Settings, warnings: &mut Vec<String>) -> Result<Rc<dyn Backend>> {
-    let backend = choose_backend(model, settings, warnings)?;
-    if backend.info().is_approximate() {
-        warnings.push("--approx multiplies prompts in 16 bits, so results are not exact".into());
-    } else if settings.approximates {
-        warnings.push("--approx changes nothing here, as this device has no matrix units that moonwell can use".into());
-    }
-    Ok(backend)
 }
 
 fn summary(model: &Model, device: &str, plan: &Plan, settings: &Settings) -> String {

@@ -83,11 +83,13 @@ impl Shapes {
 
     /// With each BF16 matrix packed too, as it may be when it loads.
     pub fn with_packed(&self) -> Self {
-        let mut matrices = self.matrices.clone();
         let packed = self.matrices.iter().filter(|(format, _)| *format == Format::Bf16);
-        let packed = packed.map(|&(_, depth)| (Format::Packed { escapes: 0 }, depth));
-        matrices.extend(packed.filter(|matrix| !self.matrices.contains(matrix)));
-        Self { matrices, ..self.clone() }
+        self.with_matrices(packed.map(|&(_, depth)| (Format::Packed { escapes: 0 }, depth)))
+    }
+
+    pub fn with_matrices(&self, more: impl IntoIterator<Item = (Format, usize)>) -> Self {
+        let new = more.into_iter().filter(|matrix| !self.matrices.contains(matrix));
+        Self { matrices: self.matrices.iter().copied().chain(new).collect(), ..self.clone() }
     }
 
     /// The arithmetic of the first of the CPU's back ends that gives the same bits in all that it may be given to do.

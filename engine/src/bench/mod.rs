@@ -18,13 +18,15 @@ pub use probe::Bandwidths;
 
 pub use crate::weights::USUAL_ACCEPTANCE;
 
+use self::hardware::FORMS;
 use self::limit::{Demand, Replay, Sizes};
 pub(crate) use self::probe::Probe;
-use crate::api::{Engine, Settings, Workers, open_backend};
+use crate::api::{Engine, Settings, Workers, open_backend_for};
 use crate::backend::cpu;
 use crate::error::Result;
 use crate::install::Model;
 use crate::random::noise;
+use crate::runner::shapes;
 use crate::scheduler::{Event, Record, Request, Timing};
 use crate::text::Prompt;
 use crate::weights::{MOST_HELPED_TOKENS, Machine, Plan};
@@ -119,7 +121,10 @@ fn medians<const N: usize>(rounds: usize, round: impl FnMut() -> Result<[f64; N]
 impl Model {
     fn probe(&self, settings: &Settings, warnings: &mut Vec<String>) -> Result<Probe> {
         settings.check()?;
-        let backend = open_backend(self, settings, warnings)?;
+        // Every form of the spine is timed, and not only the model's own.
+        let forms = FORMS.map(|form| (form.usual_format(0), self.config.hidden_size));
+        let shapes = shapes(&self.config, &self.catalog, settings.page).with_matrices(forms);
+        let backend = open_backend_for(&shapes, self, settings, warnings)?;
         let matching = backend.info().matching_cpu.clone();
         let mut probe = Probe::new(backend, settings.memory.into_iter().chain(settings.budget().gpu_memory).min())?;
         if let Some(arithmetic) = matching {
