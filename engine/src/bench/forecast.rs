@@ -19,8 +19,8 @@ use crate::weights::{
 
 /// A GPU's small kernels and its read-back, in seconds.
 const GPU_LAYER: f64 = 4e-4;
-/// A CPU's small operations and the waking of its threads, for each of a layer's hidden dimensions.
-const CPU_LAYER: f64 = 4e-7;
+/// A CPU's small operations, for each of a layer's hidden dimensions.
+const CPU_LAYER: f64 = 1e-7;
 /// What a layer adds when its experts cross a link: waking the I/O threads, and running the last to arrive.
 const HANDOVER: f64 = 6e-4;
 /// And when they come from several drives, as each read waits for its slowest part.
