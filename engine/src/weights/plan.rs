@@ -152,15 +152,18 @@ impl Plan {
             false => pools.take_staging(tile_room, (1, 1), 16, 1),
         };
         let half_a_layer = (catalog.expert_count() / catalog.experts.len().max(1) / 2) as u64;
-        if let Some(device) = pools.device.as_mut().filter(|_| is_wide && !is_streamed && budget.workload.is_wide()) {
-            // The link then has work during attention. A lone reply would pay at each token for the spine that this displaces.
-            expert_staging.device += device.take(expert_room, 10, (0, half_a_layer));
+        let experts = catalog.expert_count();
+        let spare = pools.left_for_weights().saturating_sub(catalog.spine_bytes() as u64) / expert_room as u64;
+        let stages_ahead = is_wide && budget.workload.is_wide() && budget.prefetches && spare < experts as u64;
+        if let Some(device) = pools.device.as_mut().filter(|_| stages_ahead) {
+            // The link then has work during attention. A lone reply would pay at each token for the spine that this
+            // moves to the host, and any work would for spine that it left in storage.
+            expert_staging.device += device.take(expert_room, 10, (0, half_a_layer.min(spare / 4)));
         }
         pools.place_spine(&mut tiles, catalog, budget.pinned_layers);
 
         // Until the spine is resident, reading it ahead keeps storage busy.
         let is_resident = tiles.iter().all(|tile| tile.tier.is_some() || tile.owner != Owner::Spine);
-        let experts = catalog.expert_count();
         let prefetches =
             budget.prefetches && is_resident && pools.left_for_weights() / (expert_room as u64) < experts as u64;
         if prefetches && is_wide {

@@ -110,6 +110,19 @@ fn a_card_gives_up_some_spine_for_experts_on_their_way_only_if_no_long_reply_wou
     batch.expect_batch(500);
     assert!(staging(&usual) <= 96 && staging(&usual.expecting(4096, 1000, 1)) <= 96);
     assert!(staging(&batch) > 200 && staging(&usual.expecting(4096, 10, 1)) > 400);
+    assert!(staging(&Settings { guesses: false, ..batch.clone() }) <= 96);
+
+    // However little is to spare, it is not the spine's.
+    let plans = (30..80).map(|gigabytes| Settings { memory: Some(gigabytes * GB), drafts: false, ..batch.clone() });
+    let streams = plans.map(|settings| {
+        let is_streamed = |prefetches| {
+            model.plan(&workstation, &Settings { guesses: prefetches, ..settings.clone() }).unwrap().spine_in(None) > 0
+        };
+        assert_eq!(is_streamed(true), is_streamed(false), "{:?}", settings.memory);
+        is_streamed(true)
+    });
+    let streams = Vec::from_iter(streams);
+    assert!(streams.contains(&true) && streams.contains(&false));
 }
 
 #[test]
