@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::Gpu;
 use crate::backend::{BatchedGemm, Factor, Format};
 
+/// Raise this with any change to the shapes, so that their sizes are timed again.
+pub const REVISION: u32 = 2;
 /// The rows and the outputs of the largest tile.
 pub const TILE: usize = 128;
-/// More rows than this are worth a tile.
+/// More rows than this are worth a tile of the spine.
 pub const FEW: usize = 24;
 /// A GPU is kept busy enough by a tile for each so many operations a second of its peak: an H100 by 64.
 const PEAK_OF_A_TILE: f64 = 8e11;
@@ -109,7 +111,7 @@ impl Gpu {
         match (format, rows) {
             (Format::Mxfp4, 1) => {
                 let (outputs, ahead) = size.of([(16, 4), (12, 4), (16, 2)]);
-                // The fewest that leave no subgroup part empty.
+                // The fewest that make whole subgroups of 32.
                 let is_whole = |threads: usize| threads >= 64 && threads.is_multiple_of(32);
                 let most = (256 / blocks).clamp(1, 16);
                 let teams = (1..most).find(|teams| is_whole(teams * blocks)).unwrap_or(most);

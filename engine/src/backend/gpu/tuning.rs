@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pace::{arithmetic, traffic};
 use super::start::threads;
-use super::tiles::{Kind, Size, Sizes, TILE};
+use super::tiles::{Kind, REVISION, Size, Sizes, TILE};
 use super::{Gpu, buffer};
 use crate::backend::{Backend, BatchedGemm, Factor, Format, Groups, Job, Pick, Shapes, Tensor, WeightBuffer};
 use crate::error::Result;
@@ -18,7 +18,7 @@ use crate::error::Result;
 const SAMPLE: f64 = 0.008;
 /// The sizes take so many turns, and the best of each counts, as a GPU is slow until it is warm.
 const TURNS: usize = 5;
-/// Of weights: more than a GPU's caches hold.
+/// Of weights, which a GPU's caches should not hold.
 const MOST_BYTES: usize = 256 << 20;
 /// K3's usual number in a matrix of the spine. With more, sizes would win that leave a large GPU part idle on those.
 const MOST_OUTPUTS: usize = 12_288;
@@ -107,7 +107,7 @@ impl Sample {
 impl Gpu {
     /// Only what `home` does not remember is timed. A record that cannot be read or written costs only that time.
     pub(super) fn quickest_sizes(&self, shapes: &Shapes, home: Option<&Home>) -> Result<Sizes> {
-        let identity = format!("{} {:?} {}", self.info.arithmetic, self.paths, env!("CARGO_PKG_VERSION"));
+        let identity = format!("{} {:?} {} {REVISION}", self.info.arithmetic, self.paths, env!("CARGO_PKG_VERSION"));
         let kept = home.map(|home| home.blob_store_for("tiles", &identity));
         let mut record: Record = kept.as_ref().and_then(|kept| kept.label().ok()?).unwrap_or_default();
         let name = |(kind, depth): &(Kind, usize)| match kind {
