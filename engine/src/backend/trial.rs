@@ -223,7 +223,8 @@ impl Run<'_> {
     }
 
     fn mix_residuals(&mut self) -> Result<Tensor> {
-        let width = self.shapes.hidden;
+        // A model that has no attention residuals may be wider.
+        let width = self.shapes.hidden.min(WIDEST_RESIDUAL);
         let blocks = self.input(self.shapes.blocks * width, 1.0);
         let running = self.input(width, 0.01);
         let scorer = self.random(2, width, 2.0 / (width as f32).sqrt().sqrt());

@@ -154,6 +154,15 @@ fn the_approximate_kernels_stay_near_their_twins() {
 }
 
 #[test]
+fn the_widest_residuals_are_mixed_rightly_and_a_wider_model_without_them_passes_the_check() {
+    let Some(gpu) = gpu() else { return };
+    for_seeded_shapes(1, |shapes, seed| {
+        let shapes = Shapes { hidden: WIDEST_RESIDUAL + 2048, pieces: vec![1, 2], ..shapes.clone() };
+        assert_eq!(Operation::MixResiduals.check(&gpu, &*portable(), &shapes, seed).unwrap(), None);
+    });
+}
+
+#[test]
 fn the_cpu_uses_its_vector_instructions() {
     #[cfg(target_arch = "x86_64")]
     let expected = [("AVX-512", is_x86_feature_detected!("avx512bw")), ("AVX2", is_x86_feature_detected!("avx2"))];
@@ -183,7 +192,7 @@ pub fn multiply(
 fn blocks_of_unequal_heights_in_one_product_give_the_bits_that_each_gives_alone() {
     let Some(gpu) = gpu() else { return };
     let (depth, heights, mut data) = (64, [40, 136, 8], seeded::Seeded::new(1));
-    for format in [Format::Bf16, Format::Int8] {
+    for format in [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8] {
         let matrices = heights.map(|outputs| data.matrix(format, outputs, depth));
         let padded = matrices.clone().map(|mut bytes| {
             bytes.resize(1 << 15, 0);
@@ -192,16 +201,16 @@ fn blocks_of_unequal_heights_in_one_product_give_the_bits_that_each_gives_alone(
         let all = slice(&gpu, &padded.concat()).unwrap();
         let blocks = Vec::from_iter([0..40, 40..176, 176..184].into_iter().enumerate().map(|(index, outputs)| Block {
             weights: WeightSlice { offset: all.offset + (index << 15), ..all.clone() },
-            format,
+            format: format.sized(outputs.len() * depth, matrices[index].len()).unwrap(),
             outputs,
         }));
         for rows in [1, 3, 70] {
             let (x, y) = (data.floats(rows * depth, 1.0), gpu.upload(&vec![f32::NAN; rows * 184], 184));
             gpu.linear(&gpu.upload(&x, depth), &blocks, &y);
             let together = gpu.read(&y).unwrap();
-            for (Block { outputs, .. }, weights) in blocks.iter().zip(&matrices) {
+            for (Block { outputs, format, .. }, weights) in blocks.iter().zip(&matrices) {
                 let own = Vec::from_iter(together.chunks(184).flat_map(|row| row[outputs.clone()].to_vec()));
-                assert_eq!(own, multiply(&gpu, &x, weights, format, [outputs.len(), depth], rows), "{rows} rows");
+                assert_eq!(own, multiply(&gpu, &x, weights, *format, [outputs.len(), depth], rows), "{rows} rows");
             }
         }
     }
