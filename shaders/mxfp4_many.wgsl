@@ -37,6 +37,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
                 }
             }
             stage_inputs(unit, thread, inputs);
+            // The next step's loads fly while this one is computed. After the barrier, compilers would put them off.
             inputs = load_inputs(job, thread, min(4u * block + unit + 1u, 4u * blocks - 1u));
             workgroupBarrier();
             sums = add_staged(sums, unit, thread);

@@ -98,6 +98,7 @@ fn multiply_tile(job: Job, thread: u32, first_output: u32) {
     for (var unit = 0u; 8u * unit < p.depth; unit += STEP) {
         workgroupBarrier();
         stage(job, thread, unit, share);
+        // The next step's loads fly while this one is computed. After the barrier, compilers would put them off.
         share = load_share(job, thread, first_output, unit + STEP);
         workgroupBarrier();
         sums = add_staged(add_staged(sums, first), first + 4u);

@@ -37,4 +37,3 @@ fn words_of(job: Job, step: Words) -> Words {
     }
     return words;
 }
-

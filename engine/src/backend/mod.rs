@@ -134,9 +134,8 @@ pub trait Backend {
 
     /// `y = x Wᵀ`, for some blocks of `W`.
     fn linear(&self, x: &Tensor, blocks: &[Block], y: &Tensor) {
-        for Block { weights, format, outputs } in blocks {
-            let job = Job { weights: weights.offset, x_row: 0, y_row: 0, rows: x.count };
-            self.matmul(x, &weights.buffer, *format, &[job], &y.columns(outputs.clone()));
+        for block @ Block { weights, format, outputs } in blocks {
+            self.matmul(x, &weights.buffer, *format, &[block.job(x.count)], &y.columns(outputs.clone()));
         }
     }
 

@@ -60,6 +60,10 @@ pub struct Block {
 }
 
 impl Block {
+    pub fn job(&self, rows: usize) -> Job {
+        Job { weights: self.weights.offset, x_row: 0, y_row: 0, rows }
+    }
+
     /// Those columns alone.
     pub fn product(&self, backend: &dyn Backend, x: &Tensor) -> Tensor {
         let y = backend.tensor(x.count, self.outputs.len());

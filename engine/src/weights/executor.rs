@@ -137,15 +137,10 @@ impl Executor {
 
     pub fn linear(&mut self, x: &Tensor, matrix: Matrix) -> Result<Tensor> {
         let y = self.backend.tensor(x.count, matrix.outputs);
-        self.linear_into(x, matrix, &y)?;
-        Ok(y)
-    }
-
-    pub fn linear_into(&mut self, x: &Tensor, matrix: Matrix, y: &Tensor) -> Result<()> {
         let Self { backend, streamer, fetched, .. } = self;
         self.spine.each_tile(matrix, x.count, |blocks| {
             if streamer.is_usable(&blocks[0].weights) {
-                backend.linear(x, blocks, y);
+                backend.linear(x, blocks, &y);
                 return Ok(true);
             }
             let Some(helper) = streamer.helper_for(x.count) else { return Ok(false) };
@@ -155,7 +150,8 @@ impl Executor {
             let Some((_, Some(x))) = fetched else { return Ok(false) };
             backend.write(&helper.linear(x, &blocks[0])?, &y.columns(blocks[0].outputs.clone()));
             Ok(true)
-        })
+        })?;
+        Ok(y)
     }
 
     /// Matrices applied one after another.

@@ -151,8 +151,8 @@ impl Plan {
             true => pools.take_staging(tile_room, SPINE_STAGING, 16, ahead),
             false => pools.take_staging(tile_room, (1, 1), 16, 1),
         };
-        let half_a_layer = (catalog.expert_count() / catalog.experts.len().max(1) / 2) as u64;
         let experts = catalog.expert_count();
+        let half_a_layer = (experts / catalog.experts.len().max(1) / 2) as u64;
         let spare = pools.left_for_weights().saturating_sub(catalog.spine_bytes() as u64) / expert_room as u64;
         let stages_ahead = is_wide && budget.workload.is_wide() && budget.prefetches && spare < experts as u64;
         if let Some(device) = pools.device.as_mut().filter(|_| stages_ahead) {

@@ -110,7 +110,8 @@ impl Gpu {
         let left_over = jobs.iter().map(|job| if has_tiles { job.rows % tile.rows } else { job.rows });
         let left_over = left_over.filter(|&rows| !has_tiles || rows <= most);
         let [rows, pieces] = left_over.fold([0; 2], |[rows, pieces], more| [rows + more, pieces + more.div_ceil(8)]);
-        let fills = |times: usize| 8 * pieces * outputs.div_ceil(TILE) >= times * self.busy();
+        // To be busy, the kernels for few rows need so many eighths of the tiles that others do, of 128 outputs each.
+        let fills = |eighths: usize| 8 * pieces * outputs.div_ceil(TILE) >= eighths * self.busy();
         let few: &[_] = match format {
             _ if has_tiles && is_approximate => &[],
             // A single row is quicker in its own kernel, but two kernels would each leave the GPU half idle.

@@ -249,8 +249,7 @@ impl Backend for Gpu {
     fn linear(&self, x: &Tensor, blocks: &[Block], y: &Tensor) {
         let shared = |block: &Block| (Rc::as_ptr(&block.weights.buffer), block.format.kind());
         for blocks in blocks.chunk_by(|a, b| shared(a) == shared(b)) {
-            let job = |block: &Block| Job { weights: block.weights.offset, x_row: 0, y_row: 0, rows: x.count };
-            let jobs: Vec<_> = blocks.iter().map(|block| (job(block), block.outputs.clone())).collect();
+            let jobs: Vec<_> = blocks.iter().map(|block| (block.job(x.count), block.outputs.clone())).collect();
             self.multiply(x, &blocks[0].weights.buffer, blocks[0].format, &jobs, y);
         }
     }
