@@ -1,17 +1,17 @@
 // y = x W^T for a matrix of the spine and jobs of up to ROWS rows, with the sums of `spine_one`. A team of 32 threads,
 // one for each lane, reads four weight rows side by side, and decodes each unit once for all the rows.
 
-override ROWS: u32; // 4, 8 or 16
+override ROWS: u32; // a multiple of 4, up to 24
 override TEAMS: u32; // 4 or 8
 override THREADS: u32 = TEAMS * LANES;
-// The fours of x that a thread brings to a step: at most 4.
+// The fours of x that a thread brings to a step: at most 6.
 override SHARE: u32 = ROWS * 2u * STEP / THREADS;
 // Puts the two halves of a unit in different banks.
 override PITCH: u32 = STEP + 4u;
 override TILE_SIZE: u32 = max(ROWS * 2u * PITCH, TEAMS * 4u * STRIDE);
 
 // Four rows of four outputs each. They have names, as an array of so many is not kept in registers.
-struct Sums { a: Square, b: Square, c: Square, d: Square }
+struct Sums { a: Square, b: Square, c: Square, d: Square, e: Square, f: Square }
 
 // A unit of the four outputs: each vector is a column.
 struct Columns { low: Square, high: Square }
@@ -24,8 +24,8 @@ fn team_of(thread: u32) -> u32 { return thread / (2u * LANES) * 2u + thread % 2u
 
 fn lane_of(thread: u32) -> u32 { return thread / 2u % LANES; }
 
-fn load_inputs(job: Job, thread: u32, first_unit: u32) -> array<vec4f, 4> {
-    var inputs: array<vec4f, 4>;
+fn load_inputs(job: Job, thread: u32, first_unit: u32) -> array<vec4f, 6> {
+    var inputs: array<vec4f, 6>;
     for (var i = 0u; i < SHARE; i++) {
         let place = i * THREADS + thread % THREADS;
         let four = 2u * first_unit + place % (2u * STEP);
@@ -48,8 +48,8 @@ fn add_to_rows(sums: Square, w: Columns, first: u32, unit: u32) -> Square {
 
 fn add_unit(sums: Sums, w: Columns, unit: u32) -> Sums {
     return Sums(
-        add_to_rows(sums.a, w, 0u, unit), add_to_rows(sums.b, w, 4u, unit),
-        add_to_rows(sums.c, w, 8u, unit), add_to_rows(sums.d, w, 12u, unit),
+        add_to_rows(sums.a, w, 0u, unit), add_to_rows(sums.b, w, 4u, unit), add_to_rows(sums.c, w, 8u, unit),
+        add_to_rows(sums.d, w, 12u, unit), add_to_rows(sums.e, w, 16u, unit), add_to_rows(sums.f, w, 20u, unit),
     );
 }
 
@@ -102,4 +102,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
     store_rows(job, thread, vec2(first_output, 4u), sums.b);
     store_rows(job, thread, vec2(first_output, 8u), sums.c);
     store_rows(job, thread, vec2(first_output, 12u), sums.d);
+    store_rows(job, thread, vec2(first_output, 16u), sums.e);
+    store_rows(job, thread, vec2(first_output, 20u), sums.f);
 }

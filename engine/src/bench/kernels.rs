@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 
 const MANY_ROWS: usize = 512;
 /// Of a matrix of the spine, and of each expert, which a prompt of 3,584 tokens gives the last on average.
-const SPINE_ROWS: [usize; 5] = [1, 4, 8, 16, MANY_ROWS];
-const EXPERT_ROWS: [usize; 5] = [1, 4, 8, 16, 64];
+const SPINE_ROWS: [usize; 6] = [1, 4, 8, 16, 24, MANY_ROWS];
+const EXPERT_ROWS: [usize; 6] = [1, 4, 8, 16, 24, 64];
 
 /// Weights that fill a probe's pool, and the work that uses one copy of them.
 pub struct Kernel<'a> {
@@ -52,18 +52,18 @@ impl Probe {
     }
 
     /// For kernels on the same weights. Each is timed in turn with a plain read of those, and with the peak.
-    fn against_limits(&self, kernels: [Kernel; 5], rounds: usize) -> Result<Vec<Measurement>> {
+    fn against_limits(&self, kernels: [Kernel; 6], rounds: usize) -> Result<Vec<Measurement>> {
         let Kernel { bytes, copies, .. } = kernels[0];
-        let [read, peak, seconds @ ..] = medians::<7>(rounds, || {
+        let [read, peak, seconds @ ..] = medians::<8>(rounds, || {
             let read = self.time(|turn| self.backend.plain_read(&self.pool.after(turn % copies * bytes), bytes));
             let all = [read, self.peak()].into_iter().chain(kernels.iter().map(|kernel| kernel.seconds(self)));
-            Ok(all.collect::<Result<Vec<_>>>()?.try_into().expect("there are seven"))
+            Ok(all.collect::<Result<Vec<_>>>()?.try_into().expect("there are eight"))
         })?;
         let measurements = kernels.into_iter().zip(seconds).map(|(Kernel { name, rows, operations, .. }, seconds)| {
             let arithmetic = operations as f64 / peak;
             let (least, limited_by) = if read > arithmetic { (read, "plain read") } else { (arithmetic, "f32 peak") };
             let (amount, unit) =
-                if rows > 16 { (operations as f64 / 1e12, "TFLOP/s") } else { (bytes as f64 / 1e9, "GB/s") };
+                if rows > 24 { (operations as f64 / 1e12, "TFLOP/s") } else { (bytes as f64 / 1e9, "GB/s") };
             Measurement::new(name, amount / seconds, amount / least, unit, limited_by)
         });
         Ok(measurements.collect())

@@ -26,7 +26,7 @@ pub fn shapes(config: &Config, catalog: &Catalog, page: usize) -> Shapes {
         [config.mla.q_lora_rank, config.routed_expert_hidden_size, config.vision.map(|vision| vision.vt_hidden_size)];
     Shapes {
         // Two for each of a matrix product's kernels, so that every one also reads a table of jobs.
-        pieces: vec![1, 4, 30, 84, 1, 7, 2, 6, 13],
+        pieces: vec![1, 4, 30, 78, 1, 7, 2, 6, 13, 17, 22],
         // More than the widest tile, and a multiple of none.
         outputs: 300,
         matrices,

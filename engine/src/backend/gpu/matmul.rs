@@ -42,11 +42,15 @@ impl Gpu {
             while done < job.rows {
                 let left = job.rows - done;
                 let index = kernels.iter().take_while(|(_, least)| left < *least).count();
-                let rows = left.min(kernels[index].0.rows);
-                let weights = (origin + job.weights) / 16;
-                let piece = [weights, job.x_row + done, job.y_row + done, rows, columns.start, columns.len()];
-                shares[index].push(piece.map(|n| n as u32));
-                done += rows;
+                let height = kernels[index].0.rows;
+                // A few rows stay in one dispatch, where their pieces run side by side and share each read of a weight.
+                let end = if left > FEW { job.rows.min(done + height) } else { job.rows };
+                shares[index].extend((done..end).step_by(height).map(|first| {
+                    let (weights, rows) = ((origin + job.weights) / 16, height.min(end - first));
+                    [weights, job.x_row + first, job.y_row + first, rows, columns.start, columns.len()]
+                        .map(|n| n as u32)
+                }));
+                done = end;
             }
         }
         for ((tile, _), pieces) in kernels.iter().zip(shares).filter(|(_, pieces)| !pieces.is_empty()) {
@@ -105,7 +109,7 @@ impl Gpu {
         // matrix is as thin as a gate's.
         let has_tiles = tiles > 0 && if is_approximate { 32 * outputs >= depth } else { tiles >= self.busy() };
 
-        // An expert's tile is short, and as quick as two turns of its kernel for few rows.
+        // An expert's tile is short. Its kernel for few rows takes 8, as with more it needs too many registers to gain.
         let most = if format == Format::Mxfp4 { 8 } else { FEW };
         let left_over = jobs.iter().map(|job| if has_tiles { job.rows % tile.rows } else { job.rows });
         let left_over = left_over.filter(|&rows| !has_tiles || rows <= most);
@@ -117,7 +121,7 @@ impl Gpu {
             // A single row is quicker in its own kernel, but two kernels would each leave the GPU half idle.
             Format::Mxfp4 if fills(32) && rows >= 2 * pieces => &[(8, 1)],
             Format::Mxfp4 => &[],
-            _ if fills(1) => &[(16, 9), (8, 5), (4, 2)],
+            _ if fills(1) => &[(FEW, 17), (16, 9), (8, 5), (4, 2)],
             _ => &[],
         };
         let tiles = has_tiles.then_some((tile, if few.is_empty() { 3 } else { most + 1 }));

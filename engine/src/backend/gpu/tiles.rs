@@ -7,7 +7,7 @@ use super::Gpu;
 use crate::backend::{BatchedGemm, Factor, Format};
 
 /// Raise this with any change to the shapes, so that their sizes are timed again.
-pub const REVISION: u32 = 2;
+pub const REVISION: u32 = 3;
 /// The rows and the outputs of the largest tile.
 pub const TILE: usize = 128;
 /// More rows than this are worth a tile of the spine.
@@ -134,7 +134,8 @@ impl Gpu {
                 let (rows, teams, ahead) = size.of(match rows {
                     ..=4 => [(4, 4, 2), (4, 8, 1), (4, 4, 1)],
                     5..=8 => [(8, 8, 2), (8, 4, 1), (8, 8, 1)],
-                    _ => [(16, 8, 1), (8, 8, 2), (8, 8, 1)],
+                    9..=16 => [(16, 8, 1), (8, 8, 2), (8, 8, 1)],
+                    _ => [(24, 8, 1), (12, 8, 1), (8, 8, 1)],
                 });
                 let shape =
                     [("DEPTH", depth), ("OUTPUTS", 4), ("AHEAD", whole_steps(ahead)), ("ROWS", rows), ("TEAMS", teams)];

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pace::{arithmetic, traffic};
 use super::start::threads;
-use super::tiles::{Kind, REVISION, Size, Sizes, TILE};
+use super::tiles::{FEW, Kind, REVISION, Size, Sizes, TILE};
 use super::{Gpu, buffer};
 use crate::backend::{Backend, BatchedGemm, Factor, Format, Groups, Job, Pick, Shapes, Tensor, WeightBuffer};
 use crate::error::Result;
@@ -36,7 +36,7 @@ fn kinds(shapes: &Shapes) -> Vec<(Kind, usize)> {
     for &(format, depth) in &shapes.matrices {
         let (heights, depth) = match format {
             Format::Mxfp4 => (&[1, 8, TILE][..], depth),
-            _ => (&[1, 4, 8, 16, TILE][..], shapes.hidden),
+            _ => (&[1, 4, 8, 16, FEW, TILE][..], shapes.hidden),
         };
         if kinds.iter().all(|(kind, _)| *kind != Kind::Matmul(format, 1)) {
             kinds.extend(heights.iter().map(|&rows| (Kind::Matmul(format, rows), depth)));

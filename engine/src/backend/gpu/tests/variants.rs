@@ -42,7 +42,7 @@ pub fn pipelines(gpu: &mut Gpu, each: impl Fn(&mut Gpu, &dyn Fn(&Gpu))) -> BTree
     let mut all = dispatches(|| {
         for address in [SYNTHETIC_K3, SYNTHETIC_K3_1] {
             // A piece for each height of tile. The number of outputs makes no variant.
-            let mut shapes = Shapes { pieces: vec![1, 4, 8, 16, 64], outputs: 8, ..shapes_of(address) };
+            let mut shapes = Shapes { pieces: vec![1, 4, 8, 16, 24, 64], outputs: 8, ..shapes_of(address) };
             let spine = shapes.matrices.extract_if(.., |(format, _)| *format != Format::Mxfp4);
             let spine: Vec<_> = spine.flat_map(|(_, depth)| SPINE_FORMATS.map(|format| (format, depth))).collect();
             shapes.matrices.extend(spine);
