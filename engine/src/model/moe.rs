@@ -38,8 +38,8 @@ impl Moe {
     pub fn forward(&self, ex: &mut Executor, x: &Tensor) -> Result<Tensor> {
         let routing = ex.route(x, self.experts)?; // [tokens, top_k]
         let latent = ex.linears(x, self.routed_expert_down_proj.as_slice())?; // [tokens, latent]
-        let shared = self.shared_experts.forward(ex, x)?; // [tokens, hidden]
-        let mut routed = ex.experts(&latent, routing)?; // [tokens, latent]
+        // [tokens, latent] and [tokens, hidden]
+        let [mut routed, shared] = ex.experts(&latent, routing, |ex| self.shared_experts.forward(ex, x))?;
         if let Some((norm, up_proj)) = self.routed_expert_up_proj {
             routed = ex.linear(&ex.norm(&routed, norm), up_proj)?; // [tokens, hidden]
         }

@@ -31,7 +31,9 @@ pub struct Experts {
     /// How many experts in staging buffers are worth waiting for, to run together.
     group: usize,
     prefetches: bool,
-    /// Whether a GPU has room for each layer's in one buffer, and none would have to be downloaded.
+    /// Whether each has a slot where kernels can read it.
+    pub all_stay: bool,
+    /// Whether that is on a GPU, each layer's in one buffer, and none would have to be downloaded.
     pub all_fit: bool,
     /// What the next layer will probably want.
     prefetched: PendingExperts,
@@ -84,19 +86,32 @@ impl Experts {
         let prefetches = plan.prefetches;
         let info = streamer.backend.info();
         let at_hand = if plan.device_budget.is_some() { plan.experts_on_device } else { plan.experts_on_host };
-        let all_fit = info.memory != Memory::Host
+        let all_stay = at_hand == catalog.expert_count();
+        let all_fit = all_stay
+            && info.memory != Memory::Host
             && catalog.expert_format == Format::Mxfp4
-            && at_hand == catalog.expert_count()
             && catalog.experts.first().is_some_and(|all| all.len() * room_for(bytes) <= info.largest_buffer)
             && catalog.experts.iter().flatten().flatten().all(|span| span.is_held_by(&*streamer.source));
-        Ok(Self { streamer, catalog, staging, layers, may_be_tiny, group, prefetches, all_fit, prefetched, unwanted })
+        Ok(Self {
+            streamer,
+            catalog,
+            staging,
+            layers,
+            may_be_tiny,
+            group,
+            prefetches,
+            all_stay,
+            all_fit,
+            prefetched,
+            unwanted,
+        })
     }
 
     /// Where each of a layer's then lies, if [all fit](Self::all_fit). Only empty slots are written, so kernels may be running.
     pub fn load_all(&mut self, set: ExpertSet) -> Result<Vec<WeightSlice>> {
         let all = 0..self.catalog.experts[set.0].len();
-        let pending = self.request(set, &all.clone().map(|expert| (expert, 0.0)).collect::<Vec<_>>(), 1);
-        self.for_each_group(pending, |_| Ok(true))?;
+        let mut pending = self.request(set, &all.clone().map(|expert| (expert, 0.0)).collect::<Vec<_>>(), 1);
+        self.for_each_group(&mut pending, true, |_| Ok(true))?;
         Ok(all.map(|expert| self.layers[set.0].content(expert).expect("it has a slot").clone()).collect())
     }
 
@@ -157,18 +172,22 @@ impl Experts {
 
     /// Calls `use_group` until it has had each requested expert once, in whatever order they arrive. Those that are left to
     /// the CPU are given where they lie, and are given again on the device if it then says that they were not done.
+    /// Unless it `waits`, it leaves those, and any that have yet to come, for another call.
     pub fn for_each_group(
         &mut self,
-        mut pending: PendingExperts,
+        pending: &mut PendingExperts,
+        waits: bool,
         mut use_group: impl FnMut(ExpertGroup) -> Result<bool>,
     ) -> Result<()> {
         loop {
-            self.collect(&mut pending)?;
-            self.start(&mut pending);
+            self.collect(pending)?;
+            self.start(pending);
             // Groups shrink towards the end, so that little is left to do once the last expert is in.
             let is_enough = pending.ready.len() >= self.group.min(pending.in_flight.len());
             if pending.ready.last().is_some_and(|(_, last)| is_enough || !last.is_staged()) {
                 use_group(ExpertGroup::of(&take_group(&mut pending.ready, usize::MAX)))?;
+            } else if !waits {
+                return Ok(());
             } else if !pending.for_cpu.is_empty() {
                 self.streamer.backend.fence();
                 let tiles = take_group(&mut pending.for_cpu, CPU_GROUP);

@@ -6,10 +6,11 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::budget::Help;
+use super::routes::Permutation;
 use super::routing::run_experts;
 use crate::backend::seeded::Seeded;
 use crate::backend::tiny;
-use crate::backend::{Backend, Block, Format, Pick, Tensor, WeightBuffer, WeightSlice, cpu};
+use crate::backend::{Backend, Block, Format, Tensor, WeightBuffer, WeightSlice, cpu};
 use crate::checkpoint::Config;
 use crate::error::Result;
 
@@ -72,10 +73,8 @@ impl Helper {
         Ok((!tiny::is_among(&values)).then(|| self.cpu.upload(&values, x.width)))
     }
 
-    pub fn gather(&self, x: &Tensor, picks: &[Pick]) -> Tensor {
-        let y = self.cpu.tensor(picks.len(), x.width);
-        self.cpu.gather(x, picks, &y);
-        y
+    pub fn permute(&self, x: &Tensor, permutation: &Permutation) -> Tensor {
+        permutation.apply(&*self.cpu, x)
     }
 
     pub fn linear(&self, x: &Tensor, block: &Block) -> Result<Vec<f32>> {

@@ -66,13 +66,14 @@ impl Executor {
         let streamer = self.streamer.clone();
         let tokens = chosen.len() / self.catalog.top_k;
         let permutation = Routes::unweighted(chosen, self.catalog.top_k).permutation(self.config.num_experts);
-        let experts = self.request_own(ExpertSet(set), &permutation, predicted);
+        let mut experts = self.request_own(ExpertSet(set), &permutation, predicted);
         if self.rows_of(peers.me, &permutation) == 0 {
             return Ok(());
         }
         let x = backend.tensor(tokens, self.config.expert_width());
         peers.receive_rows(&*backend, asker, &x)?;
-        let answer = |permuted: &Tensor, experts: &[(usize, Range<usize>)]| {
+        let permuted = &permutation.apply(&*backend, &x);
+        let answer = |experts: &[(usize, Range<usize>)]| {
             let rows: Vec<_> = experts.iter().flat_map(|(_, rows)| rows.clone()).collect();
             for piece in rows.chunks(Peers::rows_of_a_piece(permuted.width).min(permuted.count)) {
                 let together = backend.tensor(piece.len(), permuted.width);
@@ -83,6 +84,6 @@ impl Executor {
             }
             peers.check()
         };
-        self.run(&x, &permutation, experts, answer).map(drop)
+        self.run(&x, &permutation, permuted, &mut experts, true, answer)
     }
 }

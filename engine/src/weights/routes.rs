@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use crate::backend::Pick;
+use crate::backend::{Backend, Pick, Tensor};
 use crate::error::{Error, Result};
 
 /// Each token's chosen experts, in rising order, and their weights. Both are flattened.
@@ -19,6 +19,14 @@ pub struct Permutation {
     pub scatter: Vec<Pick>,
     /// Adds each token's permuted rows up again, in the order of the experts' ids.
     pub gather: Vec<Pick>,
+}
+
+impl Permutation {
+    pub fn apply(&self, backend: &dyn Backend, x: &Tensor) -> Tensor {
+        let permuted = backend.tensor(self.scatter.len(), x.width);
+        backend.gather(x, &self.scatter, &permuted);
+        permuted
+    }
 }
 
 impl Routes {

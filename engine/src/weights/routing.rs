@@ -14,6 +14,10 @@ use crate::error::Result;
 pub const LEAST_GROUP_TOKENS: usize = 128;
 pub const GROUP_TOKENS_EACH: usize = 4;
 
+/// The parts of a profile.
+const SHARED: &str = "router, shared experts";
+const ROUTED: &str = "routed experts";
+
 pub enum Routing {
     /// On its way back from the device.
     Reading(Choices),
@@ -37,8 +41,7 @@ pub struct Requested {
 }
 
 impl Executor {
-    /// Chooses each token's experts. What is done before [`experts`](Self::experts) fills a wait: on a GPU for the
-    /// choices to come back, and on the CPU for the experts.
+    /// Chooses each token's experts. A GPU's choices are waited for only in [`experts`](Self::experts).
     pub fn route(&mut self, x: &Tensor, set: ExpertSet) -> Result<Routing> {
         if let Some(route) = self.unread_routes.as_ref().map(|all| all.rows(set.0..set.0 + 1)) {
             let (gate, bias) = self.catalog.gates[set.0];
@@ -53,55 +56,71 @@ impl Executor {
         })
     }
 
-    /// Each token's weighted sum of its experts' outputs.
-    pub fn experts(&mut self, x: &Tensor, routing: Routing) -> Result<Tensor> {
-        let Requested { routes, permutation, experts } = match routing {
+    /// Each token's weighted sum of its experts' outputs, and what the `shared` ones give. Those fill a wait: for the
+    /// choices if no expert need be fetched, and otherwise for the next experts, once the first have freed their staging.
+    pub fn experts(
+        &mut self,
+        x: &Tensor,
+        routing: Routing,
+        shared: impl Fn(&mut Self) -> Result<Tensor>,
+    ) -> Result<[Tensor; 2]> {
+        let early = self.experts.all_stay.then(|| shared(self)).transpose()?;
+        let Requested { routes, permutation, mut experts } = match routing {
             Routing::Reading(choices) => self.request(choices)?,
             Routing::Requested(requested) => *requested,
             Routing::Unread(set, route) => {
-                self.end_span("router, shared experts")?;
+                self.end_span(SHARED)?;
                 let y = self.run_resident(x, set, &route);
-                return self.end_span("routed experts").map(|()| y);
+                return self.end_span(ROUTED).map(|()| [y, early.expect("all the experts are resident")]);
             }
         };
-        self.end_span("router, shared experts")?;
+        self.end_span(SHARED)?;
 
         let mut awaited = self.send_input(x, &permutation)?;
-        let permuted = self.run(x, &permutation, experts, |permuted, _| awaited.take_in(permuted, false))?;
+        let permuted = permutation.apply(&*self.backend, x); // [tokens * top_k, latent]
+        let mut run = |ex: &mut Self, waits| {
+            ex.run(x, &permutation, &permuted, &mut experts, waits, |_| awaited.take_in(&permuted, false))
+        };
+        let shared = early.map(Ok).unwrap_or_else(|| {
+            run(self, false)?;
+            self.end_span(ROUTED)?;
+            shared(self).and_then(|y| self.end_span(SHARED).map(|()| y))
+        })?;
+        run(self, true)?;
         awaited.take_in(&permuted, true)?;
         let y = self.backend.tensor(x.count, x.width);
         self.backend.gather(&permuted, &permutation.gather, &y);
         self.routes = Some(routes);
-        self.end_span("routed experts").map(|()| y)
+        self.end_span(ROUTED).map(|()| [y, shared])
     }
 
-    /// The outputs of the pending experts, each in its rows of the permutation. `on_done` hears of them as they come.
+    /// Replaces the `permuted` rows of `x` by the pending experts' outputs, or unless it `waits`, by those of the ones
+    /// that have come. `on_done` hears of them as they do.
     pub(super) fn run(
         &mut self,
         x: &Tensor,
         permutation: &Permutation,
-        experts: PendingExperts,
-        mut on_done: impl FnMut(&Tensor, &[(usize, Range<usize>)]) -> Result<()>,
-    ) -> Result<Tensor> {
+        permuted: &Tensor,
+        experts: &mut PendingExperts,
+        waits: bool,
+        mut on_done: impl FnMut(&[(usize, Range<usize>)]) -> Result<()>,
+    ) -> Result<()> {
         let Self { backend, config, streamer, .. } = self;
-        let permuted = backend.tensor(permutation.scatter.len(), x.width); // [tokens * top_k, latent]
-        backend.gather(x, &permutation.scatter, &permuted);
         let mut on_the_cpu = None;
-        self.experts.for_each_group(experts, |ExpertGroup { buffer, experts }| {
+        self.experts.for_each_group(experts, waits, |ExpertGroup { buffer, experts }| {
             let experts: Vec<_> = experts.iter().map(|&(id, at)| (at, permutation.by_expert[id].clone())).collect();
             let Some(helper) = streamer.helper.as_ref().filter(|_| buffer.host.is_some()) else {
-                run_in_parts(&**backend, config, &buffer, &experts, &permuted, x.count);
-                return on_done(&permuted, &experts).map(|()| true);
+                run_in_parts(&**backend, config, &buffer, &experts, permuted, x.count);
+                return on_done(&experts).map(|()| true);
             };
             if on_the_cpu.is_none() {
-                on_the_cpu = helper.fetch(&**backend, x)?.map(|x| helper.gather(&x, &permutation.scatter));
+                on_the_cpu = helper.fetch(&**backend, x)?.map(|x| helper.permute(&x, permutation));
             }
             let Some(own) = &on_the_cpu else { return Ok(false) };
             let Some(outputs) = helper.experts(config, &buffer, &experts, own, x.count)? else { return Ok(false) };
             experts.iter().zip(outputs).for_each(|((_, rows), y)| backend.write(&y, &permuted.rows(rows.clone())));
-            on_done(&permuted, &experts).map(|()| true)
-        })?;
-        Ok(permuted)
+            on_done(&experts).map(|()| true)
+        })
     }
 
     fn choose(&mut self, x: &Tensor, set: ExpertSet) -> Result<Choices> {
