@@ -71,7 +71,9 @@ impl Seen {
 
     /// Adds those of some sums that are not zero. `version` is the copy's version of the file.
     pub(super) fn add(&self, subject: Subject, version: Option<&str>, block: u64, more: &[u8]) {
-        let mut sums = self.sums(subject, block, more.len());
+        // Each row of the embedding comes by here, under the ledger's lock, so no call is made that can be spared.
+        let has_gaps = more.as_chunks().0.contains(&[0; SUM as usize]);
+        let mut sums = if has_gaps { self.sums(subject, block, more.len()) } else { more.into() };
         merge(&mut sums, more);
         if self.save(subject, version, block, &sums).is_none() {
             let mut unsaved = lock(&self.unsaved);
@@ -84,11 +86,14 @@ impl Seen {
 
     fn save(&self, subject: Subject, version: Option<&str>, block: u64, sums: &[u8]) -> Option<()> {
         let path = self.folder.join(subject.file);
-        self.home.create().ok()?;
-        fs::create_dir_all(path.parent()?).ok()?;
         // It shows which experts have been used.
-        let mut options = File::options();
-        let record = options.read(true).write(true).create(true).truncate(false).mode(FOR_OWNER).open(path).ok()?;
+        let open =
+            || File::options().read(true).write(true).create(true).truncate(false).mode(FOR_OWNER).open(&path).ok();
+        let record = open().or_else(|| {
+            self.home.create().ok()?;
+            fs::create_dir_all(path.parent()?).ok()?;
+            open()
+        })?;
         if !is_of(&record, subject) {
             let header = [VERSION, subject.fingerprint, hash(version)].map(u64::to_le_bytes);
             record.set_len(0).and_then(|()| record.write_all_at(header.as_flattened(), 0)).ok()?;
