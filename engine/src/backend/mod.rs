@@ -13,6 +13,7 @@ pub mod tests;
 pub mod tiny;
 mod trial;
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 pub use attention::{Mask, attend, attend_to_chosen};
@@ -91,6 +92,9 @@ pub type Fence = Option<Arc<dyn Fn() + Send + Sync>>;
 /// Waits for rows to come back. Any failure of the device shows here.
 pub type Pending = Box<dyn FnOnce() -> Result<Vec<f32>>>;
 
+/// Rows that have come back, wherever they lie.
+pub type Values = Box<dyn Deref<Target = [f32]>>;
+
 /// Operations take effect in the order of the calls, but may be only recorded until [`read`](Self::read).
 ///
 /// An output never shares a buffer with an input. A row's result has the same bits whichever rows come with it.
@@ -111,6 +115,11 @@ pub trait Backend {
 
     fn read(&self, rows: &Tensor) -> Result<Vec<f32>> {
         self.read_later(rows)()
+    }
+
+    /// The same with no further copy, for rows that are too long for one to be cheap.
+    fn view(&self, rows: &Tensor) -> Result<Values> {
+        Ok(Box::new(self.read(rows)?))
     }
 
     /// Allows this many bytes of dropped rows to be kept for reuse.

@@ -1,14 +1,18 @@
 //! From a batch's last layer to logits, or only to log-probabilities, as a scored prompt's logits would take gigabytes.
 
-use std::ops::{Deref, Range};
 use std::rc::Rc;
 
-use super::logprobs::{Score, Scorer, score};
+use moonwell_storage::parallel;
+
+use super::logprobs::{Logits, Score, Scorer, Softmax};
 use super::{BatchId, ModelRunner};
 use crate::backend::Tensor;
 use crate::backend::cpu::vectorized;
 use crate::error::Result;
 use crate::weights::{Executor, Matrix, Workspace, not_finite};
+
+/// Starting one takes about as long as summing so many.
+const LOGITS_FOR_A_THREAD: usize = 1 << 16;
 
 /// What is needed of the logits after one token.
 #[derive(Clone, Copy)]
@@ -25,17 +29,6 @@ pub enum HeadOutput {
     Score(Score),
 }
 
-/// A row of those that were read together. A copy of each would take longer than a fast GPU's whole layer.
-pub struct Logits(Rc<Vec<f32>>, Range<usize>);
-
-impl Deref for Logits {
-    type Target = [f32];
-
-    fn deref(&self) -> &[f32] {
-        &self.0[self.1.clone()]
-    }
-}
-
 impl ModelRunner {
     /// `wanted` is for the last tokens of each chunk. The outputs come in the same order.
     pub fn head(&mut self, batch: &BatchId, wanted: &[Vec<Wanted>], show: Show) -> Result<Vec<HeadOutput>> {
@@ -50,7 +43,7 @@ impl ModelRunner {
     }
 }
 
-/// The head is read once, or twice if there are more tokens than `at_once` and some are scored.
+/// No more logits are held than `at_once` tokens have, but for those that are wanted whole.
 pub fn run(
     ex: &mut Executor,
     head: Matrix,
@@ -77,14 +70,19 @@ pub(super) fn finite(logits: &[f32]) -> Result<()> {
 
 fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], show: Show) -> Result<Vec<HeadOutput>> {
     let y = ex.linear(x, head)?; // [tokens, vocab]
-    let logits = Rc::new(ex.backend.read(&y)?);
-    finite(&logits)?;
+    let values = Rc::new(ex.backend.view(&y)?);
     drop(y);
-    logits.chunks(head.outputs).enumerate().for_each(|(row, logits)| show(row, 0, logits));
-    let rows = (0..).step_by(head.outputs).map(|first| Logits(logits.clone(), first..first + head.outputs));
-    let outputs = rows.zip(wanted).map(|(logits, wanted)| match *wanted {
-        Wanted::Logits => HeadOutput::Logits(logits),
-        Wanted::Score { token, top } => HeadOutput::Score(score(&logits, token, top)),
+    let rows: Vec<_> = values.chunks(head.outputs).collect();
+    let softmaxes = parallel::map((values.len() / LOGITS_FOR_A_THREAD).isqrt(), &rows, |row| {
+        Some(Softmax::of(row)).filter(Softmax::is_finite).ok_or_else(not_finite)
+    })?;
+    rows.iter().enumerate().for_each(|(row, logits)| show(row, 0, logits));
+    let outputs = softmaxes.into_iter().zip(wanted).enumerate().map(|(row, (softmax, wanted))| {
+        let logits = Logits { values: values.clone(), row: row * head.outputs..(row + 1) * head.outputs, softmax };
+        match *wanted {
+            Wanted::Logits => HeadOutput::Logits(logits),
+            Wanted::Score { token, top } => HeadOutput::Score(logits.score(token, top)),
+        }
     });
     Ok(outputs.collect())
 }
@@ -98,33 +96,27 @@ fn in_parts(
     show: Show,
 ) -> Result<Vec<HeadOutput>> {
     let backend = ex.backend.clone();
-    let mut each_part = |take: &mut dyn FnMut(usize, usize, &[f32])| {
-        ex.linear_in_parts(x, head, at_once * head.outputs, |first_row, first_token, y| {
-            let logits = backend.read(y)?;
-            finite(&logits)?;
-            logits.chunks(y.width).zip(first_row..).for_each(|(part, row)| take(row, first_token, part));
-            Ok(())
-        })
-    };
     let scorer = |wanted: &Wanted| match *wanted {
         Wanted::Logits => None,
         Wanted::Score { token, top } => Some(Scorer::new(token, top)),
     };
     let mut scorers: Vec<_> = wanted.iter().map(scorer).collect();
     let mut logits = vec![Vec::<f32>::new(); wanted.len()];
-    each_part(&mut |row, first, part| {
-        show(row, first, part);
-        match &mut scorers[row] {
-            Some(scorer) => scorer.look(first, part),
-            None => logits[row].extend(part),
+    ex.linear_in_parts(x, head, at_once * head.outputs, |first_row, first_token, y| {
+        let values = backend.view(y)?;
+        finite(&values)?;
+        for (part, row) in values.chunks(y.width).zip(first_row..) {
+            show(row, first_token, part);
+            match &mut scorers[row] {
+                Some(scorer) => scorer.add(part),
+                None => logits[row].extend(part),
+            }
         }
+        Ok(())
     })?;
-    if scorers.iter().any(Option::is_some) {
-        each_part(&mut |row, _, part| scorers[row].iter_mut().for_each(|scorer| scorer.add(part)))?;
-    }
     let outputs = scorers.into_iter().zip(logits).map(|(scorer, logits)| match scorer {
         Some(scorer) => HeadOutput::Score(scorer.finish()),
-        None => HeadOutput::Logits(Logits(logits.into(), 0..head.outputs)),
+        None => HeadOutput::Logits(Logits::new(logits)),
     });
     Ok(outputs.collect())
 }

@@ -26,7 +26,7 @@ pub use drafting::TrainedDrafter;
 pub use drafting::tests::with_drafter;
 pub use footprint::footprint;
 pub use head::{HeadOutput, Wanted};
-pub use logprobs::{Score, ScoreBits, first_highest, from_bits, score, to_bits};
+pub use logprobs::{Logits, Score, ScoreBits, first_highest, from_bits, to_bits};
 pub use saved::{ARITHMETIC, LEAST_SAVED, Saved};
 pub use shapes::shapes;
 pub use snapshot::{CacheId, Lookup, Snapshot};

@@ -22,7 +22,7 @@ use crate::weights::{Executor, Partition};
 pub const LEAST_SAVED: usize = 32;
 const VERSION: u32 = 1;
 /// Raise this with any change to the order of a sum, which makes earlier snapshots give other bits than a cold run.
-pub const ARITHMETIC: u32 = 5;
+pub const ARITHMETIC: u32 = 6;
 const MOST_FILES: usize = 1000;
 const READ_BYTES: usize = 8 << 20;
 

@@ -9,10 +9,17 @@ use crate::random::{noise, uniform};
 use crate::runner::first_highest;
 
 /// The token that comes after some, of which the first `prompt` are the prompt's. Some logit is finite, and the
-/// others may be minus infinity.
-pub fn choose(logits: &[f32], sampling: &Sampling, tokens: &[u32], prompt: usize) -> u32 {
+/// others may be minus infinity. The first of the `highest` is looked for if it is not given.
+pub fn choose(
+    logits: &[f32],
+    highest: Option<(usize, f32)>,
+    sampling: &Sampling,
+    tokens: &[u32],
+    prompt: usize,
+) -> u32 {
     let logits = adjusted(logits, sampling, tokens, prompt);
-    let (first, highest) = first_highest(&logits);
+    let (first, highest) =
+        highest.filter(|_| matches!(logits, Cow::Borrowed(_))).unwrap_or_else(|| first_highest(&logits));
     (if sampling.temperature == 0.0 { first } else { draw(&logits, highest, sampling, tokens.len()) }) as u32
 }
 
@@ -65,14 +72,14 @@ fn first_past(candidates: &[(usize, f64)], is_enough: impl Fn(f64) -> bool) -> u
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runner::score;
+    use crate::runner::Logits;
 
     const CHANCES: [f32; 4] = [0.1, 0.5, 0.15, 0.25];
 
     fn frequencies(sampling: &Sampling) -> [f32; 4] {
         let (mut counts, tokens) = ([0.0; 4], [0; 40_000]);
         for position in 0..tokens.len() {
-            counts[choose(&CHANCES.map(|p| p.ln() + 9.0), sampling, &tokens[..position], 0) as usize] += 1.0;
+            counts[choose(&CHANCES.map(|p| p.ln() + 9.0), None, sampling, &tokens[..position], 0) as usize] += 1.0;
         }
         counts.map(|count| count / 40_000.0)
     }
@@ -104,11 +111,12 @@ mod tests {
             Sampling { frequency_penalty: 0.5, presence_penalty: 0.25, repetition_penalty: 2.0, ..Sampling::default() };
         let sampling = Sampling { logit_bias: vec![(3, 7.0)], ..penalties };
         assert_eq!(*adjusted(&[4.0, -1.0, 4.0, 4.0], &sampling, &[0, 0, 1, 2, 2], 2), [2.0, -2.75, 0.75, 11.0]);
+        assert_eq!(choose(&[4.0, -1.0, 4.0, 4.0], Some((0, 4.0)), &sampling, &[0, 0, 1, 2, 2], 2), 3);
     }
 
     #[test]
     fn scores_are_log_probabilities_in_order() {
-        let (logprob, top) = score(&CHANCES.map(|p| p.ln() + 9.0), 0, 3);
+        let (logprob, top) = Logits::new(CHANCES.map(|p| p.ln() + 9.0).to_vec()).score(0, 3);
         assert_eq!(top.iter().map(|(token, _)| *token).collect::<Vec<_>>(), [1, 3, 2]);
         assert!(
             top.into_iter()

@@ -14,7 +14,7 @@ use super::stops::Stops;
 use super::{Dealer, Event, Finish, OnLogits, Progress, Reply, Request, Stats, Timing, Token};
 use crate::error::{Error, Result};
 use crate::image::Image;
-use crate::runner::{CacheId, Draft, Lookup, Score, Snapshot, score};
+use crate::runner::{CacheId, Draft, Logits, Lookup, Score, Snapshot};
 use crate::text::{Grammars, Part, Piece, ReplyParser, Tokenizer};
 use crate::weights::SpanEnd;
 
@@ -192,7 +192,7 @@ impl Sequence {
             self.take_score(score);
         }
         if let Some(logits) = logits.as_ref().filter(|_| self.next == cache.len) {
-            self.take(logits);
+            self.take(&Logits::new(logits.clone()));
         }
     }
 
@@ -227,7 +227,7 @@ impl Sequence {
 
     /// A trained drafter's token after some drafts. It is drawn with the noise that the model's own will be.
     pub fn guess(&self, drafts: &[u32], logits: &[f32]) -> u32 {
-        choose(logits, &self.request.sampling, &[&self.tokens, drafts].concat(), self.prompt_len)
+        choose(logits, None, &self.request.sampling, &[&self.tokens, drafts].concat(), self.prompt_len)
     }
 
     /// Drafts of the next tokens, given a trained drafter's block or none. What a grammar forces is certain.
@@ -259,23 +259,24 @@ impl Sequence {
     }
 
     /// Takes the next logits that it wants: they score a token of the prompt, or lead to a new one.
-    pub fn take(&mut self, logits: &[f32]) {
+    pub fn take(&mut self, logits: &Logits) {
         let top = self.request.top_logprobs;
         if let Some(&id) = self.tokens.get(self.next) {
-            return self.take_score(score(logits, id, top));
+            return self.take_score(logits.score(id, top));
         } else if self.request.max_tokens == Some(0) || self.events.is_none() {
             return;
         }
-        let sample = |logits: &[f32]| choose(logits, &self.request.sampling, &self.tokens, self.prompt_len);
+        let sample =
+            |logits: &[f32], highest| choose(logits, highest, &self.request.sampling, &self.tokens, self.prompt_len);
         let chosen = match &mut self.constraint {
-            Some(constraint) => constraint.choose(&self.parser, logits, sample),
-            None => Ok(sample(logits)),
+            Some(constraint) => constraint.choose(&self.parser, logits, |allowed| sample(allowed, None)),
+            None => Ok(sample(logits, Some(logits.softmax.highest))),
         };
         let id = match chosen {
             Ok(id) => id,
             Err(error) => return self.fail(&error),
         };
-        let score = score(logits, id, top);
+        let score = logits.score(id, top);
         if let Some(on_token) = self.request.resumed.on_token.as_ref().and_then(Weak::upgrade) {
             on_token(id, &score);
         }
@@ -398,7 +399,7 @@ mod tests {
                 assert_eq!(sequence.reason_to_finish(usize::MAX), None);
                 for &token in tokens {
                     let logits: Vec<_> = (0..model.config.vocab_size as u32).map(|id| f32::from(id == token)).collect();
-                    sequence.take(&logits);
+                    sequence.take(&Logits::new(logits));
                 }
                 while let Ok(event) = reply.events.try_recv() {
                     if let Ok(Event::Piece(Piece::Call(call))) = event {

@@ -36,6 +36,7 @@ pub use self::device::adapters;
 use self::pace::{arithmetic, traffic};
 use self::pipelines::Kernel;
 use self::pool::{Pool, Pooled};
+use self::read_back::Mapped;
 use self::recorder::Recorder;
 pub use self::start::Wanted;
 use self::tiles::Sizes;
@@ -151,6 +152,11 @@ impl Gpu {
         self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, ([along, across, 1], work));
     }
 
+    fn read_back(&self, rows: &Tensor) -> impl FnOnce() -> Result<Mapped> + use<> {
+        assert!(rows.is_dense());
+        self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
+    }
+
     /// Multiplies and adds in registers, and returns how many operations that was.
     fn spin(&self, groups: usize) -> usize {
         let rounds = 256;
@@ -193,14 +199,18 @@ impl Backend for Gpu {
     }
 
     fn read_later(&self, rows: &Tensor) -> Pending {
-        assert!(rows.is_dense());
-        self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
+        let wait = self.read_back(rows);
+        Box::new(|| Ok(wait()?.to_vec()))
     }
 
     fn read(&self, rows: &Tensor) -> Result<Vec<f32>> {
-        let pending = self.read_later(rows);
+        Ok(self.view(rows)?.to_vec())
+    }
+
+    fn view(&self, rows: &Tensor) -> Result<Values> {
+        let wait = self.read_back(rows);
         self.fence();
-        pending()
+        Ok(Box::new(wait()?))
     }
 
     fn keep_spare(&self, bytes: usize) {

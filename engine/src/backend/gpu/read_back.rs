@@ -1,12 +1,13 @@
 //! The way of results from the GPU to the host.
 
 use std::cell::RefCell;
+use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use wgpu::{Buffer, BufferUsages, PollType, SubmissionIndex};
+use wgpu::{Buffer, BufferUsages, BufferView, PollType, SubmissionIndex};
 
 use super::device::Device;
 use crate::error::Result;
@@ -43,7 +44,7 @@ impl ReadBack {
 
     /// Once the copies into the buffer are submitted: a function that waits for them. Of the last two submissions, it
     /// can sleep through the first, and still spin for the second.
-    pub fn expect(self, submissions: [Option<SubmissionIndex>; 2], count: u32) -> impl FnOnce() -> Result<Vec<f32>> {
+    pub fn expect(self, submissions: [Option<SubmissionIndex>; 2], count: u32) -> impl FnOnce() -> Result<Mapped> {
         let is_mapped = Arc::new(AtomicBool::new(false));
         let signal = is_mapped.clone();
         self.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |_| signal.store(true, Ordering::Release));
@@ -62,14 +63,40 @@ impl ReadBack {
                     self.device.poll(sleep(last.clone()));
                 }
             }
-            let view = self.buffer.get_mapped_range(..self.bytes);
-            let mut values = view.map(|view| bytemuck::cast_slice::<_, f32>(&view).to_vec()).unwrap_or_default();
-            self.buffer.unmap();
-            self.spare.borrow_mut().push(self.buffer);
-            if values.pop().map(f32::to_bits) != Some(count) {
-                self.device.fail("it abandoned some of its work, for lack of memory or to free the screen; close other programs, or lower --memory");
+            let mapped = Mapped { view: self.buffer.get_mapped_range(..self.bytes).ok(), from: self };
+            let device = &mapped.from.device;
+            if mapped.with_count().last().map(|last| last.to_bits()) != Some(count) {
+                device.fail("it abandoned some of its work, for lack of memory or to free the screen; close other programs, or lower --memory");
             }
-            self.device.check().map(|()| values)
+            device.check().map(|()| mapped)
         }
+    }
+}
+
+/// The f32 where they have landed. Dropping it frees the buffer for another read-back.
+pub struct Mapped {
+    view: Option<BufferView>,
+    from: ReadBack,
+}
+
+impl Mapped {
+    fn with_count(&self) -> &[f32] {
+        self.view.as_ref().map_or(&[], |view| bytemuck::cast_slice(view))
+    }
+}
+
+impl Deref for Mapped {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.with_count()[..self.from.bytes as usize / 4 - 1]
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        self.view = None;
+        self.from.buffer.unmap();
+        self.from.spare.borrow_mut().push(self.from.buffer.clone());
     }
 }

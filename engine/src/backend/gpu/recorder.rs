@@ -8,8 +8,9 @@ use wgpu::{Buffer, BufferUsages};
 
 use super::device::Device;
 use super::pipelines::{Bindings, Kernel, Pipelines};
-use super::read_back::{ReadBack, Spare};
-use crate::backend::{Fence, Pending};
+use super::read_back::{Mapped, ReadBack, Spare};
+use crate::backend::Fence;
+use crate::error::Result;
 
 const TABLE_BYTES: usize = 1 << 20;
 /// The work that is worth a submission to an idle GPU, and to a busy one.
@@ -150,7 +151,7 @@ impl Recorder {
         }))
     }
 
-    pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> Pending {
+    pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> impl FnOnce() -> Result<Mapped> + use<> {
         let target = ReadBack::new(&self.device, &self.read_back, len);
         let tally = self.tally.clone();
         let bytes = 4 * len as u64;
@@ -159,7 +160,7 @@ impl Recorder {
         self.encoder().copy_buffer_to_buffer(&tally, 0, &target.buffer, bytes, 4);
         let earlier = self.last_submission.clone();
         self.finish_encoder();
-        Box::new(target.expect([earlier, self.last_submission.clone()], self.passes))
+        target.expect([earlier, self.last_submission.clone()], self.passes)
     }
 
     fn submit(&mut self) {
