@@ -302,7 +302,12 @@ impl Hardware {
         let handover = experts_sent.min(sets * HANDOVER);
 
         let (spine_turn, experts_turn, sending) = match helper {
-            None => (spine_sent - sent_early, waiting.max(experts_sent), spine_sent + experts_sent),
+            None => {
+                // A prompt's prefetched experts cross the link during attention, as far as there is staging for them.
+                let staging = plan.expert_staging.device * catalog.expert_bytes + plan.lent_bytes();
+                let prefetched = if unguessed == 0.0 { upload(sets * staging as f64).min(spine_work) } else { 0.0 };
+                (spine_sent - sent_early, waiting.max(experts_sent - prefetched), spine_sent + experts_sent)
+            }
             Some(helper) => {
                 // The link and the CPU share what is left, each at its rate.
                 let together = |link: f64, cpu: f64| link * cpu / (link + cpu).max(f64::MIN_POSITIVE);

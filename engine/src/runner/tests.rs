@@ -277,6 +277,43 @@ fn bits_never_change_on_the_gpu() {
 }
 
 #[test]
+fn slots_that_a_wide_batch_borrows_change_no_bits_and_are_filled_again() {
+    let Some(gpu) = gpu().map(|gpu| Rc::new(gpu.pretend(Memory::Discrete { free: 1 << 32, mappable: None }))) else {
+        return;
+    };
+    let ((model, meddler), mut dice) = (open(&support::fixture("k3-tiny")), Seeded::new(5));
+    let network = &model.network;
+    let [wide, narrow] = [1024, 2].map(|len| Vec::from_iter((0..len).map(|_| dice.below(768) as u32)));
+    let plain = Settings { context: Some(1100), tile_bytes: 9000, ..Settings::default() };
+    let (ex, _) = &mut model.load(gpu.clone(), &plain).unwrap();
+    let expected = [&wide, &narrow].map(|tokens| bits(&last_logits(ex, &model, tokens).unwrap()));
+
+    let (ex, plan) = &mut model.load(gpu, &Settings { weight_memory: Some(2_900_000), ..plain }).unwrap();
+    let lent = Vec::from_iter(plan.tiles.iter().filter(|tile| tile.is_lent).map(|tile| &tile.row_block.span));
+    assert!(plan.lent_bytes() > 8 * crate::weights::room_for(model.catalog.expert_bytes));
+    let lent_reads_of_a_narrow_batch = |ex: &mut Executor| {
+        meddler.reads.lock().unwrap().clear();
+        assert!(bits(&last_logits(ex, &model, &narrow).unwrap()) == expected[1]);
+        let reads = meddler.reads.lock().unwrap();
+        lent.iter()
+            .filter(|span| reads.iter().any(|(file, at, _)| (&file[..], *at) == (&span.file[..], span.offset)))
+            .count()
+    };
+    assert_eq!([(); 2].map(|()| lent_reads_of_a_narrow_batch(ex)), [lent.len(), 0]);
+
+    meddler.longest_delay.store(400, Relaxed);
+    let mut batch = Batch::start(ex, network, vec![chunk(KvCache::default(), &wide)], Vec::new()).unwrap();
+    for _ in 0..2 {
+        (0..4).for_each(|_| _ = batch.step(ex, network).unwrap());
+        assert_eq!(lent_reads_of_a_narrow_batch(ex), lent.len());
+    }
+    assert!(bits(&complete(ex, &model, batch, 1).unwrap()[0].1) == expected[0]);
+    // The tiles before the first router go by while the loan lasts, and so are read twice.
+    let reads = [(); 3].map(|()| lent_reads_of_a_narrow_batch(ex));
+    assert!(reads[0] == lent.len() && reads[1] < lent.len() / 3 && reads[2] == 0, "{reads:?}");
+}
+
+#[test]
 fn a_gpu_that_has_every_expert_needs_no_routes_back_and_gives_the_same_bits() {
     let (model, meddler) = open(&support::fixture("k3-tiny"));
     meddler.is_local.set(()).unwrap();

@@ -51,14 +51,6 @@ pub struct Workload {
     pub only: Option<OnlyRequest>,
 }
 
-impl Workload {
-    /// Whether nearly all the time will go to wide batches: many requests at once, or a reply far shorter than its prompt.
-    pub fn is_wide(&self) -> bool {
-        let is_short = |only: OnlyRequest| only.reply.is_some_and(|reply| reply <= only.prompt / 128);
-        self.offline.is_some_and(|requests| requests >= 64) || self.only.is_some_and(is_short)
-    }
-}
-
 /// Counts are tokens.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct OnlyRequest {

@@ -137,6 +137,12 @@ impl Experts {
         pending
     }
 
+    /// Between layers. What was prefetched is given up, as it may lie in the areas that these replace.
+    pub fn set_borrowed_staging(&mut self, areas: Vec<WeightSlice>) {
+        (self.prefetched, self.unwanted) = Default::default();
+        self.staging.set_borrowed(areas);
+    }
+
     /// Of the layer with so many sets of experts before it.
     pub fn in_memory(&self, set: usize) -> Vec<usize> {
         self.layers[set].cached()

@@ -25,7 +25,9 @@ const EXPERT_STAGING: (u64, u64) = (2, 32);
 /// Unequal drives are all kept busy only if one can read a whole layer's spine while the others read experts.
 const SPREAD_STAGING: (u64, u64) = (2, 16);
 /// A batch of this many tokens spends so long on attention that staging buffers for the experts that come next pay.
-const WIDE_BATCH: usize = 1024;
+pub const WIDE_BATCH: usize = 1024;
+/// It reads again a part in so many of the device's spine at most, to have their slots for staging.
+const LENT_SHARE: usize = 10;
 /// Once the host has this many times the device's experts, a few more would spare storage next to nothing.
 const HOST_TO_DEVICE: usize = 5;
 
@@ -78,6 +80,8 @@ pub struct SpineTile {
     pub owner: Owner,
     /// `None` if it is read for every batch.
     pub tier: Option<Tier>,
+    /// Whether its slot stages experts during a wide batch, which then reads it from storage.
+    pub is_lent: bool,
 }
 
 /// How many tiles can be on their way at once. The device's staging buffers are for a discrete GPU.
@@ -151,23 +155,18 @@ impl Plan {
             true => pools.take_staging(tile_room, SPINE_STAGING, 16, ahead),
             false => pools.take_staging(tile_room, (1, 1), 16, 1),
         };
-        let experts = catalog.expert_count();
-        let half_a_layer = (experts / catalog.experts.len().max(1) / 2) as u64;
-        let spare = pools.left_for_weights().saturating_sub(catalog.spine_bytes() as u64) / expert_room as u64;
-        let stages_ahead = is_wide && budget.workload.is_wide() && budget.prefetches && spare < experts as u64;
-        if let Some(device) = pools.device.as_mut().filter(|_| stages_ahead) {
-            // The link then has work during attention. A lone reply would pay at each token for the spine that this
-            // moves to the host, and any work would for spine that it left in storage.
-            expert_staging.device += device.take(expert_room, 10, (0, half_a_layer.min(spare / 4)));
-        }
         pools.place_spine(&mut tiles, catalog, budget.pinned_layers);
 
         // Until the spine is resident, reading it ahead keeps storage busy.
         let is_resident = tiles.iter().all(|tile| tile.tier.is_some() || tile.owner != Owner::Spine);
+        let experts = catalog.expert_count();
         let prefetches =
             budget.prefetches && is_resident && pools.left_for_weights() / (expert_room as u64) < experts as u64;
         if prefetches && is_wide {
-            expert_staging.host += pools.host.take(expert_room, 10, (0, half_a_layer));
+            // So that storage and the link both have work during attention.
+            let half_a_layer = experts / catalog.experts.len() / 2;
+            expert_staging.host += pools.host.take(expert_room, 10, (0, half_a_layer as u64));
+            lend(&mut tiles, half_a_layer * expert_room);
         }
         let experts_on_device = pools.place_experts(Tier::Device, experts, expert_room);
         let experts_on_host = pools.place_experts(Tier::Host, experts - experts_on_device, expert_room);
@@ -223,6 +222,10 @@ impl Plan {
 
     pub fn spine_in(&self, tier: Option<Tier>) -> u64 {
         self.bytes_in(Owner::Spine, tier)
+    }
+
+    pub fn lent_bytes(&self) -> usize {
+        self.tiles.iter().filter(|tile| tile.is_lent).map(|tile| tile.row_block.span.len).sum()
     }
 
     /// Whether nothing need be read twice.
@@ -354,11 +357,27 @@ fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
             let MatrixEntry { role, owner, outputs, ref span, .. } = *entry;
             row_blocks.into_iter().map(move |row_block| {
                 let weights = span.len / 2 / outputs * row_block.rows.len();
-                SpineTile { matrix, row_block, weights, role, owner, tier: None }
+                SpineTile { matrix, row_block, weights, role, owner, tier: None, is_lent: false }
             })
         },
     );
     tiles.collect()
+}
+
+/// Chooses up to so many bytes of the device's tiles, evenly along the layers.
+fn lend(tiles: &mut [SpineTile], most: usize) {
+    let may_go =
+        |tile: &&mut SpineTile| (tile.tier, tile.role, tile.owner) == (Some(Tier::Device), Role::Plain, Owner::Spine);
+    let tiles: Vec<_> = tiles.iter_mut().filter(may_go).collect();
+    let total: usize = tiles.iter().map(|tile| tile.row_block.span.len).sum();
+    let share = total.div_ceil(most.max(1)).max(LENT_SHARE);
+    let (mut seen, mut lent) = (0, 0);
+    for tile in tiles {
+        let len = tile.row_block.span.len;
+        seen += len;
+        tile.is_lent = lent + len <= seen / share;
+        lent += usize::from(tile.is_lent) * len;
+    }
 }
 
 /// Gives slots to tiles evenly along the layers, so that there is always something to read ahead, and returns the

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::experts::{ExpertGroup, PendingExperts};
+use super::plan::WIDE_BATCH;
 use super::routes::Permutation;
+use super::streamer::room_for;
 use super::{Executor, ExpertSet, Routes};
 use crate::backend::{Backend, Job, Memory, Pending, Tensor, WeightBuffer};
 use crate::checkpoint::Config;
@@ -167,6 +169,10 @@ impl Executor {
         mut predicted: Vec<(usize, usize)>,
     ) -> PendingExperts {
         let tokens = permutation.scatter.len() / self.catalog.top_k;
+        // Batches that take turns lose little: each reads a lent tile once, whether or not that then stays.
+        if let Some(areas) = self.spine.lend(tokens >= WIDE_BATCH, room_for(self.catalog.expert_bytes)) {
+            self.experts.set_borrowed_staging(areas);
+        }
         let wanted =
             permutation.by_expert.iter().enumerate().filter(|(id, rows)| !rows.is_empty() && self.catalog.owns(*id));
         let wanted: Vec<_> = wanted.map(|(expert, rows)| (expert, rows.len() as f32 / tokens as f32)).collect();

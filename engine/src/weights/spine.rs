@@ -9,7 +9,7 @@ use super::helper::{ROUND_TRIP, Work, may_be_tiny};
 use super::io::Priority;
 use super::plan::{Plan, SpineTile};
 use super::streamer::{PendingTile, StagingBuffers, Streamer, Tile};
-use crate::backend::{Block, Format, Memory, Tier, WeightSlice};
+use crate::backend::{Block, Format, Memory, Tier, WeightBuffer, WeightSlice};
 use crate::error::Result;
 
 pub struct Spine {
@@ -17,6 +17,9 @@ pub struct Spine {
     tiles: Vec<SpineTile>,
     slots: Vec<Option<WeightSlice>>,
     is_loaded: Vec<bool>,
+    /// The buffers of the tiles that are [lent](SpineTile::is_lent), with their sizes, and whether they are so now.
+    lent: Vec<(Rc<WeightBuffer>, usize)>,
+    is_lending: bool,
     /// Once it has been looked at.
     may_be_tiny: Vec<Option<bool>>,
     packs: bool,
@@ -40,8 +43,10 @@ impl Spine {
     pub fn new(streamer: Rc<Streamer>, plan: &Plan) -> Result<Self> {
         let tiles = plan.tiles.clone();
         let mut slots = vec![None; tiles.len()];
-        for tier in [Tier::Device, Tier::Host] {
-            let mut waiting = tiles.iter().zip(&mut slots).filter(|(tile, _)| tile.tier == Some(tier)).peekable();
+        let mut lent = Vec::new();
+        for (tier, is_lent) in [(Tier::Device, false), (Tier::Device, true), (Tier::Host, false)] {
+            let is_due = |tile: &SpineTile| (tile.tier, tile.is_lent) == (Some(tier), is_lent);
+            let mut waiting = tiles.iter().zip(&mut slots).filter(|(tile, _)| is_due(tile)).peekable();
             while waiting.peek().is_some() {
                 let mut members = Vec::new();
                 let mut free = 0;
@@ -56,6 +61,7 @@ impl Spine {
                 members
                     .into_iter()
                     .for_each(|(slot, offset)| *slot = Some(WeightSlice { buffer: buffer.clone(), offset }));
+                lent.extend(is_lent.then_some((buffer, free)));
             }
         }
         let staging = streamer.staging(plan.spine_staging, plan.tile_bytes)?;
@@ -77,6 +83,8 @@ impl Spine {
             tiles,
             slots,
             is_loaded,
+            lent,
+            is_lending: false,
             staging,
             window,
             in_flight: VecDeque::new(),
@@ -121,6 +129,24 @@ impl Spine {
         self.read_ahead(if self.window > 1 { self.window } else { 0 });
         self.expected = index;
         Ok(())
+    }
+
+    /// Begins or ends the loan of some tiles' slots. If that is a change, returns the areas of so many bytes now on loan.
+    pub fn lend(&mut self, is_lending: bool, bytes: usize) -> Option<Vec<WeightSlice>> {
+        if self.lent.is_empty() || std::mem::replace(&mut self.is_lending, is_lending) == is_lending {
+            return None;
+        } else if !is_lending {
+            return Some(Vec::new());
+        }
+        for (_, is_loaded) in self.tiles.iter().zip(&mut self.is_loaded).filter(|(tile, _)| tile.is_lent) {
+            *is_loaded = false;
+            // Reading ahead may have passed it.
+            self.expected = usize::MAX;
+        }
+        let areas = self.lent.iter().flat_map(|(buffer, size)| {
+            (0..size / bytes).map(move |index| WeightSlice { buffer: buffer.clone(), offset: index * bytes })
+        });
+        Some(areas.collect())
     }
 
     /// The last reads are still easy to cancel.
@@ -182,7 +208,8 @@ impl Spine {
         assert_eq!(first, index, "tiles are read in the order of their use");
         let packed_as = in_flight.packed_as();
         let mut copies = self.streamer.receive(in_flight)?;
-        if let Some(slot) = self.slots[index].as_mut().filter(|_| !self.is_loaded[index]) {
+        let is_away = self.is_lending && self.tiles[index].is_lent;
+        if let Some(slot) = self.slots[index].as_mut().filter(|_| !self.is_loaded[index] && !is_away) {
             self.is_loaded[index] = self.streamer.keep(&mut copies, slot).is_some();
         }
         if let Some(&format) = packed_as.as_ref().and_then(|format| format.get()) {

@@ -88,11 +88,22 @@ impl PendingTile {
 pub struct StagingBuffers {
     host: Ring,
     device: Ring,
+    borrowed: Vec<WeightSlice>,
 }
 
 impl StagingBuffers {
     pub fn has_one_on_the_device(&self) -> bool {
         !self.device.free.borrow().is_empty()
+    }
+
+    /// Replaces those that it has borrowed on the device, which must all be free.
+    pub fn set_borrowed(&mut self, areas: Vec<WeightSlice>) {
+        let is_borrowed = |area: &WeightSlice| self.borrowed.iter().any(|own| Rc::ptr_eq(&own.buffer, &area.buffer));
+        let free = self.device.free.take();
+        assert_eq!(free.iter().filter(|(area, _)| is_borrowed(area)).count(), self.borrowed.len());
+        self.device.free.replace(free.into_iter().filter(|(area, _)| !is_borrowed(area)).collect());
+        areas.iter().for_each(|area| self.device.put(area));
+        self.borrowed = areas;
     }
 }
 
@@ -135,7 +146,11 @@ impl Streamer {
             let reader = (tier == self.backend.info().memory.kernels_tier()).then(|| self.backend.clone());
             Result::Ok(Ring { free: Rc::new(RefCell::new(free)), reader })
         };
-        Ok(StagingBuffers { host: ring(counts.host, Tier::Host)?, device: ring(counts.device, Tier::Device)? })
+        Ok(StagingBuffers {
+            host: ring(counts.host, Tier::Host)?,
+            device: ring(counts.device, Tier::Device)?,
+            borrowed: Vec::new(),
+        })
     }
 
     /// So that the source can say how it reads: a driver's memory, or another drive, may refuse what worked so far.
@@ -274,6 +289,11 @@ impl Ring {
         let (area, after) = self.free.borrow_mut().pop_front()?;
         Some((Tile { slice: area.clone(), bytes, staging: Some(Staging { area, ring: self.clone() }) }, after))
     }
+
+    fn put(&self, area: &WeightSlice) {
+        let after = self.reader.as_ref().and_then(|backend| backend.fence());
+        self.free.borrow_mut().push_back((area.clone(), after));
+    }
 }
 
 struct Staging {
@@ -283,7 +303,6 @@ struct Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let after = self.ring.reader.as_ref().and_then(|backend| backend.fence());
-        self.ring.free.borrow_mut().push_back((self.area.clone(), after));
+        self.ring.put(&self.area);
     }
 }

@@ -102,27 +102,19 @@ fn k3_fits_each_budget_with_its_spine_first_and_spread_out() {
 }
 
 #[test]
-fn a_card_gives_up_some_spine_for_experts_on_their_way_only_if_no_long_reply_would_pay_for_that() {
+fn a_card_lends_a_tenth_of_its_spine_at_most_and_only_if_wide_batches_prefetch() {
     let model = Model::open(crate::registry().open(crate::SYNTHETIC_K3).unwrap()).unwrap();
-    let workstation = machine(128, Memory::Discrete { free: 80 * GB, mappable: None });
-    let staging = |settings: &Settings| model.plan(&workstation, settings).unwrap().expert_staging.device;
-    let (usual, mut batch) = (Settings::default(), Settings::default());
-    batch.expect_batch(500);
-    assert!(staging(&usual) <= 96 && staging(&usual.expecting(4096, 1000, 1)) <= 96);
-    assert!(staging(&batch) > 200 && staging(&usual.expecting(4096, 10, 1)) > 400);
-    assert!(staging(&Settings { guesses: false, ..batch.clone() }) <= 96);
-
-    // However little is to spare, it is not the spine's.
-    let plans = (30..80).map(|gigabytes| Settings { memory: Some(gigabytes * GB), drafts: false, ..batch.clone() });
-    let streams = plans.map(|settings| {
-        let is_streamed = |prefetches| {
-            model.plan(&workstation, &Settings { guesses: prefetches, ..settings.clone() }).unwrap().spine_in(None) > 0
-        };
-        assert_eq!(is_streamed(true), is_streamed(false), "{:?}", settings.memory);
-        is_streamed(true)
-    });
-    let streams = Vec::from_iter(streams);
-    assert!(streams.contains(&true) && streams.contains(&false));
+    let card = |ram, free| machine(ram, Memory::Discrete { free: free * GB, mappable: None });
+    let long = Settings::default().expecting(4096, 1000, 1);
+    for (ram, free) in [(256, 24), (128, 80), (128, 140)] {
+        let plan = model.plan(&card(ram, free), &long).unwrap();
+        let most = (plan.spine_in(Some(Tier::Device)) / 10).min(448 * room_for(model.catalog.expert_bytes) as u64);
+        assert!((most / 5 * 4..=most).contains(&(plan.lent_bytes() as u64)), "{free} GB lend {}", plan.lent_bytes());
+    }
+    let lent = |machine, settings: &Settings| model.plan(&machine, settings).unwrap().lent_bytes();
+    assert_eq!(lent(card(128, 80), &Settings { guesses: false, ..long.clone() }), 0);
+    assert_eq!(lent(card(128, 80), &long.expecting(100, 1000, 1)), 0);
+    assert_eq!([card(32, 24), machine(256, Memory::Unified(None))].map(|machine| lent(machine, &long)), [0, 0]);
 }
 
 #[test]

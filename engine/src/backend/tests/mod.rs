@@ -134,6 +134,24 @@ fn every_size_of_tile_gives_the_same_bits() {
 }
 
 #[test]
+fn any_few_rows_have_the_bits_of_each_alone_in_every_size() {
+    let Some(mut gpu) = gpu() else { return };
+    let (shape @ [outputs, depth], mut data) = ([70, 544], seeded::Seeded::new(1));
+    let x = data.floats(24 * depth, 1.0);
+    for format in [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8, Format::Mxfp4] {
+        let weights = data.matrix(format, outputs, depth);
+        let format = format.sized(outputs * depth, weights.len()).unwrap();
+        let alone = multiply(&gpu, &x, &weights, format, shape, 1);
+        gpu.with_each_size(|gpu| {
+            for rows in 2..=24 {
+                let together = multiply(gpu, &x[..rows * depth], &weights, format, shape, rows);
+                assert!(together == alone[..rows * outputs], "{rows} rows of {}", format.name());
+            }
+        });
+    }
+}
+
+#[test]
 fn the_approximate_kernels_stay_near_their_twins() {
     let Some(mut gpu) = Gpu::with_matrix_units() else { return };
     assert!(gpu.info().is_approximate());

@@ -183,6 +183,25 @@ fn a_fault_past_the_first_tile_of_any_one_pipeline_fails_the_check() {
 }
 
 #[test]
+fn a_few_rows_take_one_dispatch_in_every_size() {
+    let Some(mut gpu) = Gpu::any() else { return };
+    gpu.with_each_size(|gpu| {
+        let weights = crate::backend::seeded::slice(gpu, &[0; 16]).unwrap();
+        for format in [Format::Bf16, Format::Mxfp4] {
+            for rows in 2..=24 {
+                let job = Job { weights: 0, x_row: 0, y_row: 0, rows };
+                let [x, y] = &[(); 2].map(|()| gpu.tensor(rows, 64));
+                assert_eq!(
+                    dry::dispatches(|| gpu.matmul(x, &weights.buffer, format, &[job], y)).len(),
+                    1,
+                    "{rows} rows"
+                );
+            }
+        }
+    });
+}
+
+#[test]
 fn attention_is_approximate_only_for_over_24_tokens_however_many_heads_they_have() {
     let Some(gpu) = Gpu::with_matrix_units() else { return };
     for (tokens, is_approximate) in [(24, false), (25, true)] {
