@@ -364,19 +364,19 @@ fn cut(catalog: &Catalog, tile_bytes: usize) -> Vec<SpineTile> {
     tiles.collect()
 }
 
-/// Chooses up to so many bytes of the device's tiles, evenly along the layers.
+/// Chooses up to so many bytes of the device's tiles, evenly along the layers. Only a few tiles are read ahead, so a
+/// small one would take the turn of a large one.
 fn lend(tiles: &mut [SpineTile], most: usize) {
-    let may_go =
-        |tile: &&mut SpineTile| (tile.tier, tile.role, tile.owner) == (Some(Tier::Device), Role::Plain, Owner::Spine);
-    let tiles: Vec<_> = tiles.iter_mut().filter(may_go).collect();
-    let total: usize = tiles.iter().map(|tile| tile.row_block.span.len).sum();
-    let share = total.div_ceil(most.max(1)).max(LENT_SHARE);
+    let len = |tile: &SpineTile| tile.row_block.span.len;
+    let kind = (Some(Tier::Device), Role::Plain, Owner::Spine);
+    let tiles: Vec<_> = tiles.iter_mut().filter(|tile| (tile.tier, tile.role, tile.owner) == kind).collect();
+    let largest = tiles.iter().map(|tile| len(tile)).max().unwrap_or(0);
+    let share = tiles.iter().map(|tile| len(tile)).sum::<usize>().div_ceil(most.max(1)).max(LENT_SHARE);
     let (mut seen, mut lent) = (0, 0);
     for tile in tiles {
-        let len = tile.row_block.span.len;
-        seen += len;
-        tile.is_lent = lent + len <= seen / share;
-        lent += usize::from(tile.is_lent) * len;
+        seen += len(tile);
+        tile.is_lent = 2 * len(tile) > largest && lent + len(tile) <= seen / share;
+        lent += usize::from(tile.is_lent) * len(tile);
     }
 }
 

@@ -254,15 +254,17 @@ impl Spine {
     fn start(&self, index: usize) -> Option<PendingTile> {
         let Self { streamer, staging, .. } = self;
         let SpineTile { row_block: RowBlock { span, format, .. }, role, .. } = &self.tiles[index];
+        // Or attention would wait behind half a layer of prefetched experts.
+        let priority = if self.is_lending { Priority::Now } else { Priority::Ahead };
         match &self.slots[index] {
             _ if streamer.is_discrete() && !staging.has_one_on_the_device() => None,
-            Some(_) if self.is_loaded[index] => Some(streamer.send(self.resident(index), staging, Priority::Ahead)),
+            Some(_) if self.is_loaded[index] => Some(streamer.send(self.resident(index), staging, priority)),
             Some(slot)
                 if self.packs && slot.tier() == Tier::Host && (*format, *role) == (Format::Bf16, Role::Plain) =>
             {
                 streamer.fetch_packed(span, slot, staging)
             }
-            slot => streamer.fetch(std::slice::from_ref(span), slot.as_ref(), staging, Priority::Ahead, true),
+            slot => streamer.fetch(std::slice::from_ref(span), slot.as_ref(), staging, priority, true),
         }
     }
 }
