@@ -142,12 +142,13 @@ fn bench_gives_each_result_beside_its_limit() {
     let rows = output["measurements"].as_array().unwrap();
     assert!(rows.iter().all(|row| row["result"].as_f64().unwrap() > 0.0 && row["limit"].as_f64().unwrap() > 0.0));
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
-    for (names, form) in names.chunks(5).zip(["BF16 [", "packed [", "int8 ["]) {
-        let mut rows = names.iter().zip([" 1 row", " 4 rows", " 8 rows", " 16 rows", " 512 rows, same bits"]);
+    for (names, form) in names.chunks(6).zip(["BF16 [", "packed [", "int8 ["]) {
+        let mut rows =
+            names.iter().zip([" 1 row", " 4 rows", " 8 rows", " 16 rows", " 24 rows", " 512 rows, same bits"]);
         assert!(rows.all(|(name, rows)| name.starts_with(form) && name.ends_with(rows)), "{names:?}");
     }
-    assert_eq!(names[15], "MXFP4, 4 experts, 1 row");
-    assert_eq!(names[19..], ["MXFP4, 4 experts, 64 rows", "decode, 2 tokens", "prefill, 4 tokens, 1 sweep"]);
+    assert_eq!(names[18], "MXFP4, 4 experts, 1 row");
+    assert_eq!(names[23..], ["MXFP4, 4 experts, 64 rows", "decode, 2 tokens", "prefill, 4 tokens, 1 sweep"]);
 }
 
 /// The drive is emulated and slow, so that no load on the machine can lift a result over its limit.
