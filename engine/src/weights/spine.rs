@@ -138,11 +138,9 @@ impl Spine {
         } else if !is_lending {
             return Some(Vec::new());
         }
-        for (_, is_loaded) in self.tiles.iter().zip(&mut self.is_loaded).filter(|(tile, _)| tile.is_lent) {
-            *is_loaded = false;
-            // Reading ahead may have passed it.
-            self.expected = usize::MAX;
-        }
+        self.is_loaded.iter_mut().zip(&self.tiles).for_each(|(is_loaded, tile)| *is_loaded &= !tile.is_lent);
+        // Reading ahead may have passed some of them.
+        self.expected = usize::MAX;
         let areas = self.lent.iter().flat_map(|(buffer, size)| {
             (0..size / bytes).map(move |index| WeightSlice { buffer: buffer.clone(), offset: index * bytes })
         });
@@ -254,8 +252,8 @@ impl Spine {
     fn start(&self, index: usize) -> Option<PendingTile> {
         let Self { streamer, staging, .. } = self;
         let SpineTile { row_block: RowBlock { span, format, .. }, role, .. } = &self.tiles[index];
-        // Or attention would wait behind half a layer of prefetched experts.
-        let priority = if self.is_lending { Priority::Now } else { Priority::Ahead };
+        // A copy holds its thread until kernels are done with the staging buffer, so these must not pass the experts'.
+        let priority = Priority::Ahead;
         match &self.slots[index] {
             _ if streamer.is_discrete() && !staging.has_one_on_the_device() => None,
             Some(_) if self.is_loaded[index] => Some(streamer.send(self.resident(index), staging, priority)),
