@@ -15,7 +15,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         workgroupBarrier();
         loaded = weight_unit(job, output, unit + 1u);
         inputs = load_inputs(job, thread, unit + 1u);
-        sums = add_staged(sums, unit, thread);
+        sums = add_staged(sums, unit, thread, TALL);
     }
     store_sums(job, thread, first_output, sums);
 }

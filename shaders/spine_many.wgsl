@@ -24,7 +24,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: ve
                 loaded = load_unit(job, start + next);
                 inputs = load_inputs(job, thread, next);
             }
-            sums = add_staged(sums, step, thread);
+            sums = add_staged(sums, step, thread, TALL);
             step++;
         }
         total = add_scaled(total, sums, vec4(opaque_one()), vec4(opaque_one()));

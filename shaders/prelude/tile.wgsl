@@ -53,14 +53,14 @@ fn outer(sums: Square, w: vec4f, x: vec4f) -> Square {
     return Square(fma(w, x.xxxx, sums[0]), fma(w, x.yyyy, sums[1]), fma(w, x.zzzz, sums[2]), fma(w, x.wwww, sums[3]));
 }
 
-fn add_column(sums: Sums, corner: vec2u, column: u32) -> Sums {
+fn add_column(sums: Sums, corner: vec2u, column: u32, tall: bool) -> Sums {
     let i = corner + column * vec2(OUTPUTS, PITCH);
     let left = staged_w(i.x);
     let right = staged_w(i.x + OUTPUTS / 2u * u32(WIDE));
     let top = staged_x(i.y);
     var next = Sums(outer(sums.top_left, left, top), Square(), Square(), Square());
     if WIDE { next.top_right = outer(sums.top_right, right, top); }
-    if TALL {
+    if tall {
         let bottom = staged_x(i.y + ROWS / 2u);
         next.bottom_left = outer(sums.bottom_left, left, bottom);
         next.bottom_right = outer(sums.bottom_right, right, bottom);
@@ -68,14 +68,15 @@ fn add_column(sums: Sums, corner: vec2u, column: u32) -> Sums {
     return next;
 }
 
-fn add_four(sums: Sums, corner: vec2u, k: u32) -> Sums {
-    return add_column(add_column(add_column(add_column(sums, corner, k), corner, k + 1u), corner, k + 2u), corner, k + 3u);
+fn add_four(sums: Sums, corner: vec2u, k: u32, tall: bool) -> Sums {
+    let half = add_column(add_column(sums, corner, k, tall), corner, k + 1u, tall);
+    return add_column(add_column(half, corner, k + 2u, tall), corner, k + 3u, tall);
 }
 
-// After the step's barrier.
-fn add_staged(sums: Sums, step: u32, thread: u32) -> Sums {
+// After the step's barrier. Unless it is `tall`, the bottom sums stay zero.
+fn add_staged(sums: Sums, step: u32, thread: u32, tall: bool) -> Sums {
     let first = corner(thread) + step % 2u * 8u * vec2(OUTPUTS, PITCH);
-    return add_four(add_four(sums, first, 0u), first, 4u);
+    return add_four(add_four(sums, first, 0u, tall), first, 4u, tall);
 }
 
 fn scaled_onto(total: Square, part: Square, scales: vec4f) -> Square {

@@ -7,7 +7,7 @@ use super::Gpu;
 use crate::backend::{BatchedGemm, Factor, Format};
 
 /// Raise this with any change to the shapes, so that their sizes are timed again.
-pub const REVISION: u32 = 3;
+pub const REVISION: u32 = 4;
 /// The rows and the outputs of the largest tile.
 pub const TILE: usize = 128;
 /// More rows than this are worth a tile of the spine.
@@ -123,7 +123,7 @@ impl Gpu {
                 let shape = [("BLOCKS", blocks), ("THREADS", threads), ("OUTPUTS", outputs)];
                 few(&shaders::MXFP4_FEW, &shape, 8, threads * outputs).with(&decoder)
             }
-            // Short, as each expert has its own number of rows, and half of its last tile goes to waste.
+            // Short, as each expert has its own number of rows, and part of its last tile goes to waste.
             (Format::Mxfp4, _) => Tile::many(&shaders::MXFP4_MANY, size, 32).with(&decoder),
             (_, 1) => {
                 let (outputs, ahead) = size.of([(2, 4), (1, 4), (2, 2)]);
