@@ -114,7 +114,7 @@ impl Checked {
             }
             let block = blocks.at(offset).0;
             let sums = blocks.sums(file, offset, bytes);
-            self.ledger.compare(&self.member, Subject { file, fingerprint }, info.version.as_deref(), block, sums)
+            self.ledger.compare(&self.member, Subject { file, fingerprint }, info.version.as_deref(), block, &sums)
         })
     }
 

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::blocks::Blocks;
 use super::checksums::SUM;
@@ -22,7 +22,8 @@ pub struct Ledger {
     whole: Mutex<Vec<(String, PathBuf)>>,
     /// The same for other folders, which count for shards alone: a copy may well have a config of its own.
     elsewhere: Mutex<Vec<(String, PathBuf)>>,
-    copies: Mutex<Vec<Arc<Member>>>,
+    /// Whoever changes what they have seen holds this for writing.
+    copies: RwLock<Vec<Arc<Member>>>,
     blocks: Mutex<HashMap<String, Arc<Blocks>>>,
     /// The sha256 that any copy has published for each file.
     published: Mutex<HashMap<String, String>>,
@@ -73,7 +74,7 @@ impl Ledger {
 
     pub(super) fn add_copy(&self, place: String, key: &str) -> Arc<Member> {
         let member = Arc::new(Member { place, seen: Seen::of(&self.home, key) });
-        lock(&self.copies).push(member.clone());
+        self.copies_alone().push(member.clone());
         member
     }
 
@@ -107,7 +108,7 @@ impl Ledger {
         let Some(blocks) = self.blocks(file).filter(|_| self.whole(file).is_none()) else { return true };
         let [first, last] = [range.start, range.end - 1].map(|offset| blocks.at(offset).0);
         let len = ((last + 1 - first) * SUM) as usize;
-        let copies = lock(&self.copies);
+        let copies = self.copies();
         let known: Vec<_> =
             copies.iter().map(|copy| copy.seen.sums(Subject { file, fingerprint }, first, len)).collect();
         (0..len).step_by(SUM as usize).all(|at| known.iter().any(|sums| sums[at..][..SUM as usize] != NONE))
@@ -120,34 +121,50 @@ impl Ledger {
         subject: Subject,
         version: Option<&str>,
         block: u64,
-        mut sums: Vec<u8>,
+        given: &[u8],
     ) -> Result<()> {
-        // Held throughout, or two copies could both be the first.
-        let copies = lock(&self.copies);
-        let given = sums.clone();
-        for other in copies.iter() {
-            let known = other.seen.sums(subject, block, given.len());
-            for (at, known) in (0..).step_by(SUM as usize).zip(known.as_chunks().0).filter(|(_, sum)| **sum != NONE) {
-                if given[at..][..known.len()] != *known {
-                    return Err(mismatch(subject.file, copy, other));
+        let new_sums = |copies: &[Arc<Member>]| {
+            let mut new = given.to_vec();
+            for other in copies {
+                let known = other.seen.sums(subject, block, given.len());
+                for (at, known) in (0..).step_by(SUM as usize).zip(known.as_chunks().0).filter(|(_, sum)| **sum != NONE)
+                {
+                    if given[at..][..known.len()] != *known {
+                        return Err(mismatch(subject.file, copy, other));
+                    }
+                    new[at..][..known.len()].fill(0);
                 }
-                sums[at..][..known.len()].fill(0);
             }
+            Ok(new.iter().any(|&byte| byte != 0).then_some(new))
+        };
+        // A block is new only once, and a prompt's rows of the embedding come by here together.
+        if new_sums(&self.copies())?.is_none() {
+            return Ok(());
         }
-        if sums.iter().any(|&byte| byte != 0) {
-            copy.seen.add(subject, version, block, &sums);
+        // Held throughout, or two copies could both be the first.
+        let copies = self.copies_alone();
+        if let Some(new) = new_sums(&copies)? {
+            copy.seen.add(subject, version, block, &new);
         }
         Ok(())
     }
 
+    fn copies(&self) -> RwLockReadGuard<'_, Vec<Arc<Member>>> {
+        self.copies.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn copies_alone(&self) -> RwLockWriteGuard<'_, Vec<Arc<Member>>> {
+        self.copies.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Drops what was recorded of a file as it was read.
     pub(super) fn forget(&self, file: &str) {
-        lock(&self.copies).iter().for_each(|copy| copy.seen.forget(file));
+        self.copies_alone().iter().for_each(|copy| copy.seen.forget(file));
     }
 
     /// Drops all that was recorded as it was read.
     pub fn forget_all(&self) -> Result<()> {
-        lock(&self.copies).iter().try_for_each(|copy| copy.seen.remove())
+        self.copies_alone().iter().try_for_each(|copy| copy.seen.remove())
     }
 }
 

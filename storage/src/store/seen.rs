@@ -71,9 +71,7 @@ impl Seen {
 
     /// Adds those of some sums that are not zero. `version` is the copy's version of the file.
     pub(super) fn add(&self, subject: Subject, version: Option<&str>, block: u64, more: &[u8]) {
-        // Each row of the embedding comes by here, under the ledger's lock, so no call is made that can be spared.
-        let has_gaps = more.as_chunks().0.contains(&[0; SUM as usize]);
-        let mut sums = if has_gaps { self.sums(subject, block, more.len()) } else { more.into() };
+        let mut sums = self.sums(subject, block, more.len());
         merge(&mut sums, more);
         if self.save(subject, version, block, &sums).is_none() {
             let mut unsaved = lock(&self.unsaved);
