@@ -289,12 +289,13 @@ impl Hardware {
         // Each layer's experts wait for its spine, but for those that are prefetched, and what can be staged of the
         // spine is sent while the experts before it are read.
         let helper = self.helper.filter(|_| rows <= MOST_HELPED_TOKENS);
-        let unguessed = match plan.prefetches {
-            // The CPU's help leaves a guess little time to be read in.
-            _ if helper.is_some() => 1.0,
-            true if rows > FEW_ROWS => 0.0,
-            true => 1.0 - GUESSED,
-            false => 1.0,
+        // The CPU's help leaves a guess little time to be read in.
+        let guesses = plan.prefetches && helper.is_none();
+        let guesses_all = guesses && rows > FEW_ROWS;
+        let unguessed = match (guesses, guesses_all) {
+            (_, true) => 0.0,
+            (true, _) => 1.0 - GUESSED,
+            _ => 1.0,
         };
         let sent_early = upload(layers * (plan.spine_staging.device * plan.tile_bytes) as f64);
         let striped = if self.drives.len() > 1 { experts_read.min(sets * STRIPED) } else { 0.0 };
@@ -305,7 +306,7 @@ impl Hardware {
             None => {
                 // A prompt's prefetched experts cross the link during attention, as far as there is staging for them.
                 let staging = plan.expert_staging.device * catalog.expert_bytes + plan.lent_bytes();
-                let prefetched = if unguessed == 0.0 { upload(sets * staging as f64).min(spine_work) } else { 0.0 };
+                let prefetched = if guesses_all { upload(sets * staging as f64).min(spine_work) } else { 0.0 };
                 (spine_sent - sent_early, waiting.max(experts_sent - prefetched), spine_sent + experts_sent)
             }
             Some(helper) => {

@@ -77,18 +77,23 @@ impl Softmax {
     const EMPTY: Self = Self { highest: (0, f32::MIN), total: 0.0 };
 
     pub fn of(logits: &[f32]) -> Self {
-        logits
-            .chunks(CHUNK)
-            .zip((0..).step_by(CHUNK))
-            .fold(Self::EMPTY, |so_far, (chunk, first)| so_far.with(first, chunk))
+        Self::EMPTY.with(0, logits)
     }
 
     pub fn is_finite(&self) -> bool {
         self.total.is_finite()
     }
 
+    /// `first` is the token that the logits begin at, and starts a chunk.
+    fn with(self, first: usize, logits: &[f32]) -> Self {
+        logits
+            .chunks(CHUNK)
+            .zip((first..).step_by(CHUNK))
+            .fold(self, |sum, (chunk, first)| sum.with_chunk(first, chunk))
+    }
+
     /// A logit out of range spoils the sum, so that only the few chunks with a new record are read again.
-    fn with(mut self, first: usize, chunk: &[f32]) -> Self {
+    fn with_chunk(mut self, first: usize, chunk: &[f32]) -> Self {
         let sum_below = |highest: f32| {
             vectorized(
                 #[inline(always)]
@@ -156,13 +161,11 @@ impl Scorer {
             self.logit = *logit;
         }
         self.top = likeliest(&self.top, first, logits, self.count);
-        let joined = [&self.held, logits].concat();
-        let (chunks, rest) = joined.as_chunks::<CHUNK>();
-        for chunk in chunks {
-            self.softmax = self.softmax.with(self.next, chunk);
-            self.next += CHUNK;
-        }
-        self.held = rest.into();
+        self.held.extend(logits);
+        let whole = self.held.len() / CHUNK * CHUNK;
+        self.softmax = self.softmax.with(self.next, &self.held[..whole]);
+        self.next += whole;
+        self.held = self.held[whole..].into();
     }
 
     pub fn finish(self) -> Score {
