@@ -40,6 +40,7 @@ shaders! {
     APPROXIMATE_PRODUCT_16 = "approximate_product" with "blocks_16", "chain", "factors", "matrix_units";
     NORM = "norm" with "reduce", "row";
     LAYER_NORM = "layer_norm" with "reduce";
+    WIDEN = "widen";
     ELEMENTWISE = "elementwise";
     GATHER = "gather";
     MIX_RESIDUALS = "mix_residuals" with "reduce", "row";

@@ -180,7 +180,7 @@ fn summary(model: &Model, device: &str, plan: &Plan, settings: &Settings) -> Str
         model.drafter.as_ref().filter(|_| settings.drafts).map(|drafter| drafter.summary(plan)),
         model.source.method(),
         (plan.spine_staging.host == 1).then(|| "no reading ahead".into()),
-        plan.helper.map(|(threads, _)| format!("{threads} threads of the CPU helping")),
+        plan.helper.map(|_| format!("{} threads of the CPU helping", plan.threads)),
         plan.prefetches.then(|| "guessing experts ahead".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")

@@ -44,6 +44,7 @@ pub enum Operation {
     },
     Attention,
     Norm(usize),
+    Widen,
     Elementwise,
     /// An expert's, in the range where no number is tiny.
     Activation,
@@ -66,7 +67,7 @@ impl Shapes {
         let experts = self.matrices.iter().filter(|(format, _)| *format == Format::Mxfp4);
         let slow = [Attention, DeltaRule(Some(-5.0)), DeltaRule(None)];
         let by_head = [false, true].map(|transposed| ProductByHead { transposed });
-        let small = [Elementwise, Rotate, Gather, MixResiduals, Convolve, Route];
+        let small = [Widen, Elementwise, Rotate, Gather, MixResiduals, Convolve, Route];
         let indexer = self.indexer.into_iter().flat_map(|shape| {
             [ChosenAttention(shape.chosen), IndexScores(shape), TopK(shape.chosen), LayerNorm(shape.dim)]
         });
@@ -117,6 +118,7 @@ impl Operation {
             Self::ProductByHead { transposed: true } => "the transposed product by head",
             Self::ChosenMatmul(..) => "the product of chosen experts",
             Self::Attention => "attention",
+            Self::Widen => "widening BF16",
             Self::Elementwise => "an elementwise function",
             Self::Activation => "the activation",
             Self::Rotate => "the rotation",

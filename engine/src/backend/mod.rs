@@ -110,6 +110,11 @@ pub trait Backend {
 
     fn write(&self, values: &[f32], rows: &Tensor);
 
+    /// The same from BF16, into rows of an even width.
+    fn write_bf16(&self, bytes: &[u8], rows: &Tensor) {
+        self.write(&Vec::from_iter((0..bytes.len() / 2).map(|index| formats::bf16_at(bytes, index))), rows);
+    }
+
     /// Starts all recorded work. More can be recorded before the result is waited for.
     fn read_later(&self, rows: &Tensor) -> Pending;
 

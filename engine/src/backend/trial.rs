@@ -65,6 +65,7 @@ impl<'a> Trial<'a> {
             Operation::ProductByHead { transposed } => run.product_by_head(transposed),
             Operation::Attention => run.attention(),
             Operation::Norm(width) => run.norm(width),
+            Operation::Widen => run.widen(),
             // Half of the arguments are large enough to break a careless tanh or exp.
             Operation::Elementwise => run.elementwise(&[First, Add, Gate, Silu, SITU, GeluTanh, Gelu], 3000.0),
             Operation::Activation => run.elementwise(&[Silu, SITU, Situ { gate_limit: 7.0, up_limit: 3.0 }], 40.0),
@@ -193,6 +194,12 @@ impl Run<'_> {
         let x = self.input(width, 0.01);
         let weight = self.random(1, width, 2.0);
         self.output(width, |rows, y| self.backend.norm(&x.rows(rows), &weight, 1e-5, y))
+    }
+
+    fn widen(&mut self) -> Result<Tensor> {
+        let width = self.shapes.hidden;
+        let bytes = self.data.matrix(Format::Bf16, self.count, width);
+        self.output(width, |rows, y| self.backend.write_bf16(&bytes[2 * width * rows.start..2 * width * rows.end], y))
     }
 
     fn elementwise(&mut self, functions: &[Elementwise], largest: f32) -> Result<Tensor> {

@@ -55,8 +55,8 @@ pub fn footprint(config: &Config, drafter: Option<&DrafterConfig>, page: usize) 
     Footprint {
         batch: 4 * (state + chosen.max(least_group).max(block * drafted)),
         token: 4 * (blocks + 4 * hidden + busiest),
-        // As it is read, and staged.
-        embedded_token: 4 * 2 * hidden,
+        // In BF16, as it is read and as it is staged.
+        embedded_token: 2 * 2 * hidden,
         suspended_token: 4 * (blocks + hidden),
         // A drafter's blocks are made between sweeps, in the memory of their drafts.
         draft_token: 4 * drafted.max(kda_layers * (4 * kda_inner + config.kda.num_heads) + 2 * config.vocab_size),

@@ -73,7 +73,7 @@ fn whole(ex: &mut Executor, head: Matrix, x: &Tensor, wanted: &[Wanted], show: S
     let values = Rc::new(ex.backend.view(&y)?);
     drop(y);
     let rows: Vec<_> = values.chunks(head.outputs).collect();
-    let softmaxes = parallel::map((values.len() / LOGITS_FOR_A_THREAD).isqrt(), &rows, |row| {
+    let softmaxes = parallel::map(ex.threads.min((values.len() / LOGITS_FOR_A_THREAD).isqrt()), &rows, |row| {
         Some(Softmax::of(row)).filter(Softmax::is_finite).ok_or_else(not_finite)
     })?;
     rows.iter().enumerate().for_each(|(row, logits)| show(row, 0, logits));

@@ -25,6 +25,8 @@ pub struct Executor {
     pub config: Config,
     /// Positions in a page of MLA's cache.
     pub page: usize,
+    /// The most for arithmetic on the CPU.
+    pub threads: usize,
     /// When profiling: the parts of the model that have ended.
     pub spans: Option<Vec<SpanEnd>>,
     /// Of the last layer with experts.
@@ -68,7 +70,7 @@ impl Executor {
         let held = catalog.vectors.iter().enumerate().filter(|(_, entry)| catalog.holds(entry.owner, entry.layer));
         for entries in held.collect::<Vec<_>>().chunks(256) {
             let values = parallel::map(source.parallelism(), entries, |(_, entry)| {
-                let parts = entry.parts.iter().map(|(span, dtype)| floats(span, *dtype, Source::read, &*source));
+                let parts = entry.parts.iter().map(|(span, dtype)| floats(span, *dtype, &*source));
                 parts.collect::<Result<Vec<_>>>().map(|parts| parts.concat())
             })?;
             for ((index, entry), values) in entries.iter().zip(values) {
@@ -84,6 +86,7 @@ impl Executor {
             backend,
             config,
             page,
+            threads: plan.threads,
             spans,
             routes,
             unread_routes,
@@ -117,22 +120,22 @@ impl Executor {
     pub fn embed(&self, table: &Span, tokens: &[u32]) -> Result<Tensor> {
         let source = &*self.streamer.source;
         let row_bytes = table.len / self.config.vocab_size;
-        let mut values = vec![0.0; tokens.len() * row_bytes / 2];
-        let rows: Vec<_> = tokens.iter().zip(values.chunks_mut(row_bytes / 2).map(Mutex::new)).collect();
+        let mut bytes = vec![0; tokens.len() * row_bytes];
+        let rows: Vec<_> = tokens.iter().zip(bytes.chunks_mut(row_bytes).map(Mutex::new)).collect();
         let threads = if source.is_local() { tokens.len().div_ceil(ROWS_FOR_A_THREAD).isqrt() } else { tokens.len() };
         parallel::map(source.parallelism().min(threads), &rows, |&(&token, ref row)| {
-            let start = token as usize * row_bytes;
-            let read = floats(&table.part(start..start + row_bytes), Dtype::BF16, Source::read_hot, source);
-            read.map(|read| lock(row).copy_from_slice(&read))
+            source.read_hot(&table.file, table.offset + (token as usize * row_bytes) as u64, &mut lock(row))
         })?;
-        self.streamer.io.count(tokens.len() * row_bytes);
-        Ok(self.backend.upload(&values, row_bytes / 2))
+        self.streamer.io.count(bytes.len());
+        let embedded = self.backend.tensor(tokens.len(), row_bytes / 2);
+        self.backend.write_bf16(&bytes, &embedded);
+        Ok(embedded)
     }
 
     /// All of a BF16 tensor that stays in storage.
     pub fn load(&self, tensor: &Span, width: usize) -> Result<Tensor> {
         self.streamer.io.count(tensor.len);
-        Ok(self.backend.upload(&floats(tensor, Dtype::BF16, Source::read, &*self.streamer.source)?, width))
+        Ok(self.backend.upload(&floats(tensor, Dtype::BF16, &*self.streamer.source)?, width))
     }
 
     pub fn linear(&mut self, x: &Tensor, matrix: Matrix) -> Result<Tensor> {
@@ -240,14 +243,9 @@ impl Executor {
     }
 }
 
-fn floats<S: Source + ?Sized>(
-    span: &Span,
-    dtype: Dtype,
-    read: fn(&S, &str, u64, &mut [u8]) -> moonwell_storage::Result<()>,
-    source: &S,
-) -> Result<Vec<f32>> {
+fn floats(span: &Span, dtype: Dtype, source: &dyn Source) -> Result<Vec<f32>> {
     let mut bytes = vec![0; span.len];
-    read(source, &span.file, span.offset, &mut bytes)?;
+    source.read(&span.file, span.offset, &mut bytes)?;
     Ok(match dtype {
         Dtype::F32 => bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
         _ => bytes.as_chunks().0.iter().map(|bytes| half::bf16::from_le_bytes(*bytes).to_f32()).collect(),

@@ -114,8 +114,10 @@ pub struct Plan {
     pub prefetches: bool,
     /// Whether BF16 tiles that stay on the host are packed as they load.
     pub packs: bool,
-    /// If the CPU works beside the GPU: on so many threads.
-    pub helper: Option<(usize, Help)>,
+    /// For arithmetic on the CPU.
+    pub threads: usize,
+    /// If the CPU works beside the GPU.
+    pub helper: Option<Help>,
     pub link_rate: Option<u64>,
 }
 
@@ -132,7 +134,7 @@ impl Plan {
         // The least that works is set aside first, so that extras can never be why the budget fails.
         let (mut pools, mut warnings) = Pools::new(machine, budget);
         let wants_help = pools.device.is_some() && budget.help != Help::Off;
-        let helper = (wants_help && machine.device.matching_cpu.is_some()).then_some((machine.threads, budget.help));
+        let helper = (wants_help && machine.device.matching_cpu.is_some()).then_some(budget.help);
         if wants_help && helper.is_none() {
             let name = &machine.device.name;
             warnings.push(format!("the CPU will not work beside {name}, as their sums differ in the last bits"));
@@ -191,6 +193,7 @@ impl Plan {
             // A spine that fits a cache gains nothing by fewer bytes, and no GPU that shares memory has been timed.
             packs: catalog.spine_bytes() > 4 * budget.tile_bytes
                 && !matches!(machine.device.memory, Memory::Unified(_)),
+            threads: machine.threads,
             helper,
             link_rate: budget.link_rate,
         };

@@ -111,7 +111,7 @@ impl Streamer {
     pub fn new(backend: Rc<dyn Backend>, source: Arc<dyn Source>, plan: &Plan) -> Result<Self> {
         let is_discrete = backend.info().memory.kernels_tier() == Tier::Device;
         let helper = backend.info().matching_cpu.as_ref().zip(plan.helper);
-        let helper = helper.map(|(arithmetic, (threads, help))| Helper::new(arithmetic, threads, help)).transpose()?;
+        let helper = helper.map(|(arithmetic, help)| Helper::new(arithmetic, plan.threads, help)).transpose()?;
         let link = plan.link_rate.map(|rate| Throttle::new(rate).into());
         Ok(Self { io: IoThreads::start(&*source, is_discrete)?, backend, source, helper, link, is_discrete })
     }

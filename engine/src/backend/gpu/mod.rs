@@ -198,6 +198,17 @@ impl Backend for Gpu {
         }
     }
 
+    /// They are widened on the device, as the queue's writes take only about 3 GB/s.
+    fn write_bf16(&self, bytes: &[u8], y: &Tensor) {
+        let pairs = self.tensor(y.count, y.width / 2);
+        self.recorder.borrow_mut().write(buffer(&pairs), 0, bytes);
+        for (rows, work) in self.parts(y.count, 2 * y.width) {
+            let [x, y] = &[&pairs, y].map(|all| all.rows(rows.clone()));
+            let size = ((x.count * x.width).div_ceil(THREADS), work);
+            self.run((&shaders::WIDEN, &[]), &[buffer(x)], &[y], &parameters![x, y, x.count, x.width], size);
+        }
+    }
+
     fn read_later(&self, rows: &Tensor) -> Pending {
         let wait = self.read_back(rows);
         Box::new(|| Ok(wait()?.to_vec()))

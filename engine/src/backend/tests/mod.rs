@@ -137,13 +137,14 @@ fn every_size_of_tile_gives_the_same_bits() {
 fn any_few_rows_have_the_bits_of_each_alone_in_every_size() {
     let Some(mut gpu) = gpu() else { return };
     let (shape @ [outputs, depth], mut data) = ([70, 544], seeded::Seeded::new(1));
-    let x = data.floats(24 * depth, 1.0);
+    let x = data.floats(64 * depth, 1.0);
     for format in [Format::Bf16, Format::Packed { escapes: 0 }, Format::Int8, Format::Mxfp4] {
         let weights = data.matrix(format, outputs, depth);
         let format = format.sized(outputs * depth, weights.len()).unwrap();
         let alone = multiply(&gpu, &x, &weights, format, shape, 1);
         gpu.with_each_size(|gpu| {
-            for rows in 2..=24 {
+            // With each number that an expert's last tile can have.
+            for rows in 2..=if format == Format::Mxfp4 { 64 } else { 24 } {
                 let together = multiply(gpu, &x[..rows * depth], &weights, format, shape, rows);
                 assert!(together == alone[..rows * outputs], "{rows} rows of {}", format.name());
             }
@@ -178,6 +179,16 @@ fn the_widest_residuals_are_mixed_rightly_and_a_wider_model_without_them_passes_
         let shapes = Shapes { hidden: WIDEST_RESIDUAL + 2048, pieces: vec![1, 2], ..shapes.clone() };
         assert_eq!(Operation::MixResiduals.check(&gpu, &*portable(), &shapes, seed).unwrap(), None);
     });
+}
+
+#[test]
+fn every_bf16_is_widened_to_its_own_bits() {
+    let bytes = Vec::from_iter((0..=u16::MAX).flat_map(u16::to_le_bytes));
+    for backend in [portable()].into_iter().chain(gpu().map(|gpu| Box::new(gpu) as _)) {
+        let rows = backend.tensor(64, 1024);
+        backend.write_bf16(&bytes, &rows);
+        assert!(backend.read(&rows).unwrap().into_iter().map(f32::to_bits).eq((0..1 << 16).map(|bits| bits << 16)));
+    }
 }
 
 #[test]
