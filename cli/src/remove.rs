@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use moonwell_engine::install::{Published, Spines};
 use moonwell_engine::{Divisions, States, registry};
-use moonwell_storage::size;
 use moonwell_storage::store::{Choice, Home, Recorded, Seen, Store};
+use moonwell_storage::{address_of_copy, quoted, size};
 
 use crate::models::{ModelOptions, anchored, connected_home, shown};
 use crate::{deltafin, say};
@@ -41,6 +41,8 @@ struct Traces {
     divisions: Vec<Divisions>,
     /// The default choice, if that is this model.
     default: Option<Choice>,
+    /// The address of what `pull --to` made of its folder. That may by now be the only copy, so it has to be named itself.
+    copy: Option<String>,
 }
 
 impl Traces {
@@ -72,6 +74,12 @@ impl Traces {
                 || is_stored_here
                 || key(&default.model).is_some_and(|other| Some(other) == key(&choice.model))
         });
+        let mut copy = own_folder.map(|folder| address_of_copy(folder.path()));
+        if let Some(address) = &copy
+            && home.find_stored(&*registry.open(address)?, &Choice::of(address))?.is_none()
+        {
+            copy = None;
+        }
         let keys = folders.iter().map(Recorded::to_string).chain(remotes.iter().map(|remote| remote.key()));
         let keys = keys.chain(store.iter().flat_map(Store::addresses)).chain(
             deltafin::root().filter(|_| own_store.is_some()).map(|root| moonwell_engine::install::deltafin_key(&root)),
@@ -85,11 +93,20 @@ impl Traces {
             name,
             store,
             default,
+            copy,
         })
     }
 
+    fn kept_copy(&self) -> Option<String> {
+        let advice = |copy| format!("the store keeps its copy, which `moonwell remove --model {copy}` deletes");
+        self.copy.as_ref().map(quoted).map(advice)
+    }
+
     fn nothing_stored(&self) -> String {
-        format!("nothing is stored of {}; `moonwell status` lists what is", self.name)
+        match self.kept_copy() {
+            Some(advice) => format!("nothing is stored under the name {}; {advice}", self.name),
+            None => format!("nothing is stored of {}; `moonwell status` lists what is", self.name),
+        }
     }
 }
 
@@ -152,7 +169,7 @@ impl Remove {
     }
 
     fn remove_all(&self, home: &Home, traces: Traces) -> Result<()> {
-        let Traces { name, store, folders, seen, spines, states, divisions, default } = &traces;
+        let Traces { name, store, folders, seen, spines, states, divisions, default, .. } = &traces;
         let locked = store.as_ref().map(Store::lock).transpose()?;
         let _turn = spines.as_ref().map(|spines| spines.blob_store.take_turn()).transpose()?;
         let usage = store.as_ref().map(Store::usage).transpose()?;
@@ -189,6 +206,7 @@ impl Remove {
             home.set_default(None)?;
         }
         say(format_args!("forgot {name}; folders of your own are untouched"));
+        traces.kept_copy().into_iter().for_each(say);
         Ok(())
     }
 }

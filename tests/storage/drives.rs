@@ -282,6 +282,18 @@ fn a_folder_is_copied_and_may_then_go() {
 }
 
 #[test]
+fn removing_a_folder_keeps_its_copy_and_says_how_to_delete_that() {
+    let (user, folder, drive) = (User::new(), copy_of_tiny(), drive());
+    user.pull("", "--to", &[&drive]).arg("--model").arg(folder.path()).succeeds();
+    let copy = moonwell_storage::address_of_copy(&folder.path().canonicalize().unwrap());
+    let advice = format!("`moonwell remove --model '{copy}'` deletes");
+    user.command("remove --yes --model").arg(folder.path()).fails_with(&[&advice]);
+    assert_published(&[user.root_on(&drive).join("checkpoint")]);
+    user.command("remove --yes --model").arg(copy).succeeds();
+    assert!(files_under(drive.path()).is_empty());
+}
+
+#[test]
 fn a_colleagues_store_is_a_model_and_is_only_read() {
     let (colleague, [a, b]) = (User::new(), [(); 2].map(|()| drive()));
     colleague.pull("--model owner/model", "--to", &[&a]).succeeds();
