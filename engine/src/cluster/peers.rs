@@ -157,7 +157,11 @@ impl Peers {
     }
 
     pub fn receive_rows(&self, backend: &dyn Backend, from: usize, rows: &Tensor) -> Result<()> {
-        pieces(rows).try_for_each(|piece| {
+        pieces(rows).enumerate().try_for_each(|(index, piece)| {
+            // A GPU keeps a copy on the host of all that has been written, until that has run.
+            if index > 0 {
+                backend.finish()?;
+            }
             self.receive_values(from, piece.count * piece.width).map(|values| backend.write(&values, &piece))
         })
     }
