@@ -13,8 +13,8 @@ use crate::error::Result;
 use crate::install::Model;
 use crate::scheduler::draft_lengths;
 use crate::weights::{
-    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, conditional, share_hit,
-    share_wanted,
+    MOST_HELPED_TOKENS, Member, Partition, Plan, ROUND_TRIP, SpineForm, USUAL_ACCEPTANCE, WIDE_BATCH, conditional,
+    share_hit, share_wanted,
 };
 
 /// A GPU's small kernels and its read-back, in seconds.
@@ -305,7 +305,8 @@ impl Hardware {
         let (spine_turn, experts_turn, sending) = match helper {
             None => {
                 // A prompt's prefetched experts cross the link during attention, as far as there is staging for them.
-                let staging = plan.expert_staging.device * catalog.expert_bytes + plan.lent_bytes();
+                let lent = if rows >= WIDE_BATCH { plan.lent_bytes() } else { 0 };
+                let staging = plan.expert_staging.device * catalog.expert_bytes + lent;
                 let prefetched = if guesses_all { upload(sets * staging as f64).min(spine_work) } else { 0.0 };
                 (spine_sent - sent_early, waiting.max(experts_sent - prefetched), spine_sent + experts_sent)
             }

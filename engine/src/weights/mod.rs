@@ -32,7 +32,7 @@ pub use helper::{MOST_HELPED_TOKENS, ROUND_TRIP};
 pub use io::IoCounters;
 pub use machine::{Machine, Member};
 pub use partition::{Means, Partition, Share};
-pub use plan::{Plan, RequestMemory};
+pub use plan::{Plan, RequestMemory, WIDE_BATCH};
 pub use routes::{Routes, not_finite};
 pub use routing::{GROUP_TOKENS_EACH, LEAST_GROUP_TOKENS, run_experts};
 pub use spine_form::SpineForm;

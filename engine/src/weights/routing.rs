@@ -169,8 +169,9 @@ impl Executor {
         mut predicted: Vec<(usize, usize)>,
     ) -> PendingExperts {
         let tokens = permutation.scatter.len() / self.catalog.top_k;
-        // Batches that take turns lose little: each reads a lent tile once, whether or not that then stays.
-        if let Some(areas) = self.spine.lend(tokens >= WIDE_BATCH, room_for(self.catalog.expert_bytes)) {
+        // A narrow batch ends the loan for the rest of the sweep, or a reply that takes turns would read it all each token.
+        let is_lending = tokens >= WIDE_BATCH && (set.0 == 0 || self.spine.is_lending);
+        if let Some(areas) = self.spine.lend(is_lending, room_for(self.catalog.expert_bytes)) {
             self.experts.set_borrowed_staging(areas);
         }
         let wanted =

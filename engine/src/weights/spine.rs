@@ -19,7 +19,7 @@ pub struct Spine {
     is_loaded: Vec<bool>,
     /// The buffers of the tiles that are [lent](SpineTile::is_lent), with their sizes, and whether they are so now.
     lent: Vec<(Rc<WeightBuffer>, usize)>,
-    is_lending: bool,
+    pub is_lending: bool,
     /// Once it has been looked at.
     may_be_tiny: Vec<Option<bool>>,
     packs: bool,

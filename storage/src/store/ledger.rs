@@ -22,7 +22,7 @@ pub struct Ledger {
     whole: Mutex<Vec<(String, PathBuf)>>,
     /// The same for other folders, which count for shards alone: a copy may well have a config of its own.
     elsewhere: Mutex<Vec<(String, PathBuf)>>,
-    /// Whoever changes what they have seen holds this for writing.
+    /// Sums are added under the write lock, so that no reader sees half of one.
     copies: RwLock<Vec<Arc<Member>>>,
     blocks: Mutex<HashMap<String, Arc<Blocks>>>,
     /// The sha256 that any copy has published for each file.

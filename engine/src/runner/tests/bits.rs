@@ -107,14 +107,24 @@ fn slots_that_a_wide_batch_borrows_change_no_bits_and_are_filled_again() {
 
     meddler.longest_delay.store(400, Relaxed);
     let mut batch = Batch::start(ex, network, vec![chunk(KvCache::default(), &wide)], Vec::new()).unwrap();
-    for _ in 0..2 {
-        (0..4).for_each(|_| _ = batch.step(ex, network).unwrap());
-        assert_eq!(lent_reads_of_a_narrow_batch(ex), lent.len());
-    }
-    assert!(bits(&complete(ex, &model, batch, 1).unwrap()[0].1) == expected[0]);
     // The tiles before the first router go by while the loan lasts, and so are read twice.
-    let reads = [(); 3].map(|()| lent_reads_of_a_narrow_batch(ex));
-    assert!(reads[0] == lent.len() && reads[1] < lent.len() / 3 && reads[2] == 0, "{reads:?}");
+    let is_refill = |reads: [usize; 3]| reads[0] == lent.len() && reads[1] < lent.len() / 3 && reads[2] == 0;
+    let in_turns = [(); 3].map(|()| {
+        (0..3).for_each(|_| _ = batch.step(ex, network).unwrap());
+        lent_reads_of_a_narrow_batch(ex)
+    });
+    assert!(is_refill(in_turns), "{in_turns:?}");
+    assert!(bits(&complete(ex, &model, batch, 1).unwrap()[0].1) == expected[0]);
+
+    meddler.reads.lock().unwrap().clear();
+    assert!(bits(&last_logits(ex, &model, &wide).unwrap()) == expected[0]);
+    // Half-way through its layers, another fails.
+    let reads = meddler.reads.lock().unwrap().drain(..).count();
+    meddler.failing.store((wide.len() + reads) as u64 / 2, Relaxed);
+    assert!(last_logits(ex, &model, &wide).unwrap_err().to_string().contains("unplugged"));
+    meddler.failing.store(0, Relaxed);
+    let afterwards = [(); 3].map(|()| lent_reads_of_a_narrow_batch(ex));
+    assert!(is_refill(afterwards), "{afterwards:?}");
 }
 
 #[test]
