@@ -197,7 +197,7 @@ impl Run<'_> {
     }
 
     fn widen(&mut self) -> Result<Tensor> {
-        let width = self.shapes.hidden;
+        let width = 2 * self.shapes.outputs;
         let bytes = self.data.matrix(Format::Bf16, self.count, width);
         self.output(width, |rows, y| self.backend.write_bf16(&bytes[2 * width * rows.start..2 * width * rows.end], y))
     }
