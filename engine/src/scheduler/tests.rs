@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
@@ -497,8 +498,16 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
         };
         serve(start().unwrap(), Queue::new(receiver), start);
     });
-    let submit = || {
-        let (sequence, reply) = sequence(&model, request(&[267], 9000));
+    // After the second token, on the engine's thread: wgpu's `destroy` can deadlock with another that drops a buffer.
+    let (device, tokens) = (devices.recv_timeout(DEADLINE).unwrap(), AtomicUsize::new(0));
+    let lose: Arc<OnToken> = Arc::new(move |_, _| {
+        if tokens.fetch_add(1, Ordering::Relaxed) == 1 {
+            device.destroy();
+        }
+    });
+    let submit = |on_token| {
+        let resumed = Resumed { on_token, ..Resumed::default() };
+        let (sequence, reply) = sequence(&model, Request { resumed, ..request(&[267], 9000) });
         sender.send(vec![sequence]).map(|()| reply).unwrap()
     };
     let next_token = |reply: &mut Reply| loop {
@@ -506,11 +515,10 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
             return Ok::<_, Error>(token.logprob);
         }
     };
-    let (mut doomed, mut waiting) = (submit(), submit());
+    let (mut doomed, mut waiting) = (submit(Some(Arc::downgrade(&lose))), submit(None));
     let expected = next_token(&mut doomed).unwrap();
-    devices.recv_timeout(DEADLINE).unwrap().destroy();
     let error = std::iter::repeat_with(|| next_token(&mut doomed)).find_map(Result::err).unwrap();
-    assert!(error.to_string().contains("GPU"), "{error}");
+    assert!(error.to_string().contains("the GPU failed: it was lost"), "{error}");
     assert_eq!(next_token(&mut waiting).unwrap(), expected);
     drop((waiting, sender));
     wait_until("the engine ends", || engine.is_finished());

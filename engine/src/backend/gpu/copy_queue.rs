@@ -8,6 +8,8 @@ use ash::prelude::VkResult;
 use ash::vk;
 use wgpu::hal::api::Vulkan;
 
+use super::mapping::SharedBuffer;
+
 pub struct CopyQueue {
     raw: ash::Device,
     pub family: u32,
@@ -42,10 +44,10 @@ impl CopyQueue {
 
     /// Copies between two buffers that both queues may use, and waits. The fence makes the bytes available, and any
     /// later submission, to either queue, makes them visible.
-    pub fn copy(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> VkResult<()> {
-        assert!([from, to].iter().all(|(buffer, offset)| offset + bytes <= buffer.size()));
-        // SAFETY: the handles are not destroyed, and are used only while the buffers are borrowed.
-        let handles = [from, to].map(|(buffer, _)| unsafe { Some(buffer.as_hal::<Vulkan>()?.raw_handle()) });
+    pub fn copy(&self, from: (&SharedBuffer, u64), to: (&SharedBuffer, u64), bytes: u64) -> VkResult<()> {
+        assert!([from, to].iter().all(|(shared, offset)| offset + bytes <= shared.buffer.size()));
+        // SAFETY: the handles are not destroyed, and are used only while their memory is held.
+        let handles = [from, to].map(|(shared, _)| unsafe { Some(shared.buffer.as_hal::<Vulkan>()?.raw_handle()) });
         let [Some(source), Some(target)] = handles else { return Err(vk::Result::ERROR_DEVICE_LOST) };
         let idle = self.idle.lock().expect("nothing panics under this lock").pop();
         let recorded @ Commands { pool, commands, fence } = idle.map_or_else(|| self.new_commands(), Ok)?;

@@ -1,13 +1,15 @@
 //! Finding a GPU, and turning its failures into errors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use moonwell_shaders::{self as shaders, Shader};
 use wgpu::CooperativeScalarType::{F16, F32};
-use wgpu::{BufferUsages, DeviceType, Features};
+use wgpu::{DeviceType, Features};
 
-use super::native::{self, Mapping};
+use super::mapping::{Mapping, SharedBuffer, WEIGHTS};
+use super::native;
 use super::pace::Pace;
 use super::pipelines::Compiled;
 #[cfg(not(target_vendor = "apple"))]
@@ -138,12 +140,16 @@ fn failure(cause: &str) -> Error {
     Error::Device(format!("the GPU failed: {cause}; --device cpu runs without it"))
 }
 
+fn padded(bytes: usize) -> u64 {
+    bytes.max(1).next_multiple_of(16) as u64
+}
+
 impl Device {
     pub fn open(adapter: &wgpu::Adapter, wants_matrix_units: bool, _wants_native_memory: bool) -> Result<Self> {
         let approximation = approximation(adapter).filter(|_| wants_matrix_units);
         let more = if approximation.is_some() { MATRIX_UNITS } else { Features::empty() };
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: Features::IMMEDIATES | Features::MAPPABLE_PRIMARY_BUFFERS | more,
+            required_features: Features::IMMEDIATES | more,
             experimental_features: native::experiments(),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
@@ -214,38 +220,48 @@ impl Device {
     }
 
     pub fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> wgpu::Buffer {
-        let size = bytes.max(1).next_multiple_of(16) as u64;
+        let size = padded(bytes);
         self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
     }
 
+    pub fn host_buffer(&self, bytes: usize) -> Result<Mapping> {
+        Mapping::new(&self.raw, padded(bytes)).ok_or_else(|| failure(self.failure.get_or_init(|| OUT_OF_MEMORY.into())))
+    }
+
     /// A buffer for weights, which [`upload`](Self::upload) can use. One on the host has a page to spare.
-    pub fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<(wgpu::Buffer, Option<Mapping>)> {
+    pub fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<(SharedBuffer, Option<Mapping>)> {
         let bytes = bytes + if tier == Tier::Host { moonwell_storage::BLOCK } else { 0 };
         #[cfg(not(target_vendor = "apple"))]
         if let Some(native) =
             self.native.as_ref().filter(|own| own.copy_queue.is_some() || (own.imports() && tier == Tier::Host))
         {
-            return native.buffer(bytes.max(1).next_multiple_of(16) as u64, tier).map_err(|_| failure(OUT_OF_MEMORY));
+            return native.buffer(padded(bytes), tier).map_err(|_| failure(OUT_OF_MEMORY));
         }
-        // MAP_READ is cached host memory everywhere. MAP_WRITE may be the device's, which refuses direct reads.
-        let mappable = if tier == Tier::Host { BufferUsages::MAP_READ } else { BufferUsages::empty() };
-        Ok((
-            self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | mappable),
-            None,
-        ))
+        match tier {
+            Tier::Host => self.host_buffer(bytes).map(|mapping| (mapping.shared.clone(), Some(mapping))),
+            Tier::Device => Ok((SharedBuffer { _memory: None, buffer: self.buffer(bytes, WEIGHTS) }, None)),
+        }
     }
 
     /// Copies from a host buffer, and waits.
-    pub fn upload(&self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) -> Result<()> {
+    pub fn upload(&self, from: (&SharedBuffer, u64), to: (&SharedBuffer, u64), bytes: u64) -> Result<()> {
         #[cfg(not(target_vendor = "apple"))]
         if let Some(copy_queue) = self.native.as_ref().and_then(|native| native.copy_queue.as_ref()) {
             copy_queue.copy(from, to, bytes).unwrap_or_else(|cause| self.fail(cause));
             return self.check();
         }
         let mut encoder = self.raw.create_command_encoder(&Default::default());
-        encoder.copy_buffer_to_buffer(from.0, from.1, to.0, to.1, bytes);
+        encoder.copy_buffer_to_buffer(&from.0.buffer, from.1, &to.0.buffer, to.1, bytes);
         self.poll(wgpu::PollType::Wait { submission_index: self.queue.submit([encoder.finish()]), timeout: None });
         self.check()
+    }
+
+    /// Is set by the poll that finds the work submitted so far finished.
+    pub fn signal_when_done(&self) -> Arc<AtomicBool> {
+        let is_done = Arc::new(AtomicBool::new(false));
+        let signal = is_done.clone();
+        self.queue.on_submitted_work_done(move || signal.store(true, Ordering::Release));
+        is_done
     }
 
     pub fn fail(&self, cause: impl ToString) {

@@ -5,6 +5,7 @@ mod copy_queue;
 mod device;
 #[cfg(test)]
 pub mod dry;
+mod mapping;
 mod matmul;
 #[cfg(target_vendor = "apple")]
 mod metal;
@@ -33,10 +34,11 @@ use moonwell_shaders as shaders;
 
 use self::device::Device;
 pub use self::device::adapters;
+use self::mapping::SharedBuffer;
 use self::pace::{arithmetic, traffic};
 use self::pipelines::Kernel;
 use self::pool::{Pool, Pooled};
-use self::read_back::Mapped;
+use self::read_back::ReadBack;
 use self::recorder::Recorder;
 pub use self::start::Wanted;
 use self::tiles::Sizes;
@@ -110,13 +112,17 @@ fn buffer(rows: &Tensor) -> &wgpu::Buffer {
 
 /// The device's buffer, and where in it the weights start.
 fn weights(buffer: &WeightBuffer) -> (&wgpu::Buffer, usize) {
-    let (buffer, origin) = buffer.handle.downcast_ref().expect("weights stay on the back end that made them");
-    (buffer, *origin)
+    let (shared, origin) = handle(buffer);
+    (&shared.buffer, *origin)
 }
 
-fn address(slice: &WeightSlice) -> (wgpu::Buffer, u64) {
-    let (buffer, origin) = weights(&slice.buffer);
-    (buffer.clone(), (origin + slice.offset) as u64)
+fn handle(buffer: &WeightBuffer) -> &(SharedBuffer, usize) {
+    buffer.handle.downcast_ref().expect("weights stay on the back end that made them")
+}
+
+fn address(slice: &WeightSlice) -> (SharedBuffer, u64) {
+    let (shared, origin) = handle(&slice.buffer);
+    (shared.clone(), (origin + slice.offset) as u64)
 }
 
 impl Gpu {
@@ -152,7 +158,7 @@ impl Gpu {
         self.recorder.borrow_mut().dispatch(kernel, inputs, &outputs, parameters, ([along, across, 1], work));
     }
 
-    fn read_back(&self, rows: &Tensor) -> impl FnOnce() -> Result<Mapped> + use<> {
+    fn read_back(&self, rows: &Tensor) -> Result<ReadBack> {
         assert!(rows.is_dense());
         self.recorder.borrow_mut().read(buffer(rows), rows.offset, rows.count * rows.width)
     }
@@ -210,8 +216,8 @@ impl Backend for Gpu {
     }
 
     fn read_later(&self, rows: &Tensor) -> Pending {
-        let wait = self.read_back(rows);
-        Box::new(|| Ok(wait()?.to_vec()))
+        let read_back = self.read_back(rows);
+        Box::new(|| Ok(read_back?.wait()?.to_vec()))
     }
 
     fn read(&self, rows: &Tensor) -> Result<Vec<f32>> {
@@ -219,9 +225,9 @@ impl Backend for Gpu {
     }
 
     fn view(&self, rows: &Tensor) -> Result<Values> {
-        let wait = self.read_back(rows);
+        let read_back = self.read_back(rows)?;
         self.fence();
-        Ok(Box::new(wait()?))
+        Ok(Box::new(read_back.wait()?))
     }
 
     fn keep_spare(&self, bytes: usize) {
@@ -231,25 +237,26 @@ impl Backend for Gpu {
     fn weight_buffer(&self, bytes: usize, tier: Tier) -> Result<WeightBuffer> {
         // This one may be replacing others.
         self.recorder.borrow_mut().pipelines.forget_buffers();
-        let (buffer, mapping) = self.device.weight_buffer(bytes, tier)?;
-        self.recorder.borrow_mut().encoder().clear_buffer(&buffer, 0, None);
+        let (shared, mapping) = self.device.weight_buffer(bytes, tier)?;
+        self.recorder.borrow_mut().encoder().clear_buffer(&shared.buffer, 0, None);
         (self as &dyn Backend).finish()?;
         if tier == Tier::Device {
-            return Ok(WeightBuffer { host: None, handle: Box::new((buffer, 0usize)) });
+            return Ok(WeightBuffer { host: None, handle: Box::new((shared, 0usize)) });
         }
-        let (host, origin) = native::map(&self.device.raw, &buffer, mapping).ok_or_else(|| {
+        let (host, origin) = mapping.and_then(|mapping| mapping.pages()).ok_or_else(|| {
             crate::error::Error::Device(
                 "the GPU cannot share memory with the host; --device cpu runs without it".into(),
             )
         })?;
         #[cfg(target_vendor = "apple")]
-        let host = host.keeping(self.device.residency.add(metal::allocation(&buffer), bytes as u64));
-        Ok(WeightBuffer { host: Some(Arc::new(host)), handle: Box::new((buffer, origin)) })
+        let host = host.keeping(self.device.residency.add(metal::allocation(&shared.buffer), bytes as u64));
+        Ok(WeightBuffer { host: Some(Arc::new(host)), handle: Box::new((shared, origin)) })
     }
 
     fn transfer(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize) {
         let [(source, from), (target, to)] = [from, to].map(address);
-        self.recorder.borrow_mut().encoder().copy_buffer_to_buffer(&source, from, &target, to, bytes as u64);
+        let mut recorder = self.recorder.borrow_mut();
+        recorder.encoder().copy_buffer_to_buffer(&source.buffer, from, &target.buffer, to, bytes as u64);
     }
 
     fn send(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize) -> Task {

@@ -1,18 +1,6 @@
 //! What wgpu does not offer safely, taken from the driver beneath it.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
-
-use moonwell_storage::BLOCK;
-use wgpu::hal::Device as _;
-
-use crate::backend::HostMemory;
-
-#[cfg(target_vendor = "apple")]
-type Api = wgpu::hal::api::Metal;
-#[cfg(not(target_vendor = "apple"))]
-type Api = wgpu::hal::api::Vulkan;
-
 #[cfg(target_vendor = "apple")]
 pub const BACKENDS: wgpu::Backends = wgpu::Backends::METAL;
 #[cfg(not(target_vendor = "apple"))]
@@ -39,38 +27,4 @@ pub fn experiments() -> wgpu::ExperimentalFeatures {
     // SAFETY: only the approximate kernels use them. Their fragments lie inside their own arrays, and all threads load,
     // multiply and store them together.
     unsafe { wgpu::ExperimentalFeatures::enabled() }
-}
-
-/// Where the driver has mapped all of a buffer, coherently and for as long as it lives.
-pub struct Mapping(NonNull<u8>);
-
-impl Mapping {
-    /// # Safety
-    /// That is so of this address, and of the buffer that it will be passed to [`map`] with.
-    #[cfg(not(target_vendor = "apple"))]
-    pub unsafe fn at(start: NonNull<u8>) -> Self {
-        Self(start)
-    }
-
-    fn of(device: &wgpu::Device, buffer: &wgpu::Buffer) -> Option<Self> {
-        assert!(buffer.usage().contains(wgpu::BufferUsages::MAP_READ));
-        // SAFETY: the buffer is mappable and belongs to the device. Both of wgpu's back ends keep such a buffer mapped
-        // for its whole life, and this call only asks for the address.
-        let mapping = unsafe { device.as_hal::<Api>()?.map_buffer(&*buffer.as_hal::<Api>()?, 0..buffer.size()).ok()? };
-        mapping.is_coherent.then_some(Self(mapping.ptr))
-    }
-}
-
-/// The lasting host address of a mappable buffer, from its first page boundary on, and that boundary's offset.
-/// wgpu refuses to run kernels on a buffer that it knows to be mapped, so it is not told.
-///
-/// The buffer must have been cleared already, or wgpu would clear it at its first use, over what we wrote.
-pub fn map(device: &wgpu::Device, buffer: &wgpu::Buffer, mapping: Option<Mapping>) -> Option<(HostMemory, usize)> {
-    assert!(buffer.size() >= BLOCK as u64);
-    let Mapping(start) = mapping.or_else(|| Mapping::of(device, buffer))?;
-    let origin = start.align_offset(BLOCK);
-    let len = buffer.size() as usize - origin;
-    // SAFETY: the range is inside the buffer, which the clone keeps alive, and only kernels and copies read it.
-    let memory = unsafe { HostMemory::adopt(start.add(origin), len, Box::new(buffer.clone())) };
-    origin.is_multiple_of(16).then_some((memory, origin))
 }

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use wgpu::{Buffer, BufferUsages, BufferView, PollType, SubmissionIndex};
+use bytemuck::cast_slice;
+use wgpu::{PollType, SubmissionIndex};
 
 use super::device::Device;
+use super::mapping::Mapping;
 use crate::error::Result;
 
 /// Waking from a sleep takes longer than a layer of a fast GPU, so short waits spin.
@@ -18,85 +20,73 @@ const SPIN: Duration = Duration::from_millis(2);
 const SLEEP: Duration = Duration::from_secs(1);
 
 /// The buffers of the last read-backs, for the next. No more are kept than have been under way at once.
-pub type Spare = Rc<RefCell<Vec<Buffer>>>;
+#[derive(Clone, Default)]
+pub struct Spare(Rc<RefCell<Vec<Mapping>>>);
 
-/// Some f32, followed by the GPU's own count of the passes that it has finished.
+impl Spare {
+    pub fn take(&self, device: &Device, bytes: usize) -> Result<Mapping> {
+        let mut spares = self.0.borrow_mut();
+        spares.sort_by_key(|mapping| mapping.len());
+        if let Some(index) = spares.iter().position(|mapping| mapping.len() >= bytes) {
+            return Ok(spares.remove(index));
+        }
+        spares.pop();
+        device.host_buffer(bytes)
+    }
+}
+
+/// A submitted copy of `len` f32, followed by the GPU's own count of the passes that it has finished.
 pub struct ReadBack {
-    device: Device,
-    pub buffer: Buffer,
-    bytes: u64,
-    spare: Spare,
+    pub device: Device,
+    pub spare: Spare,
+    pub mapping: Mapping,
+    pub len: usize,
+    pub passes: u32,
+    /// The last two. A wait can sleep through the first, and still spin for the second.
+    pub submissions: [Option<SubmissionIndex>; 2],
+    pub is_done: Arc<AtomicBool>,
 }
 
 impl ReadBack {
-    pub fn new(device: &Device, spare: &Spare, len: usize) -> Self {
-        let bytes = 4 * (len + 1);
-        let mut spares = spare.borrow_mut();
-        spares.sort_by_key(Buffer::size);
-        let fitting = spares.iter().position(|buffer| buffer.size() >= bytes as u64);
-        let buffer = fitting.map(|index| spares.remove(index));
-        if buffer.is_none() {
-            spares.pop();
-        }
-        let buffer = buffer.unwrap_or_else(|| device.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST));
-        Self { device: device.clone(), buffer, bytes: bytes as u64, spare: spare.clone() }
-    }
-
-    /// Once the copies into the buffer are submitted: a function that waits for them. Of the last two submissions, it
-    /// can sleep through the first, and still spin for the second.
-    pub fn expect(self, submissions: [Option<SubmissionIndex>; 2], count: u32) -> impl FnOnce() -> Result<Mapped> {
-        let is_mapped = Arc::new(AtomicBool::new(false));
-        let signal = is_mapped.clone();
-        self.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |_| signal.store(true, Ordering::Release));
-        move || {
-            let [mut earlier, last] = submissions;
-            let mut started = Instant::now();
-            let sleep = |submission_index| PollType::Wait { submission_index, timeout: Some(SLEEP) };
-            while !is_mapped.load(Ordering::Acquire) {
-                self.device.check()?;
-                if started.elapsed() < SPIN {
-                    self.device.poll(PollType::Poll);
-                } else if earlier.is_some() {
-                    self.device.poll(sleep(earlier.take()));
-                    started = Instant::now();
-                } else {
-                    self.device.poll(sleep(last.clone()));
-                }
+    pub fn wait(self) -> Result<Mapped> {
+        let Self { device, spare, mapping, len, passes, submissions: [mut earlier, last], is_done } = self;
+        let mut started = Instant::now();
+        let sleep = |submission_index| PollType::Wait { submission_index, timeout: Some(SLEEP) };
+        while !is_done.load(Ordering::Acquire) {
+            device.check()?;
+            if started.elapsed() < SPIN {
+                device.poll(PollType::Poll);
+            } else if earlier.is_some() {
+                device.poll(sleep(earlier.take()));
+                started = Instant::now();
+            } else {
+                device.poll(sleep(last.clone()));
             }
-            let mapped = Mapped { view: self.buffer.get_mapped_range(..self.bytes).ok(), from: self };
-            let device = &mapped.from.device;
-            if mapped.with_count().last().map(|last| last.to_bits()) != Some(count) {
-                device.fail("it abandoned some of its work, for lack of memory or to free the screen; close other programs, or lower --memory");
-            }
-            device.check().map(|()| mapped)
         }
+        if cast_slice::<u8, u32>(&mapping)[len] != passes {
+            device.fail("it abandoned some of its work, for lack of memory or to free the screen; close other programs, or lower --memory");
+        }
+        device.check().map(|()| Mapped { mapping: Some(mapping), len, spare })
     }
 }
 
 /// The f32 where they have landed. Dropping it frees the buffer for another read-back.
 pub struct Mapped {
-    view: Option<BufferView>,
-    from: ReadBack,
-}
-
-impl Mapped {
-    fn with_count(&self) -> &[f32] {
-        self.view.as_ref().map_or(&[], |view| bytemuck::cast_slice(view))
-    }
+    mapping: Option<Mapping>,
+    len: usize,
+    spare: Spare,
 }
 
 impl Deref for Mapped {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.with_count()[..self.from.bytes as usize / 4 - 1]
+        self.mapping.as_ref().map_or(&[], |mapping| &cast_slice(mapping)[..self.len])
     }
 }
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        self.view = None;
-        self.from.buffer.unmap();
-        self.from.spare.borrow_mut().push(self.from.buffer.clone());
+        self.spare.0.borrow_mut().extend(self.mapping.take());
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use moonwell_shaders::TALLY;
 use wgpu::{Buffer, BufferUsages};
 
 use super::device::Device;
 use super::pipelines::{Bindings, Kernel, Pipelines};
-use super::read_back::{Mapped, ReadBack, Spare};
+use super::read_back::{ReadBack, Spare};
 use crate::backend::Fence;
 use crate::error::Result;
 
@@ -32,7 +32,7 @@ pub struct Recorder {
     /// The lists that the recorded kernels read, uploaded together when they are submitted.
     table: Vec<u8>,
     pub table_buffer: Buffer,
-    read_back: Spare,
+    spare: Spare,
     tally: Buffer,
     pub passes: u32,
     unsubmitted: u32,
@@ -52,7 +52,7 @@ impl Recorder {
             encoder: None,
             table: Vec::new(),
             table_buffer: device.buffer(TABLE_BYTES, TABLE_USAGE),
-            read_back: Spare::default(),
+            spare: Spare::default(),
             tally: device.buffer(4, BufferUsages::STORAGE | BufferUsages::COPY_SRC),
             passes: 0,
             unsubmitted: 0,
@@ -151,16 +151,26 @@ impl Recorder {
         }))
     }
 
-    pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> impl FnOnce() -> Result<Mapped> + use<> {
-        let target = ReadBack::new(&self.device, &self.read_back, len);
+    pub fn read(&mut self, buffer: &Buffer, offset: usize, len: usize) -> Result<ReadBack> {
+        let mut mapping = self.spare.take(&self.device, 4 * (len + 1))?;
         let tally = self.tally.clone();
         let bytes = 4 * len as u64;
         self.end_pass();
-        self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &target.buffer, 0, bytes);
-        self.encoder().copy_buffer_to_buffer(&tally, 0, &target.buffer, bytes, 4);
+        // What was there before must not pass for the count.
+        cast_slice_mut(&mut mapping)[len] = !self.passes;
+        self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &mapping.shared.buffer, 0, bytes);
+        self.encoder().copy_buffer_to_buffer(&tally, 0, &mapping.shared.buffer, bytes, 4);
         let earlier = self.last_submission.clone();
         self.finish_encoder();
-        target.expect([earlier, self.last_submission.clone()], self.passes)
+        Ok(ReadBack {
+            device: self.device.clone(),
+            spare: self.spare.clone(),
+            mapping,
+            len,
+            passes: self.passes,
+            submissions: [earlier, self.last_submission.clone()],
+            is_done: self.device.signal_when_done(),
+        })
     }
 
     fn submit(&mut self) {

@@ -4,6 +4,7 @@
 
 use std::path::Path;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use ash::ext::external_memory_host;
 use ash::prelude::VkResult;
@@ -11,7 +12,7 @@ use ash::vk::{self, MemoryPropertyFlags as Flags};
 use wgpu::hal::api::Vulkan;
 
 use super::copy_queue::CopyQueue;
-use super::native::Mapping;
+use super::mapping::{Mapping, SharedBuffer, WEIGHTS};
 use crate::backend::Tier;
 
 const HOST_ALLOCATION: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
@@ -84,7 +85,7 @@ impl Native {
 
     /// A buffer that every queue may use, with its mapping if it is on the host. Those that wgpu makes belong to one
     /// family of queues at a time, and Vulkan does not define what another reads from them.
-    pub fn buffer(&self, size: u64, tier: Tier) -> VkResult<(wgpu::Buffer, Option<Mapping>)> {
+    pub fn buffer(&self, size: u64, tier: Tier) -> VkResult<(SharedBuffer, Option<Mapping>)> {
         let importer = self.importer.as_ref().filter(|_| tier == Tier::Host);
         let families = [0, self.copy_queue.as_ref().map_or(0, |queue| queue.family)];
         let usage = vk::BufferUsageFlags::STORAGE_BUFFER
@@ -111,18 +112,18 @@ impl Native {
             Some(importer) => Some(self.import(importer, needs, &mut owned)?),
             None => self.allocate(needs, tier, &mut owned)?,
         };
-        let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-        let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
+        let descriptor = wgpu::BufferDescriptor { label: None, size, usage: WEIGHTS, mapped_at_creation: false };
+        let owned = Arc::new(owned);
+        let held = owned.clone();
         // SAFETY: the buffer is this device's and matches the descriptor. Its memory meets its needs, is coherent if it
-        // is the host's, and lasts, as does its address, until wgpu has finished with the buffer and calls back.
+        // is the host's, and lasts, as does its address, until wgpu has called back and we have let go of it too.
         unsafe {
             self.raw.bind_buffer_memory(owned.buffer, owned.memory.unwrap_or_default(), 0)?;
             let buffer =
-                wgpu::hal::vulkan::Buffer::from_raw_externally_owned(owned.buffer, Box::new(move || drop(owned)));
-            Ok((
-                self.device.create_buffer_from_hal::<Vulkan>(buffer, &descriptor),
-                start.map(|start| Mapping::at(start)),
-            ))
+                wgpu::hal::vulkan::Buffer::from_raw_externally_owned(owned.buffer, Box::new(move || drop(held)));
+            let buffer = self.device.create_buffer_from_hal::<Vulkan>(buffer, &descriptor);
+            let shared = SharedBuffer { _memory: Some(owned), buffer };
+            Ok((shared.clone(), start.map(|start| Mapping::at(start, shared))))
         }
     }
 

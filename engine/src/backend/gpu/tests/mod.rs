@@ -1,3 +1,4 @@
+mod loss;
 #[cfg(not(target_vendor = "apple"))]
 mod msl;
 #[cfg(not(target_vendor = "apple"))]
@@ -44,8 +45,12 @@ impl Fault {
 impl Gpu {
     /// Any GPU, unchecked.
     pub fn any() -> Option<Self> {
+        Self::with_paths(Paths::EXACT)
+    }
+
+    fn with_paths(paths: Paths) -> Option<Self> {
         let adapter = device::find_adapter(true, 0).or_else(|| skip("there is no GPU, and no software Vulkan"))?;
-        Some(Self::open(&adapter, Paths::EXACT).unwrap())
+        Some(Self::open(&adapter, paths).unwrap())
     }
 
     pub fn with_matrix_units() -> Option<Self> {
