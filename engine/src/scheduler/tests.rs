@@ -503,6 +503,8 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
     let lose: Arc<OnToken> = Arc::new(move |_, _| {
         if tokens.fetch_add(1, Ordering::Relaxed) == 1 {
             device.destroy();
+            // This frees its buffers, though the logits are still in use.
+            device.poll(wgpu::PollType::wait_indefinitely()).unwrap();
         }
     });
     let submit = |on_token| {
@@ -518,7 +520,7 @@ fn a_lost_gpu_fails_the_request_in_flight_and_the_next_gets_a_new_one() {
     let (mut doomed, mut waiting) = (submit(Some(Arc::downgrade(&lose))), submit(None));
     let expected = next_token(&mut doomed).unwrap();
     let error = std::iter::repeat_with(|| next_token(&mut doomed)).find_map(Result::err).unwrap();
-    assert!(error.to_string().contains("the GPU failed: it was lost"), "{error}");
+    assert!(error.to_string().starts_with("the GPU failed"), "{error}");
     assert_eq!(next_token(&mut waiting).unwrap(), expected);
     drop((waiting, sender));
     wait_until("the engine ends", || engine.is_finished());
