@@ -160,6 +160,9 @@ impl Recorder {
         cast_slice_mut(&mut mapping)[len] = !self.passes;
         self.encoder().copy_buffer_to_buffer(buffer, 4 * offset as u64, &mapping.shared.buffer, 0, bytes);
         self.encoder().copy_buffer_to_buffer(&tally, 0, &mapping.shared.buffer, bytes, 4);
+        // Vulkan promises the host only writes that a barrier has passed to it.
+        let for_host = wgpu::BufferTransition { buffer: &mapping.shared.buffer, state: wgpu::BufferUses::MAP_READ };
+        self.encoder().transition_resources([for_host].into_iter(), std::iter::empty());
         let earlier = self.last_submission.clone();
         self.finish_encoder();
         Ok(ReadBack {
