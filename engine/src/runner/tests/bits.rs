@@ -116,13 +116,12 @@ fn slots_that_a_wide_batch_borrows_change_no_bits_and_are_filled_again() {
     assert!(is_refill(in_turns), "{in_turns:?}");
     assert!(bits(&complete(ex, &model, batch, 1).unwrap()[0].1) == expected[0]);
 
-    meddler.reads.lock().unwrap().clear();
     assert!(bits(&last_logits(ex, &model, &wide).unwrap()) == expected[0]);
     // Half-way through its layers, another fails.
-    let reads = meddler.reads.lock().unwrap().drain(..).count();
-    meddler.failing.store((wide.len() + reads) as u64 / 2, Relaxed);
+    let middle = lent[lent.len() / 2];
+    *meddler.broken.lock().unwrap() = Some((middle.file.to_string(), middle.offset));
     assert!(last_logits(ex, &model, &wide).unwrap_err().to_string().contains("unplugged"));
-    meddler.failing.store(0, Relaxed);
+    *meddler.broken.lock().unwrap() = None;
     let afterwards = [(); 3].map(|()| lent_reads_of_a_narrow_batch(ex));
     assert!(is_refill(afterwards), "{afterwards:?}");
 }

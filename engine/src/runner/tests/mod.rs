@@ -32,6 +32,8 @@ struct Meddler {
     longest_delay: AtomicU64,
     /// The number of the read that fails.
     failing: AtomicU64,
+    /// The file and offset at which every read fails.
+    broken: Mutex<Option<(String, u64)>>,
     is_local: OnceLock<()>,
 }
 
@@ -55,7 +57,8 @@ impl Source for Meddler {
         // Whatever used this memory too early, or still uses it, meets NaNs.
         into.fill(0xff);
         std::thread::sleep(Duration::from_micros(noise(9, number) % (self.longest_delay.load(Relaxed) + 1)));
-        self.folder.read_hot(if number == self.failing.load(Relaxed) { "unplugged" } else { file }, offset, into)
+        let fails = number == self.failing.load(Relaxed) || *self.broken.lock().unwrap() == Some((file.into(), offset));
+        self.folder.read_hot(if fails { "unplugged" } else { file }, offset, into)
     }
 
     fn is_local(&self) -> bool {
@@ -65,8 +68,14 @@ impl Source for Meddler {
 
 fn open(folder: &Path) -> (Arc<Model>, Arc<Meddler>) {
     let (folder, reads) = (Folder::open(folder).unwrap(), Mutex::default());
-    let meddler =
-        Arc::new(Meddler { folder, reads, longest_delay: 0.into(), failing: 0.into(), is_local: OnceLock::new() });
+    let meddler = Arc::new(Meddler {
+        folder,
+        reads,
+        longest_delay: 0.into(),
+        failing: 0.into(),
+        broken: None.into(),
+        is_local: OnceLock::new(),
+    });
     (Arc::new(Model::open(meddler.clone()).unwrap()), meddler)
 }
 
