@@ -239,7 +239,7 @@ impl Device {
         }
         match tier {
             Tier::Host => self.host_buffer(bytes).map(|mapping| (mapping.shared.clone(), Some(mapping))),
-            Tier::Device => Ok((SharedBuffer { _memory: None, buffer: self.buffer(bytes, WEIGHTS) }, None)),
+            Tier::Device => Ok((self.buffer(bytes, WEIGHTS).into(), None)),
         }
     }
 

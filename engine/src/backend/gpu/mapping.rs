@@ -28,6 +28,12 @@ pub struct SharedBuffer {
     pub buffer: wgpu::Buffer,
 }
 
+impl From<wgpu::Buffer> for SharedBuffer {
+    fn from(buffer: wgpu::Buffer) -> Self {
+        Self { _memory: None, buffer }
+    }
+}
+
 /// The bytes of a buffer on the host, which the GPU may use too: wgpu would refuse that of one that it had mapped.
 pub struct Mapping {
     start: NonNull<u8>,

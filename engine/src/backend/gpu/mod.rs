@@ -116,6 +116,11 @@ fn weights(buffer: &WeightBuffer) -> (&wgpu::Buffer, usize) {
     (&shared.buffer, *origin)
 }
 
+/// The weights start at `origin`.
+fn weights_in(shared: SharedBuffer, origin: usize, host: Option<HostMemory>) -> WeightBuffer {
+    WeightBuffer { host: host.map(Arc::new), handle: Box::new((shared, origin)) }
+}
+
 fn handle(buffer: &WeightBuffer) -> &(SharedBuffer, usize) {
     buffer.handle.downcast_ref().expect("weights stay on the back end that made them")
 }
@@ -241,7 +246,7 @@ impl Backend for Gpu {
         self.recorder.borrow_mut().encoder().clear_buffer(&shared.buffer, 0, None);
         (self as &dyn Backend).finish()?;
         if tier == Tier::Device {
-            return Ok(WeightBuffer { host: None, handle: Box::new((shared, 0usize)) });
+            return Ok(weights_in(shared, 0, None));
         }
         let (host, origin) = mapping.and_then(|mapping| mapping.pages()).ok_or_else(|| {
             crate::error::Error::Device(
@@ -250,7 +255,7 @@ impl Backend for Gpu {
         })?;
         #[cfg(target_vendor = "apple")]
         let host = host.keeping(self.device.residency.add(metal::allocation(&shared.buffer), bytes as u64));
-        Ok(WeightBuffer { host: Some(Arc::new(host)), handle: Box::new((shared, origin)) })
+        Ok(weights_in(shared, origin, Some(host)))
     }
 
     fn transfer(&self, from: &WeightSlice, to: &WeightSlice, bytes: usize) {

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::pace::{arithmetic, traffic};
 use super::start::threads;
 use super::tiles::{FEW, Kind, REVISION, Size, Sizes, TILE};
-use super::{Gpu, buffer};
-use crate::backend::{Backend, BatchedGemm, Factor, Format, Groups, Job, Pick, Shapes, Tensor, WeightBuffer};
+use super::{Gpu, buffer, weights_in};
+use crate::backend::{Backend, BatchedGemm, Factor, Format, Groups, Job, Pick, Shapes, Tensor};
 use crate::error::Result;
 
 /// A timing is of about so many seconds of work, beside which its submission takes little.
@@ -79,7 +79,7 @@ impl Sample {
     fn seconds(&self, gpu: &mut Gpu, size: Size) -> Result<f64> {
         let Self { x, weights, y, .. } = self;
         gpu.sizes = Sizes::all(size);
-        let whole = WeightBuffer { host: None, handle: Box::new((buffer(weights).clone(), 0usize)) };
+        let whole = weights_in(buffer(weights).clone().into(), 0, None);
         let began = Instant::now();
         for _ in 0..self.times {
             match self.kind {
