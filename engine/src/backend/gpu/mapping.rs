@@ -17,15 +17,38 @@ use crate::backend::HostMemory;
 type Api = hal::api::Metal;
 #[cfg(not(target_vendor = "apple"))]
 type Api = hal::api::Vulkan;
-type RawBuffer = <Api as hal::Api>::Buffer;
+#[cfg(target_vendor = "apple")]
+type Handle<'a> = &'a objc2::runtime::ProtocolObject<dyn objc2_metal::MTLBuffer>;
+#[cfg(not(target_vendor = "apple"))]
+type Handle<'a> = ash::vk::Buffer;
 
 pub const WEIGHTS: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 #[derive(Clone)]
 pub struct SharedBuffer {
     /// `None` if it is wgpu's own. It is dropped first, while the buffer keeps the device alive.
-    pub _memory: Option<Arc<dyn Send + Sync>>,
+    _memory: Option<Arc<dyn Send + Sync>>,
     pub buffer: wgpu::Buffer,
+}
+
+impl SharedBuffer {
+    /// # Safety
+    /// The buffer is this device's, has this size, serves for [`WEIGHTS`], and lasts as long as `memory`.
+    pub unsafe fn lend(device: &wgpu::Device, handle: Handle<'_>, size: u64, memory: Arc<dyn Send + Sync>) -> Self {
+        let descriptor = wgpu::BufferDescriptor { label: None, size, usage: WEIGHTS, mapped_at_creation: false };
+        // SAFETY: it matches the descriptor, and wgpu has a hold of its own until it has finished with it. It is not
+        // told that the buffer can be mapped.
+        unsafe {
+            #[cfg(target_vendor = "apple")]
+            let raw = hal::metal::Device::buffer_from_raw(objc2::Message::retain(handle));
+            #[cfg(not(target_vendor = "apple"))]
+            let raw = {
+                let held = memory.clone();
+                hal::vulkan::Buffer::from_raw_externally_owned(handle, Box::new(move || drop(held)))
+            };
+            Self { _memory: Some(memory), buffer: device.create_buffer_from_hal::<Api>(raw, &descriptor) }
+        }
+    }
 }
 
 impl From<wgpu::Buffer> for SharedBuffer {
@@ -52,17 +75,15 @@ impl Mapping {
         // MAP_READ is cached host memory everywhere. MAP_WRITE may be the device's, which refuses direct reads.
         let usage = BufferUses::MAP_READ | BufferUses::STORAGE_READ_WRITE | BufferUses::COPY_SRC | BufferUses::COPY_DST;
         let wanted = hal::BufferDescriptor { label: None, size, usage, memory_flags: hal::MemoryFlags::empty() };
-        let descriptor = wgpu::BufferDescriptor { label: None, size, usage: WEIGHTS, mapped_at_creation: false };
         assert!(size > 0);
-        // SAFETY: the buffer is this device's, is not empty, can be mapped and matches the descriptor. Both of wgpu's
+        // SAFETY: the buffer is this device's, is not empty, can be mapped and serves for weights. Both of wgpu's
         // back ends keep such a buffer mapped for its whole life, and `map_buffer` only gives the address.
         unsafe {
             let hal = device.as_hal::<Api>()?;
             let raw = ManuallyDrop::new(hal.create_buffer(&wanted).ok()?.0);
             let owned = Arc::new(Owned { raw, device: device.clone() });
             let mapping = hal.map_buffer(&owned.raw, 0..size).ok().filter(|mapping| mapping.is_coherent)?;
-            let buffer = device.create_buffer_from_hal::<Api>(owned.another_handle(), &descriptor);
-            Some(Self::at(mapping.ptr, SharedBuffer { _memory: Some(owned), buffer }))
+            Some(Self::at(mapping.ptr, SharedBuffer::lend(device, owned.raw.raw_handle(), size, owned.clone())))
         }
     }
 
@@ -97,23 +118,8 @@ impl DerefMut for Mapping {
 }
 
 struct Owned {
-    raw: ManuallyDrop<RawBuffer>,
+    raw: ManuallyDrop<<Api as hal::Api>::Buffer>,
     device: wgpu::Device,
-}
-
-impl Owned {
-    /// One that keeps the memory, and does not free it while we have it.
-    fn another_handle(self: &Arc<Self>) -> RawBuffer {
-        #[cfg(target_vendor = "apple")]
-        // SAFETY: the handle is retained, and never destroyed.
-        return unsafe { hal::metal::Device::buffer_from_raw(objc2::Message::retain(self.raw.raw_handle())) };
-        #[cfg(not(target_vendor = "apple"))]
-        {
-            let held = self.clone();
-            // SAFETY: the buffer lasts until wgpu has finished with it and calls back. wgpu is not told that it maps.
-            unsafe { RawBuffer::from_raw_externally_owned(self.raw.raw_handle(), Box::new(move || drop(held))) }
-        }
-    }
 }
 
 impl Drop for Owned {

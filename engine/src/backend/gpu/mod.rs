@@ -243,6 +243,7 @@ impl Backend for Gpu {
         // This one may be replacing others.
         self.recorder.borrow_mut().pipelines.forget_buffers();
         let (shared, mapping) = self.device.weight_buffer(bytes, tier)?;
+        // wgpu does not clear what it only borrows. The wait keeps the clearing from landing on weights.
         self.recorder.borrow_mut().encoder().clear_buffer(&shared.buffer, 0, None);
         (self as &dyn Backend).finish()?;
         if tier == Tier::Device {

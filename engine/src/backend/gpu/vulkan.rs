@@ -12,7 +12,7 @@ use ash::vk::{self, MemoryPropertyFlags as Flags};
 use wgpu::hal::api::Vulkan;
 
 use super::copy_queue::CopyQueue;
-use super::mapping::{Mapping, SharedBuffer, WEIGHTS};
+use super::mapping::{Mapping, SharedBuffer};
 use crate::backend::Tier;
 
 const HOST_ALLOCATION: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
@@ -112,17 +112,11 @@ impl Native {
             Some(importer) => Some(self.import(importer, needs, &mut owned)?),
             None => self.allocate(needs, tier, &mut owned)?,
         };
-        let descriptor = wgpu::BufferDescriptor { label: None, size, usage: WEIGHTS, mapped_at_creation: false };
-        let owned = Arc::new(owned);
-        let held = owned.clone();
-        // SAFETY: the buffer is this device's and matches the descriptor. Its memory meets its needs, is coherent if it
-        // is the host's, and lasts, as does its address, until wgpu has called back and we have let go of it too.
+        // SAFETY: the buffer is this device's, with that size and usage. Its memory meets its needs, is coherent if it is
+        // the host's, and lasts, as does its address, as long as `owned`.
         unsafe {
             self.raw.bind_buffer_memory(owned.buffer, owned.memory.unwrap_or_default(), 0)?;
-            let buffer =
-                wgpu::hal::vulkan::Buffer::from_raw_externally_owned(owned.buffer, Box::new(move || drop(held)));
-            let buffer = self.device.create_buffer_from_hal::<Vulkan>(buffer, &descriptor);
-            let shared = SharedBuffer { _memory: Some(owned), buffer };
+            let shared = SharedBuffer::lend(&self.device, owned.buffer, size, Arc::new(owned));
             Ok((shared.clone(), start.map(|start| Mapping::at(start, shared))))
         }
     }
